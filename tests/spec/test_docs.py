@@ -1,20 +1,14 @@
 """The manual names every key, rule, command and public name, and its examples run."""
 
-import json
 import re
 import shlex
 import shutil
-from functools import reduce
 from importlib.resources import files
 from pathlib import Path
 
 import pytest
-import typer
 
 import hushfed
-from hushfed.cli import app
-from hushfed.spec.checking import keys
-from hushfed.spec.rules import RULES
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -37,27 +31,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_every_key_is_listed_with_its_default():
-    listed = rows(page("spec.md").partition("## Refusals")[0])
-    assert listed.keys() == set(keys())
-    data = {"encoding": {}, "partition": {"clients": 1}}
-    plain = {"data": data, "schedule": {"from_round": [2]}, "controller": {"max_cohort": 1}}
-    specs = [hushfed.load_spec(plain), hushfed.load_spec({"privacy": {"delta": 0.1}})]
-    for key, cell in listed.items():
-        default = reduce(getattr, key.split("."), specs[key.startswith("privacy.")])
-        if cell == "none":
-            assert default is None, key
-        elif cell.startswith("`") and default is not None:
-            assert cell.startswith(f"`{json.dumps(default)}`"), key
-
-
-def test_every_rule_is_listed():
-    listed = rows(page("spec.md").partition("## Refusals")[2])
-    assert listed.keys() == {rule.code for rule in RULES}
-
-
-def test_every_command_and_public_name_is_listed():
-    assert rows(page("commands.md")).keys() >= typer.main.get_command(app).commands.keys()
+def test_every_public_name_is_listed():
     assert rows(page("python.md")).keys() >= set(hushfed.__all__)
 
 

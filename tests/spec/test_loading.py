@@ -141,3 +141,14 @@ def test_any_value_of_any_key_loads_or_is_refused_by_name(value):
             assert key.rpartition(".")[0] in str(error)
         else:
             assert load_spec(spec) == spec
+
+
+@pytest.mark.parametrize("section", ["secure_aggregation", "evaluation", "deployment", "gossip"])
+def test_an_empty_table_switches_a_section_on_and_survives_storing(section, tmp_path):
+    file = tmp_path / "spec.toml"
+    file.write_text(f"[{section}]\n")
+    spec = load_spec(file)
+    assert getattr(spec, section)
+    assert getattr(load_spec({}), section) is None
+    file.write_text(dump_spec(spec))
+    assert load_spec(file) == spec

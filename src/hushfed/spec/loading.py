@@ -65,14 +65,13 @@ def dump_spec(spec: Spec) -> str:
 def as_raw(source: object) -> Raw:
     """A fresh copy as plain data, without the keys that are unset."""
 
-    def pruned(table: Raw) -> Raw:
-        return {
-            key: pruned(value) if isinstance(value, dict) else value
-            for key, value in table.items()
-            if value is not None
-        }
+    def pruned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: pruned(entry) for key, entry in value.items() if entry is not None}
+        return type(value)(map(pruned, value)) if isinstance(value, list | tuple) else value
 
-    return pruned(msgspec.to_builtins(source, enc_hook=_plain, str_keys=True))
+    raw: Raw = pruned(msgspec.to_builtins(source, enc_hook=_plain, str_keys=True))
+    return raw
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,52 @@
+"""The rows of the table of refusals on the data."""
+
+from hushfed.spec.facts import Rule
+
+DATA_SOURCE_RULES: tuple[Rule, ...] = (
+    Rule(
+        code="one-test-set",
+        applies=lambda spec, _: spec.data.test_path and spec.data.holdout,
+        why="data.test_path and data.holdout each give the test data.",
+        fix="Remove one of them.",
+    ),
+    Rule(
+        code="holdout-needs-time",
+        applies=lambda spec, _: spec.data.holdout_by == "time" and not spec.data.time,
+        why='data.holdout_by = "time" needs to know when each row was recorded.',
+        fix="Set data.time to that column.",
+    ),
+    Rule(
+        code="clients-or-partition",
+        applies=lambda spec, _: spec.data.client and spec.data.partition,
+        why="data.client names the real clients, and [data.partition] makes clients up.",
+        fix="Remove one of them.",
+    ),
+    Rule(
+        code="repeat-leaks-holdout",
+        applies=lambda spec, _: (
+            spec.data.holdout and spec.data.partition and spec.data.partition.repeat
+        ),
+        why="With data.partition.repeat, held-out rows would also be trained on.",
+        fix="Give the test data as data.test_path, and remove data.holdout.",
+    ),
+    Rule(
+        code="dirichlet-has-no-size",
+        applies=lambda spec, _: (
+            (partition := spec.data.partition)
+            and partition.scheme == "dirichlet"
+            and (partition.examples or partition.repeat)
+        ),
+        why="A Dirichlet partition deals every row once and draws its clients' sizes.",
+        fix="Remove data.partition.examples and data.partition.repeat.",
+    ),
+    Rule(
+        code="repeat-needs-size",
+        applies=lambda spec, _: (
+            (partition := spec.data.partition) and partition.repeat and not partition.examples
+        ),
+        why="data.partition.repeat needs to know how many rows a client gets.",
+        fix="Set data.partition.examples.",
+    ),
+)
+
+DATA_RULES: tuple[Rule, ...] = ()

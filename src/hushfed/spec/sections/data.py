@@ -1,0 +1,129 @@
+"""Where the rows are, and what their columns mean."""
+
+from typing import Literal
+
+from msgspec import field
+
+from hushfed.spec.sections.keys import (
+    Column,
+    Columns,
+    Count,
+    File,
+    Flag,
+    Labels,
+    Positive,
+    Range,
+    Section,
+    Share,
+    Task,
+    Text,
+)
+
+
+class Encoding(Section, frozen=True, kw_only=True):
+    """The encoding turns a table's columns into numbers. What it leaves out, the data gives."""
+
+    source: Literal["data", "public"] = "data"
+    """Set `"public"` once the encoding reveals nobody's extreme value or rare category. Until then
+    it is outside the guarantee.
+    """
+    classes: Labels | None = None
+    """The target's values, in the order of the model's outputs.
+
+    Default: from the data
+    """
+    target_range: Range | None = None
+    """`[lowest, highest]` of a regression target.
+
+    Default: from the data
+    """
+    optional: Columns = ()
+    """Numeric features that may be missing. The model is told when they are.
+
+    Default: from the data
+    """
+    ranges: dict[str, Range] = field(default_factory=dict)
+    """`column = [lowest, highest]` for each numeric feature.
+
+    Default: from the data
+    """
+    categories: dict[str, Labels] = field(default_factory=dict)
+    """`column = [values]` for each categorical feature.
+
+    Default: from the data
+    """
+
+
+class Partition(Section, frozen=True, kw_only=True):
+    """A partition makes clients up for data that has none."""
+
+    scheme: Literal["iid", "shards", "dirichlet"] = "iid"
+    """`"iid"`, `"shards"` of rows sorted by target, or `"dirichlet"` shares of each class."""
+    clients: Count
+    """How many clients."""
+    examples: Count | None = None
+    """Rows for each client.
+
+    Default: all rows, evenly
+    """
+    shards: Count = 2
+    """Shards for each client."""
+    alpha: Positive = 0.5
+    """The Dirichlet concentration. Lower is more skewed."""
+    repeat: Flag = False
+    """Deals rows more than once, for more clients than the data fills."""
+
+
+class Data(Section, frozen=True, kw_only=True):
+    """An `.npz` holds arrays `x` and `y`, and optionally `client`, `segment`, `person`, `account`
+    and `time`. It needs no column keys.
+    """
+
+    path: File | None = None
+    """A `.csv`, `.tsv`, `.parquet` or `.npz` file."""
+    test_path: File | None = None
+    """Test data of the same form."""
+    holdout: Share = 0.0
+    """The share set aside for testing, in place of `test_path`."""
+    holdout_by: Literal["clients", "rows", "time"] = "clients"
+    """Whole `"clients"`, random `"rows"` of each client, or each client's latest by `"time"`."""
+    task: Task | None = None
+    """`"classification"` or `"regression"`. Needed where a column's whole numbers could be either.
+
+    Default: from the loss or the target
+    """
+    client: Column | None = None
+    """The column that says whose row it is."""
+    target: Column | None = None
+    """The column to predict. Rows without a target are dropped and counted."""
+    features: Columns | None = None
+    """The model's inputs.
+
+    Default: every other column
+    """
+    segment: Column | None = None
+    """A column by whose values quality is also given."""
+    person: Column | None = None
+    """The column that says which person is behind a client, for `privacy.unit = "person"`."""
+    account: Column | None = None
+    """The same for `privacy.unit = "account"`."""
+    time: Column | None = None
+    """The column that orders rows for `holdout_by = "time"`."""
+    time_format: Text | None = None
+    """A strftime pattern, such as `"%d/%m/%Y %H:%M"`.
+
+    Default: detected
+    """
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, `"."` or `","`.
+
+    Default: detected
+    """
+    missing: Labels = ()
+    """Further values that mean "missing", such as `-999`."""
+    encoding: Encoding | None = None
+    partition: Partition | None = None
+
+    @property
+    def id_columns(self) -> tuple[str | None, ...]:
+        return self.client, self.segment, self.person, self.account

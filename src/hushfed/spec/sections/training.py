@@ -1,0 +1,136 @@
+"""How rounds and local training go."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from hushfed.spec.sections.keys import (
+    Count,
+    Positive,
+    Section,
+    Share,
+    Text,
+)
+
+MAX_ROUNDS = 1_000_000
+MAX_CHANGES = 8
+
+
+class Training(Section, frozen=True, kw_only=True):
+    rounds: Annotated[
+        int, Meta(ge=1, le=MAX_ROUNDS, description=f"a whole number from 1 to {MAX_ROUNDS:,}")
+    ] = 100
+    """At most. A spent budget stops the run earlier."""
+    sampling: Literal["poisson", "fixed", "all"] = "all"
+    """`"poisson"` invites each client independently at the rate cohort / population. `"fixed"`
+    invites exactly `cohort`. `"all"` ignores `cohort`.
+
+    Default: `"all"`; `"poisson"` with a `cohort`
+    """
+    cohort: Count | None = None
+    """Clients invited to a round."""
+    min_cohort: Annotated[int, Meta(ge=0, description="a whole number of at least 0")] = 1
+    """A round with fewer updates is aborted.
+
+    Default: `1`; 0 under `[privacy]`
+    """
+    min_examples: Count = 1
+    """A client with fewer rows never trains."""
+    max_participations: Count | None = None
+    """The most rounds that one client is invited to."""
+    local_epochs: Count = 1
+    """Passes over a client's rows in a round."""
+    batch_size: Count | Literal["full"] = 32
+    """Rows in a local step, or `"full"`. Under [DP-SGD](mechanisms.md#the-example-as-unit), the
+    smallest client's expected batch.
+    """
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    """Or `"adam"`. Its state never outlives a client's round."""
+    lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.1
+    """The local learning rate.
+
+    Default: `0.1`; 0.001 for Adam
+    """
+    momentum: Share = 0.0
+    """For local SGD."""
+
+
+class Server(Section, frozen=True, kw_only=True):
+    """The server treats the mean update as a negative gradient. The defaults are FedAvg."""
+
+    optimizer: Literal["sgd", "adam", "yogi"] = "sgd"
+    """Or `"adam"` or `"yogi"`, both with bias correction."""
+    lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 1.0
+    """The server's learning rate.
+
+    Default: `1.0`; 0.01 for Adam and Yogi
+    """
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """Or a `"linear"` or `"cosine"` decay towards 0 over `training.rounds`."""
+    momentum: Share = 0.0
+    """SGD's momentum, or β₁.
+
+    Default: `0.0`; 0.9 for Adam and Yogi
+    """
+    beta2: Share = 0.99
+    """β₂ of Adam and Yogi."""
+    tau: Positive = 1e-3
+    """Added to the root of the second moment."""
+
+
+class Schedule(Section, frozen=True, kw_only=True):
+    """A [schedule](mechanisms.md#a-schedule) changes a run as it goes, as fixed in advance."""
+
+    from_round: Annotated[
+        tuple[Count, ...],
+        Meta(
+            min_length=1, max_length=MAX_CHANGES, description=f"a list of 1 to {MAX_CHANGES} rounds"
+        ),
+    ]
+    """Up to 8 rounds, in rising order from 2, in which something changes."""
+    cohort: Annotated[tuple[Count, ...], Meta(description="a list of cohort sizes")] | None = None
+    """The cohort from each of those rounds on. Until the first, it is `training.cohort`."""
+    noise: (
+        Annotated[
+            tuple[Annotated[float, Meta(ge=0.01, le=100)], ...],
+            Meta(description="a list of factors from 0.01 to 100"),
+        ]
+        | None
+    ) = None
+    """The noise from each of those rounds on, as a factor of the first round's, from 0.01 to 100.
+    """
+
+
+class Controller(Section, frozen=True, kw_only=True):
+    """A [controller](mechanisms.md#the-controller) changes a run as it goes, as the noised results
+    suggest.
+    """
+
+    max_cohort: Count
+    """The cohort may grow from `training.cohort` to this."""
+
+
+class Run(Section, frozen=True, kw_only=True):
+    """These change speed, and never a result beyond rounding. They may change on `--resume`."""
+
+    engine: Literal["auto", "factored", "fused", "batched", "loop"] = "auto"
+    """`"loop"` is the reference and takes any module. `"batched"` trains a block of clients under
+    `vmap`. `"fused"` and `"factored"` are for dense and convolutional networks. A model that an
+    [engine](engines.md) cannot take falls back, and `plan` says why.
+    """
+    threads: Annotated[int, Meta(ge=1, le=1024, description="1 to 1,024 threads")] | None = None
+    """Threads that train clients.
+
+    Default: every core
+    """
+    device: Literal["cpu", "cuda"] = "cpu"
+    """Or `"cuda"`, which is [untested](engines.md#cuda)."""
+    backend: Literal["local", "ray"] = "local"
+    """Or `"ray"`, which needs the extra `hushfed[ray]`."""
+    address: Text | None = None
+    """The Ray cluster to join. Without it, a private one runs on this machine."""
+    evaluate_every: Count | None = None
+    """Rounds between measurements on the test data.
+
+    Default: about 20 times a run
+    """

@@ -1,0 +1,114 @@
+"""The rows of the table of refusals on the model and its training."""
+
+from itertools import pairwise
+
+from hushfed.spec.facts import Rule, exceeds, is_sampled, size_of
+
+MODEL_SOURCE_RULES: tuple[Rule, ...] = (
+    Rule(
+        code="kind-or-factory",
+        applies=lambda spec, _: spec.model.kind and spec.model.factory,
+        why="model.kind and model.factory each give the model.",
+        fix="Remove one of them.",
+    ),
+)
+
+TRAINING_RULES: tuple[Rule, ...] = (
+    Rule(
+        code="nobody-eligible",
+        applies=lambda _, facts: facts.eligible == 0,
+        why="No client has the {spec.training.min_examples} examples that it needs to take part.",
+        fix="Lower training.min_examples, or give clients with more rows.",
+    ),
+    Rule(
+        code="sampling-needs-cohort",
+        applies=lambda spec, _: is_sampled(spec) and not spec.training.cohort,
+        why='training.sampling = "{spec.training.sampling}" needs a cohort size.',
+        fix='Set training.cohort, or training.sampling = "all".',
+    ),
+    Rule(
+        code="cohort-too-large",
+        applies=lambda spec, facts: (
+            is_sampled(spec) and exceeds(spec.training.cohort, size_of(spec, facts))
+        ),
+        why="training.cohort = {spec.training.cohort} is more than the population of {size:,}, "
+        "which is counted after the holdout.",
+        fix='Lower training.cohort, or set training.sampling = "all".',
+    ),
+    Rule(
+        code="fixed-needs-whole-population",
+        applies=lambda spec, facts: (
+            spec.training.sampling == "fixed" and exceeds(spec.population.size, facts.clients)
+        ),
+        why="A fixed cohort drawn from the data's {facts.clients} clients picks each more often "
+        "than population.size = {spec.population.size} says.",
+        fix='Set population.size = {facts.clients}, or training.sampling = "poisson".',
+    ),
+    Rule(
+        code="min-cohort-unreachable",
+        applies=lambda spec, facts: exceeds(
+            spec.training.min_cohort,
+            spec.training.cohort if spec.training.sampling == "fixed" else size_of(spec, facts),
+        ),
+        why="No round can reach training.min_cohort = {spec.training.min_cohort}.",
+        fix="Lower training.min_cohort.",
+    ),
+    Rule(
+        code="momentum-needs-sgd",
+        applies=lambda spec, _: spec.training.momentum and spec.training.optimizer != "sgd",
+        why="training.momentum belongs to SGD; Adam has its own.",
+        fix='Remove training.momentum, or set training.optimizer = "sgd".',
+    ),
+    Rule(
+        code="loss-fits-task",
+        applies=lambda spec, facts: (
+            (facts.task or spec.data.task, spec.model.loss)
+            in (
+                ("regression", "cross_entropy"),
+                ("classification", "mse"),
+                ("classification", "mae"),
+            )
+        ),
+        why='model.loss = "{spec.model.loss}" is for the other task.',
+        fix="Remove model.loss, or change data.task.",
+    ),
+    Rule(
+        code="schedule-in-order",
+        applies=lambda spec, _: (
+            spec.schedule and any(a >= b for a, b in pairwise((1, *spec.schedule.from_round)))
+        ),
+        why="schedule.from_round lists the rounds in which something changes.",
+        fix="List them in rising order, from 2 up.",
+    ),
+    Rule(
+        code="schedule-needs-values",
+        applies=lambda spec, _: (
+            (schedule := spec.schedule)
+            and {len(v) for v in (schedule.cohort, schedule.noise) if v is not None}
+            != {len(schedule.from_round)}
+        ),
+        why="[schedule] needs a value for each entry of schedule.from_round.",
+        fix="Give schedule.cohort, schedule.noise or both, at that length.",
+    ),
+    Rule(
+        code="scheduled-cohort-fits",
+        applies=lambda spec, facts: (
+            spec.schedule
+            and (cohorts := spec.schedule.cohort)
+            and (
+                not is_sampled(spec)
+                or exceeds(max(cohorts), size_of(spec, facts))
+                or (spec.training.sampling == "fixed" and min(cohorts) < spec.training.min_cohort)
+            )
+        ),
+        why="schedule.cohort continues training.cohort, between training.min_cohort and the "
+        "population's size.",
+        fix="Set training.cohort, and keep each scheduled cohort within those.",
+    ),
+    Rule(
+        code="cuda-is-local",
+        applies=lambda spec, _: spec.run.device == "cuda" and spec.run.backend == "ray",
+        why="Ray's workers train on their processors.",
+        fix='Remove run.device, or set run.backend = "local".',
+    ),
+)

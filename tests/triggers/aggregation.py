@@ -1,0 +1,3 @@
+TRIGGERS = {
+    "capped-needs-cap": {"aggregation.weighting": "capped"},
+}

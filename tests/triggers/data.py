@@ -1,0 +1,11 @@
+from triggers import PARTITION, REPEAT
+
+TRIGGERS = {
+    "one-test-set": {"data.test_path": "test.csv", "data.holdout": 0.1},
+    "holdout-needs-time": {"data.holdout": 0.1, "data.holdout_by": "time"},
+    "clients-or-partition": PARTITION | {"data.client": "id"},
+    "repeat-leaks-holdout": REPEAT | {"data.partition.examples": 2, "data.holdout": 0.1},
+    "dirichlet-has-no-size": PARTITION
+    | {"data.partition.scheme": "dirichlet", "data.partition.examples": 2},
+    "repeat-needs-size": REPEAT,
+}

@@ -1,0 +1,3 @@
+TRIGGERS = {
+    "population-unknown": {},
+}

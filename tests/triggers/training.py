@@ -1,0 +1,16 @@
+from triggers import FIXED, SCHEDULE
+
+TRIGGERS = {
+    "kind-or-factory": {"model.kind": "mlp", "model.factory": "model.py:build"},
+    "nobody-eligible": {"training.min_examples": 7},
+    "sampling-needs-cohort": {"training.sampling": "poisson"},
+    "cohort-too-large": {"training.cohort": 19, "data.holdout": 0.1},
+    "fixed-needs-whole-population": FIXED | {"population.size": 21},
+    "min-cohort-unreachable": FIXED | {"training.min_cohort": 6},
+    "momentum-needs-sgd": {"training.optimizer": "adam", "training.momentum": 0.9},
+    "loss-fits-task": {"data.task": "classification", "model.loss": "mse"},
+    "schedule-in-order": SCHEDULE | {"schedule": {"from_round": [3, 2], "cohort": [8, 9]}},
+    "schedule-needs-values": SCHEDULE | {"schedule": {"from_round": [2, 3], "cohort": [8]}},
+    "scheduled-cohort-fits": SCHEDULE | {"schedule": {"from_round": [2], "cohort": [21]}},
+    "cuda-is-local": {"run.device": "cuda", "run.backend": "ray"},
+}
