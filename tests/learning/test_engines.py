@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from toys import flat
 
 from hushfed.data.clients import Block, Groups
 from hushfed.learning.choice import choose_engine
@@ -38,10 +39,11 @@ class Problem:
             getattr(layer, "reset_parameters", lambda: None)()
         self.learner = inspect_model(module.to(dtype), LOSSES[loss], *self.sample, classes, 0)
 
-    def choose(self, engine, device="cpu", **training):
+    def choose(self, engine, device="cpu", own_starts=False, **training):
         training = Training(**{"batch_size": 4, "lr": 0.05} | training)
         learner = self.learner.on(device)
-        return choose_engine(learner, training, engine, *self.sample, self.block.sizes)
+        sizes = self.block.sizes
+        return choose_engine(learner, training, engine, *self.sample, sizes, own_starts=own_starts)
 
     def tally(self, choice, clip=None, clients=None):
         clients = np.arange(len(self.block.sizes)) if clients is None else np.array(clients)
@@ -64,7 +66,11 @@ class Problem:
 
 ragged = st.lists(st.integers(1, 14), min_size=1, max_size=5)
 schedules = st.fixed_dictionaries(
-    {"batch_size": st.sampled_from([1, 3, 8, "full"]), "local_epochs": st.integers(1, 2)}
+    {
+        "batch_size": st.sampled_from([1, 3, 8, "full"]),
+        "local_epochs": st.integers(1, 2),
+        "proximal": st.sampled_from([0.0, 3.0]),
+    }
 )
 
 
@@ -142,6 +148,56 @@ def test_each_local_optimizer(engine, build, training):
     choice = Problem(build(), [40], 3, dtype=dtype).check(engine, local_epochs=2, **training)
     assert choice.engine.name != "loop"
     assert choice.fell_back == (engine == "factored" and bool(training))
+
+
+@pytest.mark.parametrize("engine", ["loop", *FAST])
+@pytest.mark.parametrize("training", [{}, {"momentum": 0.9}, {"optimizer": "adam"}])
+def test_fedprox_is_the_penalty_in_the_loss(engine, training):
+    problem = Problem(mlp(), [40], 3, sizes=[12])
+    module = problem.learner.fresh_module()
+    start = flat(module)
+    kind, options = (
+        (torch.optim.Adam, {}) if "optimizer" in training else (torch.optim.SGD, training)
+    )
+    optimizer = kind(module.parameters(), lr=0.05, **options)
+    x, y = map(torch.from_numpy, problem.sample)
+    for _ in range(4):
+        optimizer.zero_grad()
+        drift = nn.utils.parameters_to_vector(module.parameters()) - start
+        (functional.mse_loss(module(x), y) + 3 / 2 * drift.square().sum()).backward()
+        optimizer.step()
+    choice = problem.choose(engine, batch_size="full", local_epochs=4, proximal=3.0, **training)
+    torch.testing.assert_close(problem.tally(choice)[1].total / 12, flat(module) - start)
+
+
+def pooled():
+    layers = nn.Unflatten(1, (2, 4, 5)), nn.Conv2d(2, 3, 2), nn.MaxPool2d(2), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(6, 3))
+
+
+@pytest.mark.parametrize(
+    ("engine", "build", "used"),
+    [
+        ("loop", mlp, "loop"),
+        ("batched", small_cnn, "batched"),
+        ("auto", lambda: mlp(nn.BatchNorm1d(50)), "batched"),
+        ("auto", lambda: Handwritten(), "fused"),
+        ("auto", pooled, "fused"),
+        ("factored", small_cnn, "fused"),
+    ],
+)
+def test_each_client_may_start_from_its_own_weights(engine, build, used):
+    problem, training = Problem(build(), [40], 3), {"local_epochs": 2, "proximal": 1.0}
+    params, seeds = problem.learner.layout.read(problem.learner.module), np.arange(4, dtype="u8")
+    starts = params + 0.05 * torch.rand(4, len(params), dtype=params.dtype)
+    loop, kept = problem.choose("loop", **training).engine, starts.clone()
+    alone = [loop.train(starts[i], problem.block.select([i]), seeds[[i]]) for i in range(4)]
+    for own_starts in (False, True):
+        choice = problem.choose(engine, own_starts=own_starts, **training)
+        found = choice.engine.train(starts, problem.block, seeds).matrix()
+        torch.testing.assert_close(found, torch.cat([updates.matrix() for updates in alone]))
+    assert choice.engine.name == used
+    assert torch.equal(starts, kept)
 
 
 class Handwritten(nn.Module):

@@ -30,12 +30,15 @@ def code(tmp_path, source, name="build"):
         ({"kind": "cnn", "hidden": []}, (8,), 6 * 16 + 81 * 32 + 65 * 3),
         ({"kind": "cnn", "hidden": []}, (4, 5), 26 * 16 + 401 * 32 + 33 * 3),
         ({"kind": "cnn", "hidden": [8]}, (2, 4, 4), 51 * 16 + 401 * 32 + 33 * 8 + 9 * 3),
+        ({"kind": "seq2point", "hidden": []}, (16,), 10 * 16 + 81 * 16 + 65 * 3),
+        ({"kind": "seq2point"}, (2, 13), 19 * 16 + 81 * 16 + 17 * 64 + 65 * 3),
     ],
 )
 def test_a_built_in_model_fits_the_rows_and_learns(model, shape, weights):
     result = simulate(model, shape, rounds=10, local_epochs=4)
     assert len(flat(result.model)) == weights
     assert result.summary["quality"]["accuracy"] > 0.85
+    assert result.summary["engine"] in ("fused", "factored")
 
 
 def test_a_row_may_be_one_number():
@@ -44,7 +47,11 @@ def test_a_row_may_be_one_number():
 
 @pytest.mark.parametrize(
     ("model", "words"),
-    [({"kind": "cnn"}, "at least 4 long"), ({"hidden": [10**6, 10**6]}, r"Lower model\.hidden")],
+    [
+        ({"kind": "cnn"}, "at least 4 long"),
+        ({"kind": "seq2point"}, "at least 13 long"),
+        ({"hidden": [10**6, 10**6]}, r"Lower model\.hidden"),
+    ],
 )
 def test_a_built_in_model_that_cannot_be_made_is_refused(model, words):
     with pytest.raises(hushfed.ModelError, match=words):

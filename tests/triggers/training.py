@@ -8,6 +8,7 @@ TRIGGERS = {
     "fixed-needs-whole-population": FIXED | {"population.size": 21},
     "min-cohort-unreachable": FIXED | {"training.min_cohort": 6},
     "momentum-needs-sgd": {"training.optimizer": "adam", "training.momentum": 0.9},
+    "proximal-overshoots": {"training.lr": 0.5, "training.proximal": 4},
     "loss-fits-task": {"data.task": "classification", "model.loss": "mse"},
     "schedule-in-order": SCHEDULE | {"schedule": {"from_round": [3, 2], "cohort": [8, 9]}},
     "schedule-needs-values": SCHEDULE | {"schedule": {"from_round": [2, 3], "cohort": [8]}},

@@ -38,11 +38,9 @@ class BatchedEngine:
     def train(self, params: Tensor, block: Block, seeds: Words) -> JoinedUpdates:
         learner, layout = self.learner, self.learner.layout
         module = learner.fresh_module()
-        start = layout.split(params.to(learner.device))
-        own = {name: module.get_buffer(name) for name in learner.changing_buffers} | start
-        stacked = {
-            name: tensor.expand(len(seeds), *tensor.shape).clone() for name, tensor in own.items()
-        }
+        start = layout.split(torch.atleast_2d(params).to(learner.device))
+        own = {name: module.get_buffer(name)[None] for name in learner.changing_buffers} | start
+        stacked = {name: t.expand(len(seeds), *t.shape[1:]).clone() for name, t in own.items()}
         optimizer = LocalOptimizer(self.training, [stacked[name] for name in layout.parameters])
         smallest = learner.smallest_batch
         for batch in batches(block.sizes, seeds, self.training, pad=self.pad, smallest=smallest):

@@ -35,9 +35,19 @@ class Choice:
 
 
 def choose_engine(
-    learner: Learner, training: Training, asked: str, x: Array, y: Array, sizes: Array
+    learner: Learner,
+    training: Training,
+    asked: str,
+    x: Array,
+    y: Array,
+    sizes: Array,
+    *,
+    own_starts: bool = False,
 ) -> Choice:
-    """`x` and `y` are sample rows; `sizes` has each eligible client's count of rows."""
+    """`x` and `y` are sample rows; `sizes` has each eligible client's count of rows.
+
+    With `own_starts`, the engine and its blocks suit clients that each start from other weights.
+    """
     if asked == "loop":
         Trial(learner, training, x, y)
         return Choice(LoopEngine(learner, training), "run.engine asks for it")
@@ -46,8 +56,11 @@ def choose_engine(
         prefix, learner = split
         x = prefix.features(x)
     typical = int(np.median(sizes))
-    choice = _fastest(learner, training, asked, x, y, typical)
+    unshared = own_starts and asked in ("auto", "factored")
+    choice = _fastest(learner, training, "fused" if unshared else asked, x, y, typical)
     reason = choice.reason
+    if unshared and choice.engine.name == "fused":
+        reason = "the model is a chain of known layers, and clients start from their own weights"
     if choice.engine.name != "loop":
         block = choice.engine.block_size(typical)
         reason += f"; a block holds up to {block:,} clients of {typical:,} rows"

@@ -23,4 +23,7 @@ class Engine(Protocol):
         """How many clients to train at once, when the largest has `longest` rows."""
 
     def train(self, params: Tensor, block: Block, seeds: Words) -> Updates:
-        """Each client's change to `params`. The clients are sorted by size, largest first."""
+        """Each client's change to `params`. The clients are sorted by size, largest first.
+
+        `params` is one vector for all, or a matrix with each client's own start as its row.
+        """

@@ -46,8 +46,9 @@ class Layout:
         return sum(self.sizes[: len(self.parameters)])
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
-        parts = zip(self.names, flat.split(self.sizes), self.shapes, strict=True)
-        return {name: part.view(shape) for name, part, shape in parts}
+        """Views by name. Any axes before the last, such as one for clients, are kept."""
+        parts = zip(self.names, flat.split(self.sizes, -1), self.shapes, strict=True)
+        return {name: part.view(flat.shape[:-1] + shape) for name, part, shape in parts}
 
     def read(self, module: nn.Module) -> Tensor:
         return torch.cat([t.detach().reshape(-1).to(self.dtype) for t in self._tensors(module)])

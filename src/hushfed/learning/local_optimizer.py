@@ -12,7 +12,10 @@ ADAM_EPSILON = 1e-8
 
 
 class LocalOptimizer:
-    """Steps tensors whose first axis is the client, as torch.optim would step each client."""
+    """Steps tensors whose first axis is the client, as torch.optim would step each client.
+
+    FedProx pulls each tensor towards the values that it has when the optimiser is made.
+    """
 
     def __init__(self, training: Training, tensors: Sequence[Tensor]) -> None:
         self._training, self._tensors = training, tensors
@@ -20,9 +23,14 @@ class LocalOptimizer:
         self._first = [torch.zeros_like(t) for t in tensors if adam or training.momentum]
         self._second = [torch.zeros_like(t) for t in tensors if adam]
         self._steps = [t.new_zeros(len(t), dtype=torch.float64) for t in tensors if adam]
+        self._anchors = [t.clone() for t in tensors if training.proximal]
 
     def step(self, clients: slice, gradients: Sequence[Tensor | None]) -> None:
         for i, gradient in enumerate(gradients):
+            if self._anchors:
+                drift = self._tensors[i][clients] - self._anchors[i][clients]
+                pull = drift.mul_(self._training.proximal)
+                gradient = pull if gradient is None else pull.add_(gradient)
             if gradient is None:
                 continue
             if self._training.optimizer == "adam":

@@ -31,8 +31,8 @@ class LoopEngine:
         return max(1, min(32, BLOCK_VALUES // self.learner.layout.size))
 
     def train(self, params: Tensor, block: Block, seeds: Words) -> DenseUpdates:
-        alone = (slice(i, i + 1) for i in range(len(seeds)))
-        updates = [self._train_one(params, block.select(i), seeds[i]) for i in alone]
+        starts, alone = params.expand(len(seeds), -1), (slice(i, i + 1) for i in range(len(seeds)))
+        updates = [self._train_one(starts[i.start], block.select(i), seeds[i]) for i in alone]
         return DenseUpdates(torch.stack(updates))
 
     def _train_one(self, params: Tensor, client: Block, seed: Words) -> Tensor:

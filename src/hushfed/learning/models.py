@@ -15,6 +15,8 @@ from hushfed.spec.schema import Model
 Shape = tuple[int, ...]
 DEFAULT_HIDDEN = (64,)
 CNN_CHANNELS = (16, 32)
+SEQ2POINT_CHANNELS = 16
+SEQ2POINT_TAPS = (9, 5)
 MAX_BUILT_IN_WEIGHTS = 500_000_000
 
 
@@ -28,6 +30,8 @@ def build_model(
         hidden = DEFAULT_HIDDEN if options.hidden is None else options.hidden
         if options.kind == "cnn":
             return _cnn(input_shape, hidden, outputs)
+        if options.kind == "seq2point":
+            return _seq2point(input_shape, hidden, outputs)
         layers = _dense(math.prod(input_shape), hidden if options.kind == "mlp" else (), outputs)
         if len(input_shape) != 1:
             layers.insert(0, nn.Flatten() if input_shape else nn.Unflatten(0, (-1, 1)))
@@ -61,6 +65,23 @@ def _cnn(shape: Shape, hidden: Sequence[int], outputs: int) -> nn.Module:
         layers += [conv(fan_in, fan_out, 5, padding=2), nn.ReLU(), pool(2)]
     flat = CNN_CHANNELS[-1] * math.prod(length // 4 for length in extent)
     return nn.Sequential(*layers, nn.Flatten(), *_dense(flat, hidden, outputs))
+
+
+def _seq2point(shape: Shape, hidden: Sequence[int], outputs: int) -> nn.Module:
+    """Two convolutions along a window, then dense layers. No pooling: position matters."""
+    lost = sum(taps - 1 for taps in SEQ2POINT_TAPS)
+    if len(shape) not in (1, 2) or shape[-1] <= lost:
+        raise ModelError(
+            'model.kind = "seq2point" takes windows of shape (length) or (channels, length), at '
+            f'least {lost + 1} long, not {shape}. Give longer windows, or use "mlp".'
+        )
+    layers: list[nn.Module] = [] if len(shape) == 2 else [nn.Unflatten(1, (1, shape[0]))]
+    channels = math.prod(shape[:-1])
+    for taps in SEQ2POINT_TAPS:
+        layers += [nn.Conv1d(channels, SEQ2POINT_CHANNELS, taps), nn.ReLU()]
+        channels = SEQ2POINT_CHANNELS
+    head = _dense(channels * (shape[-1] - lost), hidden, outputs)
+    return nn.Sequential(*layers, nn.Flatten(), *head)
 
 
 def _from_factory(code: UserCode, input_shape: Shape, outputs: int) -> nn.Module:

@@ -60,6 +60,17 @@ TRAINING_RULES: tuple[Rule, ...] = (
         fix='Remove training.momentum, or set training.optimizer = "sgd".',
     ),
     Rule(
+        code="proximal-overshoots",
+        applies=lambda spec, _: (
+            (training := spec.training).optimizer == "sgd"
+            and training.lr * training.proximal >= 2 * (1 + training.momentum)
+        ),
+        why="With training.lr = {spec.training.lr:g} and training.proximal = "
+        "{spec.training.proximal:g}, each step overshoots the round's starting weights by as much "
+        "as it had drifted, or more.",
+        fix="Lower one of them, so that their product is at most 1.",
+    ),
+    Rule(
         code="loss-fits-task",
         applies=lambda spec, facts: (
             (facts.task or spec.data.task, spec.model.loss)

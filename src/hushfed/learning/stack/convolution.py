@@ -35,9 +35,9 @@ class SlidingConvolution(Stage):
     def __init__(self, name: str, geometry: Geometry, job: Job) -> None:
         self._name, self._geometry = name, geometry
         start = job.start[name]
-        _, self._channels, self._taps = start.shape
+        self._channels, self._taps = start.shape[2:]
         self._unfolds = self._channels < FEW_CHANNELS
-        matrices = [start.flatten(1)] if self._unfolds else start.unbind(2)
+        matrices = [start.flatten(2)] if self._unfolds else start.unbind(3)
         self._own = [OwnWeights(matrix, job) for matrix in matrices]
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
@@ -83,8 +83,8 @@ class GroupedConvolution(Stage):
     def __init__(self, name: str, geometry: Geometry, job: Job) -> None:
         self._name, self._geometry = name, geometry
         self._flat = len(geometry.stride) == 1
-        start = job.start[name].unsqueeze(2) if self._flat else job.start[name]
-        self._own = OwnWeights(start.permute(0, 2, 3, 1), job)
+        start = job.start[name].unsqueeze(3) if self._flat else job.start[name]
+        self._own = OwnWeights(start.permute(0, 1, 3, 4, 2), job)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         self._x = self._grouped(x)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hushfed.learning.stack.stage import Job, OwnWeights, Stage, Step, is_plain_sgd
+from hushfed.learning.stack.stage import Job, OwnWeights, Stage, Step, is_plain_sgd, pull_back
 from hushfed.updates.factored import FactoredUpdates
 from hushfed.updates.updates import DenseUpdates, Updates
 
@@ -13,7 +13,7 @@ MOST_GRAM_ROWS = 128  # The rounding margin of a factored norm grows with the ro
 
 def dense_stage(name: str, transposed: bool, positions: int, job: Job) -> Stage:
     """`positions` is how many vectors of one row pass through the layer."""
-    outputs, inputs = job.start[name].shape
+    _, outputs, inputs = job.start[name].shape
     if uses_factors(inputs, outputs, job.rows * positions, job):
         return FactoredDense(name, transposed, job.rows * positions, job)
     return FusedDense(name, transposed, job)
@@ -35,7 +35,8 @@ def stays_factored(inputs: int, outputs: int, rows: int) -> bool:
 class _Dense(Stage):
     def __init__(self, name: str, transposed: bool, job: Job) -> None:
         self._name, self._transposed = name, transposed
-        self._start = job.start[name].mT if transposed else job.start[name]  # (outputs, inputs)
+        self._starts = job.start[name].mT if transposed else job.start[name]
+        self._start = self._starts[0]  # (outputs, inputs). Only for clients that all share it.
 
     def _shared_product(self, x: Tensor) -> Tensor:
         if len(self._start) >= NARROW and x.is_contiguous():
@@ -52,13 +53,13 @@ class FusedDense(_Dense):
 
     def __init__(self, name: str, transposed: bool, job: Job) -> None:
         super().__init__(name, transposed, job)
-        self._own = OwnWeights(self._start, job)
+        self._own = OwnWeights(self._starts, job)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         self._x = x
-        return (
-            self._shared_product(x) if step.first else _product(x, self._own.values[step.clients])
-        )
+        if step.shared:
+            return self._shared_product(x)
+        return _product(x, self._own.values[step.clients])
 
     def backward(self, gradient: Tensor, step: Step) -> Tensor:
         weights = self._own.values[step.clients]
@@ -76,7 +77,8 @@ class FusedDense(_Dense):
 class FactoredDense(_Dense):
     """The change so far is GᵀA, the stacked steps and inputs: x Wᵀ = x W₀ᵀ + (x Aᵀ) G.
 
-    No client has weights of its own, so the block shares each large product.
+    No client has weights of its own, so the block shares each large product. FedProx shrinks
+    the change so far, and so G.
     """
 
     def __init__(self, name: str, transposed: bool, rows: int, job: Job) -> None:
@@ -84,7 +86,7 @@ class FactoredDense(_Dense):
         outputs, inputs = self._start.shape
         self._inputs = self._start.new_empty(job.clients, rows, inputs)
         self._steps = self._start.new_empty(job.clients, rows, outputs)
-        self._filled = 0
+        self._filled, self._pull = 0, pull_back(job.training)
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         self._x = x
@@ -102,6 +104,8 @@ class FactoredDense(_Dense):
         return result.baddbmm_(torch.bmm(gradient, steps.mT), inputs)
 
     def learn(self, gradient: Tensor, step: Step) -> None:
+        if self._pull:
+            self._so_far(step)[1].mul_(1 - self._pull)
         span = slice(self._filled, self._filled + gradient.shape[1])
         for factor, values in ((self._inputs, self._x), (self._steps, gradient)):
             if len(values) < len(factor):

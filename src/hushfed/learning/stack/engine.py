@@ -1,6 +1,6 @@
 """Runs a chain's stages forwards and backwards over a block of clients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -40,16 +40,16 @@ class StackEngine:
         return len(self._factored(longest))
 
     def train(self, params: Tensor, block: Block, seeds: Words) -> Updates:
-        layout = self.learner.layout
-        job = self._job(
-            layout.split(params.to(self.learner.device)), len(seeds), int(block.sizes[0])
-        )
+        layout, starts = self.learner.layout, torch.atleast_2d(params).to(self.learner.device)
+        job = self._job(layout.split(starts), len(seeds), int(block.sizes[0]))
+        if len(starts) > 1:
+            job = replace(job, factoring="never")
         taken = np.zeros(len(seeds), dtype=np.int64)
         with torch.no_grad():
             stages = [layer(job) for layer in self.chain.layers]
             steps = batches(block.sizes, seeds, self.training, pad=self.learner.loss.by_row)
             for number, batch in enumerate(steps):
-                step = Step(batch.clients, batch.counts, first=number == 0)
+                step = Step(batch.clients, batch.counts, shared=number == 0 and len(starts) == 1)
                 if self.chain.drops:
                     keys = map(step_seed, seeds[batch.clients], taken[batch.clients])
                     step.generators.extend(torch.Generator().manual_seed(key) for key in keys)

@@ -15,7 +15,7 @@ class Bias(Stage):
 
     def __init__(self, name: str, shape: Shape, job: Job) -> None:
         self._name = name
-        self._own = OwnWeights(job.start[name].view(1, *shape), job)
+        self._own = OwnWeights(job.start[name].view(-1, 1, *shape), job)
         self._summed = [axis for axis, length in enumerate((1, *shape), start=1) if length == 1]
 
     def forward(self, x: Tensor, step: Step) -> Tensor:

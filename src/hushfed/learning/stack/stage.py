@@ -23,7 +23,7 @@ Factoring = Literal["never", "always", "where cheaper"]
 class Job:
     """What the stages share while one block trains."""
 
-    start: Mapping[str, Tensor]
+    start: Mapping[str, Tensor]  # The first axis has one entry for all, or one for each client.
     training: Training
     clients: int
     steps: int  # Of the largest client.
@@ -35,7 +35,7 @@ class Job:
 class Step:
     clients: slice
     counts: Indices  # Each client's real rows.
-    first: bool  # Every client still has the weights that it was sent.
+    shared: bool  # All clients still have the same weights: those that they were sent.
     generators: list[torch.Generator] = field(default_factory=list)
 
 
@@ -63,12 +63,17 @@ def is_plain_sgd(training: Training) -> bool:
     return training.optimizer == "sgd" and not training.momentum
 
 
+def pull_back(training: Training) -> float:
+    """The share of a client's change that FedProx takes back in each step of plain SGD."""
+    return training.lr * training.proximal
+
+
 class OwnWeights:
     """A copy of one parameter for each client of the block."""
 
     def __init__(self, start: Tensor, job: Job) -> None:
-        self._start = start
-        self.values = start.new_empty(job.clients, *start.shape).copy_(start)
+        self._start, self._pull = start, pull_back(job.training)
+        self.values = start.new_empty(job.clients, *start.shape[1:]).copy_(start)
         plain = is_plain_sgd(job.training)
         self._optimizer = None if plain else LocalOptimizer(job.training, [self.values])
 
@@ -76,14 +81,20 @@ class OwnWeights:
         if self._optimizer:
             self._optimizer.step(step.clients, [gradient])
         else:
-            self.values[step.clients].add_(gradient)
+            self._pulled(step).add_(gradient)
 
     def learn_product(self, left: Tensor, right: Tensor, step: Step) -> None:
         if self._optimizer:
             self.learn(torch.bmm(left, right), step)
         else:
-            self.values[step.clients].baddbmm_(left, right)
+            self._pulled(step).baddbmm_(left, right)
 
     def change(self) -> Tensor:
         """Ends the training: the copies become the changes."""
         return self.values.sub_(self._start)
+
+    def _pulled(self, step: Step) -> Tensor:
+        values = self.values[step.clients]
+        if not self._pull:
+            return values
+        return values.lerp_(self._start.expand_as(self.values)[step.clients], self._pull)

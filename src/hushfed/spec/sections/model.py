@@ -17,14 +17,15 @@ class Model(Section, frozen=True, kw_only=True):
     trust.
     """
 
-    kind: Literal["linear", "mlp", "cnn"] | None = None
-    """`"linear"`, `"mlp"` (ReLU) or `"cnn"` (convolutions of width 5 with 16 and 32 channels, each
-    pooled by 2, then dense layers).
+    kind: Literal["linear", "mlp", "cnn", "seq2point"] | None = None
+    """`"linear"`, `"mlp"` (ReLU), `"cnn"` (convolutions of width 5 with 16 and 32 channels, each
+    pooled by 2, then dense layers) or `"seq2point"` (convolutions of widths 9 and 5 with 16
+    channels along a window, then dense layers). See [models](models.md).
 
     Default: `"linear"`; `"mlp"` with `hidden`
     """
     hidden: Annotated[tuple[Count, ...], Meta(description="a list of layer widths")] | None = None
-    """The widths of the dense layers of `"mlp"` and `"cnn"`.
+    """The widths of the dense layers of `"mlp"`, `"cnn"` and `"seq2point"`.
 
     Default: 64, one layer
     """

@@ -53,6 +53,10 @@ class Training(Section, frozen=True, kw_only=True):
     """
     momentum: Share = 0.0
     """For local SGD."""
+    proximal: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.0
+    """FedProx's μ: adds μ/2 times the squared distance from the round's starting weights to each
+    client's loss, which limits its drift. It changes nothing where a client takes one step a round.
+    """
 
 
 class Server(Section, frozen=True, kw_only=True):

@@ -1,0 +1,110 @@
+"""How well a model does on each client's own rows, for a block of clients at once."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.func import functional_call, vmap
+
+from hushfed.data.clients import Array, Block, Indices
+from hushfed.data.scaling import centre_and_radius
+from hushfed.learning.learner import FORWARD_VALUES, Learner, forward_all
+from hushfed.learning.metrics import LOSS_DEGREES, class_scores
+from hushfed.spec.schema import Encoding
+
+MOST_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Sums over each client's rows, in float64. Those of the other task are zero."""
+
+    rows: Array
+    loss: Array
+    hits: Array
+    absolute: Array
+    squared: Array
+
+
+def score_clients(
+    learner: Learner,
+    params: Tensor,
+    block: Block,
+    *,
+    ceiling: float | None = None,
+    encoding: Encoding | None = None,
+) -> Scores:
+    """`params` is one vector or a row for each client. Clients may be empty, and in any order.
+
+    No client's sums depend on another's rows. A row adds at most one hit; with a `ceiling`, it
+    adds between 0 and that to each other sum, and the ceiling where its value is not a number.
+    The errors are in the target's own units if `encoding` is given, and else in the model's.
+    """
+    _, radius = centre_and_radius((encoding or Encoding()).target_range)
+    degrees = [LOSS_DEGREES.get(learner.loss.name, 0), 0, 1, 2]
+    units = radius ** torch.tensor(degrees, dtype=torch.float64)
+    sums = np.zeros((len(block.sizes), 4))
+    with torch.no_grad():
+        for clients in _similar(block):
+            own, sizes = params if params.ndim == 1 else params[clients], block.sizes[clients]
+            real = np.arange(sizes[0]) < sizes[:, None]
+            x, y = block.select(clients).take(np.arange(sizes[0]) * real)
+            outputs = _outputs(learner, own, x, real)
+            values = _row_values(learner, outputs, learner.targets(y[real]).cpu(), sizes) * units
+            if ceiling is not None:
+                limits = values.new_tensor([ceiling, 1, ceiling, ceiling])
+                values = values.nan_to_num(math.inf).clamp(min=0).minimum(limits)
+            sums[clients] = np.add.reduceat(values.numpy(), np.cumsum(sizes) - sizes)
+    return Scores(block.sizes, *sums.T)
+
+
+def _similar(block: Block) -> Iterator[Indices]:
+    """Groups that fit in a cache, largest client first, where padding at most doubles the work."""
+    order = np.argsort(-block.sizes, kind="stable")[: np.count_nonzero(block.sizes)]
+    while len(order):
+        longest = block.sizes[order[0]]
+        group = order[: max(1, min(MOST_ROWS, FORWARD_VALUES // block.x[0].size) // longest)]
+        group = group[2 * block.sizes[group] >= longest]
+        yield group
+        order = order[len(group) :]
+
+
+def _outputs(learner: Learner, params: Tensor, x: Array, real: Array) -> Tensor:
+    """For the real rows, client after client. `x` has axes (clients, rows, ...)."""
+    if len(x) > 1 and x.shape[1] > 1:
+        state = learner.layout.split(params.to(learner.device))
+        forward = partial(functional_call, learner.fresh_module().eval())
+        try:
+            together = vmap(forward, (0 if params.ndim == 2 else None, 0))
+            outputs: Tensor = together(state, learner.inputs(x.copy()))
+            return outputs.cpu()[torch.from_numpy(real)]
+        except Exception:  # What vmap cannot take goes one client at a time.
+            pass
+    return torch.cat(
+        [
+            forward_all(learner.fresh_module(own), rows[kept], learner.integer_inputs)
+            for own, rows, kept in zip(params.expand(len(x), -1), x, real, strict=True)
+        ]
+    )
+
+
+def _row_values(learner: Learner, outputs: Tensor, targets: Tensor, sizes: Indices) -> Tensor:
+    """A line a row: loss, hit, absolute error, squared error."""
+    values = torch.zeros(len(targets), 4, dtype=torch.float64)
+    if learner.loss.by_row:
+        values[:, 0] = learner.loss.rows(outputs.double(), targets)
+    else:  # Only a whole batch has a loss, so each row is given its client's.
+        parts = (tensor.split(sizes.tolist()) for tensor in (values, outputs, targets))
+        for own, output, target in zip(*parts, strict=True):
+            own[:, 0] = learner.loss.mean(output, target)
+    if learner.classifies:
+        scores = class_scores(outputs)
+        values[:, 1] = (scores.argmax(1) == targets) & ~scores.isnan().any(1)
+    else:
+        errors = outputs.double().reshape(len(targets), -1) - targets.reshape(len(targets), -1)
+        values[:, 2], values[:, 3] = errors.abs().mean(1), errors.square().mean(1)
+    return values
