@@ -4,14 +4,16 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import tomlkit
 
 from hushfed.errors import SpecError
 from hushfed.spec.checking import problems, removal_problems
+from hushfed.spec.kinds import entries_of, options, under
 from hushfed.spec.schema import Spec
+from hushfed.spec.sections.keys import File
 
 Raw = dict[str, Any]
 SpecSource = Spec | str | os.PathLike[str] | Mapping[str, Any]
@@ -33,15 +35,13 @@ def load_spec(source: SpecSource, overrides: Mapping[str, Any] | None = None) ->
         raise SpecError(f"{source!r} is not a spec. Give the path of a TOML file, or a mapping.")
     found: list[str] = []
     for key, value in (overrides or {}).items():
-        assign(raw, key, as_raw(value) if isinstance(value, Mapping) else value)
+        assign(raw, key, as_raw({key: value}).get(key))
         found += removal_problems(key) if value is None else ()
-    raw = as_raw(raw)
     found += problems(raw)
     if found:
         raise SpecError("\n".join(found))
     _fill_dependent_defaults(raw)
-    _anchor_paths(raw, base)
-    return msgspec.convert(raw, Spec)
+    return msgspec.convert(_with_anchored_paths(raw, Spec, base), Spec)
 
 
 def parse_overrides(settings: Iterable[str]) -> Raw:
@@ -68,7 +68,7 @@ def as_raw(source: object) -> Raw:
     def pruned(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: pruned(entry) for key, entry in value.items() if entry is not None}
-        return type(value)(map(pruned, value)) if isinstance(value, list | tuple) else value
+        return list(map(pruned, value)) if isinstance(value, list | tuple) else value
 
     raw: Raw = pruned(msgspec.to_builtins(source, enc_hook=_plain, str_keys=True))
     return raw
@@ -96,14 +96,46 @@ def _read(path: Path) -> Raw:
 
 
 def assign(raw: Raw, key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    for section in sections:
-        if value is None and section not in raw:
-            return
-        raw = raw.setdefault(section, {})
-        if not isinstance(raw, dict):
-            raise SpecError(f"Cannot set {key!r}: {section!r} is not a section. Check the key.")
-    raw[name] = value
+    """Set a dotted key, or remove it with `None`. A list's entries count from 0."""
+    *path, last = key.split(".")
+    holder: Any = raw
+    kind: Any = Spec
+    for name in path:
+        place, kind = _place(holder, name, key), under(kind, name)
+        if not _holds(holder, place):
+            if value is None:
+                return
+            _put(holder, place, [] if entries_of(kind, list) else {})
+        holder = holder[place]
+        if not isinstance(holder, dict | list):
+            raise SpecError(f"Cannot set {key!r}: {name!r} is not a section. Check the key.")
+    place = _place(holder, last, key)
+    if value is not None:
+        _put(holder, place, value)
+    elif _holds(holder, place):
+        del holder[place]
+
+
+def _place(holder: Any, name: str, key: str) -> str | int:
+    if isinstance(holder, dict):
+        return name
+    if name not in map(str, range(len(holder) + 1)):
+        raise SpecError(
+            f"Cannot set {key!r}: {name!r} is no place in a list of {len(holder)}. "
+            f"Count from 0; {len(holder)} adds an entry."
+        )
+    return int(name)
+
+
+def _holds(holder: Any, place: str | int) -> bool:
+    return place in (holder if isinstance(holder, dict) else range(len(holder)))
+
+
+def _put(holder: Any, place: str | int, value: Any) -> None:
+    if isinstance(holder, list) and place == len(holder):
+        holder.append(value)
+    else:
+        holder[place] = value
 
 
 def _fill_dependent_defaults(raw: Raw) -> None:
@@ -120,21 +152,21 @@ def _fill_dependent_defaults(raw: Raw) -> None:
         raw.setdefault("aggregation", {}).setdefault("weighting", "equal")
 
 
-def _anchor_paths(raw: Raw, base: Path) -> None:
-    data, model = raw.get("data", {}), raw.get("model", {})
-    files = [
-        (data, "path"),
-        (data, "test_path"),
-        (model, "init"),
-        (raw.get("privacy", {}), "ledger"),
-    ]
-    for section, key in files:
-        if key in section:
-            section[key] = _anchored(section[key], base)
-    for key in model.keys() & {"factory", "loss"}:
-        file, colon, name = model[key].rpartition(":")
-        if colon:
-            model[key] = f"{_anchored(file, base)}:{name}"
+def _with_anchored_paths(value: Any, kind: Any, base: Path) -> Any:
+    """A key is a path by its type: a `File`, or one whose pattern takes "file.py:name"."""
+    if isinstance(value, dict):
+        return {k: _with_anchored_paths(v, under(kind, k), base) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_with_anchored_paths(entry, entries_of(kind, list), base) for entry in value]
+    if not isinstance(value, str):
+        return value
+    for option in options(kind):
+        if option == File:
+            return _anchored(value, base)
+        if any(r"\.py:" in (getattr(meta, "pattern", "") or "") for meta in get_args(option)):
+            file, colon, name = value.rpartition(":")
+            return f"{_anchored(file, base)}:{name}" if colon else value
+    return value
 
 
 def _anchored(file: str, base: Path) -> str:
