@@ -10,17 +10,17 @@ from msgspec.structs import replace
 
 from hushfed.data import labels
 from hushfed.data.called import CalledClients, survey
-from hushfed.data.clients import Array, Clients, Groups, HeldOut, Indices
+from hushfed.data.clients import Array, Block, Clients, Codes, Groups, HeldOut
+from hushfed.data.division import commonest, divide
 from hushfed.data.federation import Federation, GivenDataset, GivenFrame, GivenLoader
-from hushfed.data.holdout import split_clients, split_rows, tested_on
+from hushfed.data.holdout import held_clients, tested_on
 from hushfed.data.npz import Arrays
 from hushfed.data.opening import open_sources, open_test
-from hushfed.data.partition import partition
 from hushfed.data.placement import place
 from hushfed.data.rows import Rows, as_array, picked
 from hushfed.data.scaling import check_encoding
 from hushfed.data.source import Source
-from hushfed.data.units import OWNERS, Devices, as_units, owner_of_each
+from hushfed.data.units import OWNERS, Devices
 from hushfed.errors import DataError
 from hushfed.randomness import Randomness
 from hushfed.spec.schema import Data, Encoding, Label, Spec, Task
@@ -40,6 +40,16 @@ class Dataset:
     test: HeldOut | None
     notes: tuple[str, ...]
     devices: Devices | None = None  # Where each of `clients` is a person or an account.
+    names: Array | None = None  # The id of each of `clients`. A partition's have none.
+    segments: Codes | None = None  # For each of `clients`, that of most of its training rows.
+    own_test_rows: Groups | None = None  # Its rows in `test`, under a holdout by rows or time.
+
+    @property
+    def own_test(self) -> Block | None:
+        """The held-out rows of each of `clients`, under the same numbers. Some may have none."""
+        if self.test is None or self.own_test_rows is None:
+            return None
+        return Block(self.test.x, self.test.y, self.own_test_rows)
 
     @property
     def encoding(self) -> Encoding:
@@ -80,32 +90,36 @@ def load_dataset(spec: Spec, given: Federation | None = None) -> Dataset:
             'Set data.task = "classification" or "regression".'
         )
     sources = [source] if test_source is None else [source, test_source]
-    encoding = _with_classes(options, task, (c for rows in sources for c in rows.classes()))
-    randomness = Randomness(spec.setup_seed)
+    encoding = with_classes(options, task, (c for rows in sources for c in rows.classes()))
+    seed = spec.setup_seed
     notes: list[str] = []
-    groups = _groups(options, source, encoding, randomness)
-    owner = _owners(source, groups, unit, notes)
-    training, held, kept = _split(options, source, groups, owner, randomness)
-    training, devices = (training, None) if owner is None else as_units(training, owner[kept])
+    division = divide(options, source, encoding, unit, seed, notes)
+    training, held = division.training, division.held
     # A loss of the user's own sees the target as it is, unless the spec gives a range.
     scale_target = task == "regression" and spec.model.loss in (None, *LOSS_TASKS)
     encoding = source.describe(encoding, training, scale_target)
-    tested, segment, owners = np.arange(0), source.segment(), None
+    tested, segment, owners, own_test = np.arange(0), source.segment(), None, None
     if held is not None:
-        chosen = tested_on(int(held.sizes.sum()), randomness.generator("test"), notes)
+        chosen = tested_on(int(held.sizes.sum()), Randomness(seed).generator("test"), notes)
         tested, owners = held.rows()[chosen], held.owners()[chosen]
+        if division.unit_of is not None:
+            own_test = Groups.by_code(division.unit_of[owners], len(training.sizes))
+    segments = segment and commonest(segment, training)
     segment = segment and segment.select(tested)
     x, y = source.features(encoding), source.targets(encoding)
     clients, test_x = place(x, y, training, tested)
     test = None if test_x is None else HeldOut(test_x, y[tested], owners, segment)
     if test_source is not None:
-        test = _test_rows(test_source, encoding, _form(x, y), randomness, notes)
+        test = held_out(test_source, encoding, _form(x, y), seed, notes)
     return Dataset(
-        options=_resolved(options, task, encoding),
+        options=resolved(options, task, encoding),
         clients=clients,
         test=test,
-        devices=devices,
+        devices=division.devices,
         notes=(*(note for rows in sources for note in rows.notes), *notes),
+        names=division.names,
+        segments=segments,
+        own_test_rows=own_test,
     )
 
 
@@ -121,21 +135,21 @@ def _called_dataset(spec: Spec, options: Data, loader: GivenLoader, test_arrays:
         )
     stated_task = options.task or LOSS_TASKS.get(spec.model.loss)
     clients, task, classes = survey(loader, stated_task, options.encoding or Encoding())
-    encoding = _with_classes(options, task, classes)
+    encoding = with_classes(options, task, classes)
     clients = replace_field(clients, encoding=encoding)
     randomness, test = Randomness(spec.setup_seed), None
     notes: list[str] = []
     if options.holdout:
         filled = np.flatnonzero(clients.sizes)
-        rng = randomness.generator("holdout")
-        held = filled[split_clients(len(filled), options.holdout, rng)[1]]
+        held = filled[held_clients(len(filled), options.holdout, spec.setup_seed)]
         test = _called_test(clients.only(held), randomness, notes)
         clients = clients.only(np.setdiff1d(clients.members, held))
     elif (test_source := open_test(options, test_arrays)) is not None:
         block = clients.select(np.flatnonzero(clients.sizes)[:1])
-        test = _test_rows(test_source, encoding, _form(block.x, block.y), randomness, notes)
-    options = _resolved(options, task, encoding)
-    return Dataset(options=options, clients=clients, test=test, notes=tuple(notes))
+        test = held_out(test_source, encoding, _form(block.x, block.y), spec.setup_seed, notes)
+    options = resolved(options, task, encoding)
+    names = np.fromiter(loader.ids, object)[clients.members]
+    return Dataset(options=options, clients=clients, test=test, notes=tuple(notes), names=names)
 
 
 def _called_test(held: CalledClients, randomness: Randomness, notes: list[str]) -> HeldOut:
@@ -150,7 +164,7 @@ def _called_test(held: CalledClients, randomness: Randomness, notes: list[str]) 
     return HeldOut(np.concatenate(xs), np.concatenate(ys), owners)
 
 
-def _with_classes(options: Data, task: Task, found: Iterable[Label]) -> Encoding:
+def with_classes(options: Data, task: Task, found: Iterable[Label]) -> Encoding:
     encoding = options.encoding or Encoding()
     if task == "regression":
         return replace(encoding, classes=None)
@@ -172,73 +186,18 @@ def _with_classes(options: Data, task: Task, found: Iterable[Label]) -> Encoding
     return replace(encoding, classes=classes, target_range=None)
 
 
-def _groups(options: Data, source: Source, encoding: Encoding, randomness: Randomness) -> Groups:
-    client = source.client()
-    if client is not None and options.partition is None:
-        return Groups.by_code(client.codes, len(client.names))
-    if client is None and options.partition is not None:
-        targets = source.targets(encoding)
-        targets = targets if encoding.classes else targets.astype(np.float64)
-        return partition(options.partition, targets, randomness.generator("partition"))
-    if client is None:
-        raise DataError(
-            f"Nothing says which client each row of {source.name} belongs to. Set data.client "
-            "(for arrays, add one named client), or make clients up with [data.partition]."
-        )
-    raise DataError(f"{source.name} already has clients. Remove [data.partition].")
-
-
-def _owners(source: Source, groups: Groups, unit: str | None, notes: list[str]) -> Indices | None:
-    """The person or account behind each client, where that is the privacy unit."""
-    if unit == "client" and (named := [role for role in OWNERS if source.owner(role)]):
-        notes.append(
-            f"The guarantee covers one client, not one {named[0]} with several. "
-            f'For that, set privacy.unit = "{named[0]}".'
-        )
-    if unit is None or unit not in OWNERS:
-        return None
-    names, owners = source.client(), source.owner(unit)
-    if names is None or owners is None:
-        raise DataError(
-            f'privacy.unit = "{unit}" needs real clients, and the {unit} behind each. Set '
-            f"data.client and data.{unit} (for arrays, add ones named client and {unit})."
-        )
-    return owner_of_each(groups, names, owners, unit)
-
-
-def _split(
-    options: Data, source: Source, groups: Groups, owner: Indices | None, randomness: Randomness
-) -> tuple[Groups, Groups | None, Indices | slice]:
-    """The training clients, the held-out rows by client, and which clients the former are."""
-    if not options.holdout:
-        return groups, None, slice(None)
-    rng = randomness.generator("holdout")
-    if options.holdout_by != "clients":
-        rank = (
-            source.time() if options.holdout_by == "time" else rng.random(len(source), np.float32)
-        )
-        return *split_rows(groups, options.holdout, rank), slice(None)
-    if owner is None:
-        filled = np.flatnonzero(groups.sizes)
-        held = filled[split_clients(len(filled), options.holdout, rng)[1]]
-    else:
-        held_owners = split_clients(int(owner.max()) + 1, options.holdout, rng)[1]
-        held = np.flatnonzero(np.isin(owner, held_owners))
-    kept = np.delete(np.arange(len(groups.sizes)), held)
-    return groups.select(kept), groups.select(held), kept
-
-
-def _test_rows(
-    source: Source, encoding: Encoding, form: str, randomness: Randomness, notes: list[str]
+def held_out(
+    source: Source, encoding: Encoding, form: str | None, seed: int, notes: list[str]
 ) -> HeldOut:
+    """A test file's rows. `form` is that of the training rows."""
     if not len(source):
         raise DataError(f"{source.name} has no rows with a target. Add some.")
     x, y = source.features(encoding), source.targets(encoding)
-    if _form(x, y) != form:
+    if form and _form(x, y) != form:
         raise DataError(
             f"{source.name} has {_form(x, y)}, and the training data has {form}. Make them alike."
         )
-    rows = tested_on(len(y), randomness.generator("test"), notes)
+    rows = tested_on(len(y), Randomness(seed).generator("test"), notes)
     client, segment = source.client(), source.segment()
     return HeldOut(
         as_array(x if len(rows) == len(y) else picked(x, rows)),
@@ -253,6 +212,6 @@ def _form(x: Rows, y: Array) -> str:
     return f"{kind}rows of shape {x.shape[1:]} with {math.prod(y.shape[1:])} target values"
 
 
-def _resolved(options: Data, task: Task, encoding: Encoding) -> Data:
+def resolved(options: Data, task: Task | None, encoding: Encoding) -> Data:
     features = (*encoding.ranges, *encoding.categories) or None
     return replace(options, task=task, encoding=encoding, features=features)

@@ -12,6 +12,7 @@ from tomlkit.items import Table as TomlTable
 
 from hushfed.data import labels
 from hushfed.data.dataset import Dataset, load_dataset
+from hushfed.data.form import array_form
 from hushfed.data.opening import existing, is_npz, open_table
 from hushfed.data.readers import header_key
 from hushfed.data.table import Table
@@ -71,6 +72,10 @@ def draft_spec(data: Path, columns: Raw, overrides: Mapping[str, Any], out: Path
     options = as_raw(dataset.options)
     raw["data"] |= {key: options[key] for key in ("task", "features", "encoding") if key in options}
     raw["data"]["encoding"] = {k: v for k, v in raw["data"]["encoding"].items() if v}
+    if is_npz(path):
+        x, y = dataset.sample()
+        arrays = as_raw(array_form((x.shape, x.dtype), (y.shape, y.dtype)))
+        raw["data"]["arrays"] = {k: v for k, v in arrays.items() if v or k == "shape"}
     clients = len(dataset.clients.sizes)
     raw["model"] = {} if MODEL_KEYS & overrides.keys() else {"kind": "mlp", "hidden": [32]}
     raw["training"] = _training(dataset, load_spec(raw, overrides).training)

@@ -30,7 +30,14 @@ class Folds:
             self.whole.devices,
         )
         clients = replace(stored, groups=stored.groups.select(units))
-        return replace(self.whole, clients=clients, devices=devices and devices.select(units))
+        names, segments = self.whole.names, self.whole.segments
+        return replace(
+            self.whole,
+            clients=clients,
+            devices=devices and devices.select(units),
+            names=None if names is None else names[units],
+            segments=segments and segments.select(units),
+        )
 
     def validation(self, fold: int) -> HeldOut:
         held = self._rows.groups.select(np.flatnonzero(self.fold_of == fold))
@@ -59,7 +66,7 @@ def load_folds(spec: Spec, count: int) -> Folds:
             "Search on fewer clients, without it."
         )
     loaded = load_dataset(replace_key(spec, data=replace_key(spec.data, test_path=None)))
-    whole = replace(loaded, test=None)
+    whole = replace(loaded, test=None, own_test_rows=None)
     if whole.encoding.classes and not (spec.data.encoding and spec.data.encoding.classes):
         whole = _with_own_classes(whole)
     sizes = whole.clients.sizes

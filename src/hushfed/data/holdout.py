@@ -1,33 +1,40 @@
-"""Sets test rows aside. Each split gives the training clients, then the held-out rows by client."""
+"""Chooses the clients, or each client's rows, that are set aside for testing."""
 
 import numpy as np
 
 from hushfed.data.clients import Array, Groups, Indices
 from hushfed.errors import DataError
+from hushfed.randomness import Randomness
 
 MAX_TEST_ROWS = 1_000_000
 RANKING_CLIENTS = 1 << 15
 
 
-def split_clients(clients: int, share: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
+def held_clients(clients: int, share: float, seed: int) -> Indices:
     held = int(share * clients + 0.5)
     if not 0 < held < clients:
         raise DataError(
             f"data.holdout = {share} of {clients:,} clients leaves none to "
             f'{"train" if held else "test"} on. Change it, or set data.holdout_by = "rows".'
         )
-    order = rng.permutation(clients)
-    return np.sort(order[held:]), np.sort(order[:held])
+    return np.sort(Randomness(seed).generator("holdout").permutation(clients)[:held])
+
+
+def own_ranks(groups: Groups, names: Array, seed: int) -> Array:
+    """A random number for each row, which its client can draw without knowing of the others."""
+    rank = np.empty(groups.sizes.sum())
+    rank[groups.rows()] = np.concatenate(
+        [
+            Randomness(seed).generator(f"holdout/{name}").random(size)
+            for name, size in zip(names.astype(str), groups.sizes, strict=True)
+        ]
+    )
+    return rank
 
 
 def split_rows(groups: Groups, share: float, rank: Array) -> tuple[Groups, Groups]:
     """Hold out the share of each client's rows that ranks highest. Each keeps at least one."""
     held = np.minimum((share * groups.sizes + 0.5).astype(np.int64), (groups.sizes - 1).clip(0))
-    if not held.any():
-        raise DataError(
-            f"data.holdout = {share} of each client's rows rounds to no rows at all. "
-            'Raise it, or set data.holdout_by = "clients".'
-        )
     ranked = Groups.consecutive(groups.sizes, order := np.empty(groups.sizes.sum(), np.int64))
     for first in range(0, len(groups.sizes), RANKING_CLIENTS):  # A few at a time, to spare memory.
         some, start = groups.select(slice(first, first + RANKING_CLIENTS)), ranked.starts[first]

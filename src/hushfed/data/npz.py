@@ -17,6 +17,8 @@ from hushfed.errors import DataError, first_line
 ROLES = ("x", "y", "client", "segment", "time", "person", "account")
 # By role. Each is an `Array`, except that x may be `DiskRows`.
 Arrays = dict[str, Any]
+Header = tuple[tuple[int, ...], np.dtype[Any]]
+UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 LOCAL_HEADER = struct.Struct("<26xHH")  # The lengths of a member's name and extra field.
 
 
@@ -32,7 +34,7 @@ def read_npz(path: Path) -> tuple[Arrays, Arrays]:
                         large = _on_disk(file, member, content) if role == "x" else None
                         content.seek(0)
                         parts[part][role] = large or npy.read_array(content, allow_pickle=False)
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except UNREADABLE as error:
         raise DataError(
             f"Cannot read {path} ({first_line(error)}). "
             "Save it with numpy.savez, from arrays of numbers or strings, not objects."
@@ -45,11 +47,30 @@ def read_npz(path: Path) -> tuple[Arrays, Arrays]:
     return parts["train"], parts["test"]
 
 
+def read_headers(path: Path) -> dict[str, Header]:
+    """The shape and type of each array, by role. No row is read."""
+    headers = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                role, _, part = name.removesuffix(".npy").partition("_")
+                if role in ROLES and part in ("", "train", "test"):
+                    with archive.open(name) as content:
+                        shape, _, dtype = _header(content)
+                    headers[role] = shape, dtype
+    except UNREADABLE as error:
+        raise DataError(f"Cannot read {path} ({first_line(error)}). Save it again.") from None
+    return headers
+
+
+def _header(content: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    first_version = npy.read_magic(content) == (1, 0)
+    return (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(content)
+
+
 def _on_disk(file: IO[bytes], member: zipfile.ZipInfo, content: IO[bytes]) -> DiskRows | None:
     """A large member where it lies, or unpacked into a temporary file if it is compressed."""
-    first_version = npy.read_magic(content) == (1, 0)
-    read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-    shape, fortran, dtype = read_header(content)
+    shape, fortran, dtype = _header(content)
     if member.file_size - content.tell() < math.prod(shape) * dtype.itemsize:
         raise EOFError(f"{member.filename} is shorter than its shape says")
     if fortran or dtype.kind not in "biuf" or not disk.is_large(shape, dtype):

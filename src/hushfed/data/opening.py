@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from hushfed.data.arrays import ArraySource
 from hushfed.data.federation import Federation, GivenArrays, GivenFrame
 from hushfed.data.npz import ROLES, Arrays, read_npz
@@ -21,7 +23,7 @@ def open_sources(options: Data, given: Federation | None) -> tuple[Source, Sourc
         if held.test is None:
             return training, open_test(options, {})
         test = _frame_table("The test frame", held.test, options)
-        return training, _table_source(test, options, is_test=True)
+        return training, _table_source(test, options, needs_client=False)
     if given and isinstance(held, GivenArrays):
         return ArraySource("The tensors", held.training), open_test(options, given._test)
     path = existing(options.path or "")
@@ -40,7 +42,30 @@ def open_test(options: Data, bundled: Arrays) -> Source | None:
     if is_npz(path):
         arrays, test_arrays = read_npz(path)
         return ArraySource(path.name, test_arrays or arrays)
-    return _table_source(open_table(path, options), options, is_test=True)
+    return _table_source(open_table(path, options), options, needs_client=False)
+
+
+def open_own(options: Data, data: Path | Federation) -> Source:
+    """One client's rows, which need not say whose they are, or in which segment."""
+    given = data._given if isinstance(data, Federation) else existing(data)
+    if isinstance(given, GivenArrays) or (isinstance(given, Path) and is_npz(given)):
+        if options.features:
+            raise DataError("The spec is for a table, not for arrays. Give one with its columns.")
+        if isinstance(given, Path):
+            return ArraySource(given.name, read_npz(given)[0])
+        return ArraySource("The tensors", given.training)
+    if not options.features:
+        raise DataError("The spec is for arrays, not for a table. Give an .npz with x and y.")
+    if isinstance(given, GivenFrame):
+        options = replace(options, **given.columns)
+        table = _frame_table("The frame", given.frame, options)
+    elif isinstance(given, Path):
+        table = open_table(given, options)
+    else:
+        raise DataError("One client's data is a file, or Federation.from_tensors or from_frame.")
+    if options.segment and not table.has(options.segment):
+        options = replace(options, segment=None)
+    return _table_source(table, options, needs_client=False)
 
 
 def open_table(path: Path, options: Data) -> "Table":
@@ -68,10 +93,10 @@ def is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
 
 
-def _table_source(table: "Table", options: Data, is_test: bool = False) -> Source:
+def _table_source(table: "Table", options: Data, needs_client: bool = True) -> Source:
     from hushfed.data.table_source import TableSource
 
-    return TableSource(table, options, is_test=is_test)
+    return TableSource(table, options, needs_client=needs_client)
 
 
 def _frame_table(name: str, frame: Any, options: Data) -> "Table":

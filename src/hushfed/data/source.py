@@ -13,6 +13,7 @@ class Source(Protocol):
 
     name: str
     notes: list[str]
+    stands_alone: bool  # Whether each client's rows come from a file of its own.
 
     def __len__(self) -> int: ...
 

@@ -27,13 +27,13 @@ TARGET_FIX = 'Mend it, list it in data.missing, or set data.task = "classificati
 
 
 class TableSource:
-    def __init__(self, table: Table, options: Data, *, is_test: bool = False) -> None:
+    def __init__(self, table: Table, options: Data, *, needs_client: bool = True) -> None:
         if options.target is None:
             hint = suggestion("", filter(None, table.headers), "columns")
             raise DataError(f"data.target must name the column to predict. {hint}")
-        self.name, self.table = table.name, table
+        self.name, self.table, self.stands_alone = table.name, table, False
         self.notes: list[str] = []
-        self._options, self._target, self._is_test = options, options.target, is_test
+        self._options, self._target, self._needs_client = options, options.target, needs_client
         if table.kind(self._target) in ("date", "other"):
             raise DataError(
                 f"{self.name}: {self._target!r} holds neither numbers nor labels. "
@@ -49,7 +49,7 @@ class TableSource:
 
     def client(self) -> Codes | None:
         column = self._options.client
-        if column is None or (self._is_test and not self.table.has(column)):
+        if column is None or not (self._needs_client or self.table.has(column)):
             return None
         return self._ids(column)
 

@@ -1,8 +1,8 @@
 """Where the rows are, and what their columns mean."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import field
+from msgspec import Meta, field
 
 from hushfed.spec.sections.keys import (
     Column,
@@ -18,6 +18,8 @@ from hushfed.spec.sections.keys import (
     Task,
     Text,
 )
+
+Shape = Annotated[tuple[Count, ...], Meta(max_length=8, description="a list of sizes")]
 
 
 class Encoding(Section, frozen=True, kw_only=True):
@@ -74,6 +76,17 @@ class Partition(Section, frozen=True, kw_only=True):
     """Deals rows more than once, for more clients than the data fills."""
 
 
+class ArrayForm(Section, frozen=True, kw_only=True):
+    """What the rows of an `.npz` are like, for a coordinator that has none. `init` writes it."""
+
+    shape: Shape
+    """The shape of one row of `x`."""
+    type: Literal["float", "uint8", "integer"] = "float"
+    """The type of `x`: `"float"`, `"uint8"` or `"integer"`."""
+    target_shape: Shape = ()
+    """The shape of one row of `y`, in regression."""
+
+
 class Data(Section, frozen=True, kw_only=True):
     """An `.npz` holds arrays `x` and `y`, and optionally `client`, `segment`, `person`, `account`
     and `time`. It needs no column keys.
@@ -123,6 +136,7 @@ class Data(Section, frozen=True, kw_only=True):
     """Further values that mean "missing", such as `-999`."""
     encoding: Encoding | None = None
     partition: Partition | None = None
+    arrays: ArrayForm | None = None
 
     @property
     def id_columns(self) -> tuple[str | None, ...]:

@@ -1,0 +1,124 @@
+"""Divides a source's rows into training units and held-out rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hushfed.data.clients import Array, Codes, Groups, Indices
+from hushfed.data.holdout import held_clients, own_ranks, split_rows
+from hushfed.data.partition import partition
+from hushfed.data.source import Source
+from hushfed.data.units import OWNERS, Devices, as_units, owner_of_each
+from hushfed.errors import DataError
+from hushfed.randomness import Randomness
+from hushfed.spec.schema import Data, Encoding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Division:
+    training: Groups  # By unit.
+    held: Groups | None  # By client.
+    names: Array | None  # Of the training units. A partition's have none.
+    unit_of: Indices | None  # For each of `held`, where they are clients that also train.
+    devices: Devices | None
+
+
+def divide(
+    options: Data, source: Source, encoding: Encoding, unit: str | None, seed: int, notes: list[str]
+) -> Division:
+    randomness, client = Randomness(seed), source.client()
+    groups = _groups(options, source, client, encoding, randomness)
+    names = None if client is None else client.names
+    owner, owner_names = _owners(source, client, groups, unit, notes)
+    held, kept = None, np.arange(len(groups.sizes))
+    by_row = options.holdout and options.holdout_by != "clients"
+    if by_row:
+        groups, held = hold_out_rows(options, source, groups, names, seed)
+        if not held.sizes.any():
+            raise DataError(
+                f"data.holdout = {options.holdout} of each client's rows rounds to no rows at all. "
+                'Raise it, or set data.holdout_by = "clients".'
+            )
+    elif options.holdout:
+        if owner is None:
+            filled = np.flatnonzero(groups.sizes)
+            chosen = filled[held_clients(len(filled), options.holdout, seed)]
+        else:
+            owners = held_clients(int(owner.max()) + 1, options.holdout, seed)
+            chosen = np.flatnonzero(np.isin(owner, owners))
+        kept = np.delete(kept, chosen)
+        groups, held = groups.select(kept), groups.select(chosen)
+    devices, unit_of = None, kept
+    if owner is not None:
+        groups, devices = as_units(groups, owner[kept])
+        names, (kept, unit_of) = owner_names, np.unique(owner[kept], return_inverse=True)
+    return Division(
+        training=groups,
+        held=held,
+        names=None if names is None else names[kept],
+        unit_of=unit_of if by_row else None,
+        devices=devices,
+    )
+
+
+def hold_out_rows(
+    options: Data, source: Source, groups: Groups, names: Array | None, seed: int
+) -> tuple[Groups, Groups]:
+    """Each client's training rows, and its held-out ones."""
+    if options.holdout_by == "time":
+        rank = source.time()
+    elif source.stands_alone and names is not None:
+        rank = own_ranks(groups, names, seed)
+    else:
+        rank = Randomness(seed).generator("holdout").random(len(source), np.float32)
+    return split_rows(groups, options.holdout, rank)
+
+
+def commonest(values: Codes, groups: Groups) -> Codes:
+    """Each group's most frequent value; of several, the first by name."""
+    width = len(values.names)
+    pairs, counts = np.unique(
+        groups.owners() * width + values.codes[groups.rows()], return_counts=True
+    )
+    best = pairs[np.lexsort((-counts, pairs // width))]
+    filled, firsts = np.unique(best // width, return_index=True)
+    codes = np.zeros(len(groups.sizes), np.int32)
+    codes[filled] = best[firsts] % width
+    return Codes(values.names, codes)
+
+
+def _groups(
+    options: Data, source: Source, client: Codes | None, encoding: Encoding, randomness: Randomness
+) -> Groups:
+    if client is not None and options.partition is None:
+        return Groups.by_code(client.codes, len(client.names))
+    if client is None and options.partition is not None:
+        targets = source.targets(encoding)
+        targets = targets if encoding.classes else targets.astype(np.float64)
+        return partition(options.partition, targets, randomness.generator("partition"))
+    if client is None:
+        raise DataError(
+            f"Nothing says which client each row of {source.name} belongs to. Set data.client "
+            "(for arrays, add one named client), or make clients up with [data.partition]."
+        )
+    raise DataError(f"{source.name} already has clients. Remove [data.partition].")
+
+
+def _owners(
+    source: Source, client: Codes | None, groups: Groups, unit: str | None, notes: list[str]
+) -> tuple[Indices, Array] | tuple[None, None]:
+    """The person or account behind each client, where that is the privacy unit, and their ids."""
+    if unit == "client" and (named := [role for role in OWNERS if source.owner(role)]):
+        notes.append(
+            f"The guarantee covers one client, not one {named[0]} with several. "
+            f'For that, set privacy.unit = "{named[0]}".'
+        )
+    if unit is None or unit not in OWNERS:
+        return None, None
+    owners = source.owner(unit)
+    if client is None or owners is None:
+        raise DataError(
+            f'privacy.unit = "{unit}" needs real clients, and the {unit} behind each. Set '
+            f"data.client and data.{unit} (for arrays, add ones named client and {unit})."
+        )
+    return owner_of_each(groups, client, owners, unit), owners.names
