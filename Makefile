@@ -10,7 +10,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[dev,ray]"
+	$(BIN)/python -m pip install --quiet --editable ".[deploy,dev,ray,tensorboard]"
 	touch $@
 
 demo: install

@@ -22,13 +22,14 @@ from benchmarks.workloads import WORKLOADS, Workload
 from hushfed.data.clients import Clients, Indices
 from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.fleet import Train
+from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.simulation import runner
 from hushfed.simulation.cluster.crew import WORKER_THREADS
 from hushfed.simulation.cluster.driver import ray_workers
 from hushfed.simulation.cluster.packing import pack, unpack
 from hushfed.simulation.cluster.session import session
 from hushfed.simulation.cluster.tree import FAN_OUT, Children
-from hushfed.simulation.threads import own_torch_settings, thread_workers
+from hushfed.simulation.threads import thread_workers
 from hushfed.spec.schema import Run
 from hushfed.updates.bounding import Tally
 

@@ -85,13 +85,13 @@ class Spy:
 
             return watching
 
-        def collecting(fleet, request, invited, collect=SimulatedFleet.collect):
+        def collecting(fleet, request, invited, collect=SimulatedFleet.call):
             self.cohorts.append(invited.tolist())
             return collect(fleet, request, invited)
 
         for kind in mechanism.Mechanism.__args__:
             patch.setattr(kind, "release", watched(kind.release))
-        patch.setattr(SimulatedFleet, "collect", collecting)
+        patch.setattr(SimulatedFleet, "call", collecting)
 
     def run(self, monkeypatch, out, settings, updates, data=None, padding=PADDING):
         """Resumes the run in `out`, if there is one."""

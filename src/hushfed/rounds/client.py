@@ -1,34 +1,76 @@
 """The client half of a round. The unit of work is a block; a real client is a block of one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.learning.engine import Engine
 from hushfed.privacy.noise import add_noise
 from hushfed.randomness import Randomness, client_words
 from hushfed.rounds.fleet import Train
-from hushfed.updates.bounding import Bound, Tally
+from hushfed.updates.bounding import Bound, Tally, Uploads
+from hushfed.updates.updates import Updates
+
+# For each member, how the request's model does on its held-out rows: a line of norm at most 1.
+Scorer = Callable[[Train, Indices], Tensor]
+
+
+class Trainer(Protocol):
+    """What clients do with a request before the clip."""
+
+    def block_size(self, longest: int) -> int: ...
+
+    def updates(
+        self, request: Train, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
+        """The members' updates and counts of examples. They are sorted largest first."""
 
 
 @dataclass(frozen=True)
-class ClientHalf:
+class LocalTraining:
     engine: Engine
-    bound: Bound
 
     def block_size(self, longest: int) -> int:
         return self.engine.block_size(longest)
 
-    def train(self, request: Train, clients: Clients, members: Indices) -> Tally:
-        """Train these clients, who are sorted largest first, and sum their bounded updates."""
-        block = clients.select(members)
-        updates = self.engine.train(request.params, block, client_words(request.key, members))
-        return self.bound_for(request).tally(updates, block.sizes)
+    def updates(
+        self, request: Train, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
+        block, seeds = clients.select(members), client_words(request.key, members)
+        return self.engine.train(request.params, block, seeds), block.sizes
 
-    def bound_for(self, request: Train) -> Bound:
+
+@dataclass(frozen=True, kw_only=True)
+class ClientHalf:
+    trainer: Trainer
+    bound: Bound
+    scorer: Scorer | None = None
+
+    def block_size(self, longest: int) -> int:
+        return self.trainer.block_size(longest)
+
+    def train(self, request: Train, clients: Clients, members: Indices) -> Tally:
+        """The sum of `uploads`, without a row for each client."""
+        tally = self._bound(request).tally(*self.trainer.updates(request, clients, members))
+        scores = self.scorer(request, members).sum(0) if self.scorer else None
+        return replace(tally, members=members, scores=scores)
+
+    def uploads(self, request: Train, clients: Clients, members: Indices) -> Uploads:
+        """What leaves each of these clients, who are sorted largest first."""
+        updates, examples = self.trainer.updates(request, clients, members)
+        uploads = self._bound(request).uploads(members, updates, examples)
+        return replace(uploads, scores=self.scorer(request, members) if self.scorer else None)
+
+    def _bound(self, request: Train) -> Bound:
         return self.bound if request.clip is None else replace(self.bound, clip=request.clip)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LocallyNoised(ClientHalf):
     """Each client adds noise of its own, also to an update that counted as zero."""
 
@@ -36,9 +78,23 @@ class LocallyNoised(ClientHalf):
     randomness: Randomness  # The client's own, which the request has no say in.
 
     def train(self, request: Train, clients: Clients, members: Indices) -> Tally:
-        tally = super().train(replace(request, clip=None), clients, members)
-        total, deviation = tally.total.double(), self.multiplier * self.bound.sensitivity
-        for member in members.tolist():
+        return self.uploads(request, clients, members).tally()
+
+    def uploads(self, request: Train, clients: Clients, members: Indices) -> Uploads:
+        exact = super().uploads(replace(request, clip=None), clients, members)
+        deviation = self.multiplier * self.bound.sensitivity
+        rows, scores = exact.weighted_rows(), exact.scores
+        for place, member in enumerate(members.tolist()):
             stream = self.randomness.stream(f"local-noise/{member}", request.round)
-            total = add_noise(total, deviation, stream)
-        return Tally(total=total, included=len(members))  # Nothing else may leave a client.
+            rows[place] = add_noise(rows[place], deviation, stream)
+            if scores is not None:
+                scores[place] = add_noise(scores[place], deviation / self.bound.score_scale, stream)
+        everyone = np.ones(len(members), dtype=bool)
+        return Uploads(  # Nothing else may leave a client.
+            members=members,
+            rows=rows.to(torch.promote_types(exact.rows.dtype, torch.float32)),
+            weights=everyone.astype(np.float64),
+            counted=everyone,
+            clipped=~everyone,
+            scores=scores,
+        )

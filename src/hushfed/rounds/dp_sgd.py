@@ -1,4 +1,4 @@
-"""The client half where the example is the privacy unit: DP-SGD inside each client."""
+"""Local training where the example is the privacy unit: DP-SGD inside each client."""
 
 from dataclasses import dataclass
 
@@ -7,25 +7,26 @@ import torch
 from torch import Tensor
 
 from hushfed.data.clients import Block, Clients, Groups, Indices
+from hushfed.learning.engine import Engine
 from hushfed.learning.local_optimizer import LocalOptimizer
 from hushfed.privacy.mechanism import ExampleLevel
 from hushfed.privacy.noise import add_noise
 from hushfed.privacy.sampling import poisson_sample
 from hushfed.randomness import Randomness, Stream
-from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.fleet import Train
 from hushfed.spec.schema import Training
-from hushfed.updates.bounding import Bound, Tally
-from hushfed.updates.updates import DenseUpdates
+from hushfed.updates.bounding import Bound
+from hushfed.updates.updates import DenseUpdates, Updates
 
 # To an engine, an example is a client with one row, whose one such step is minus its gradient.
 ONE_GRADIENT = Training(batch_size="full", lr=1.0)
 
 
 @dataclass(frozen=True)
-class PrivateSgd(ClientHalf):
+class PrivateSgd:
     """`engine` must train by ONE_GRADIENT."""
 
+    engine: Engine
     mechanism: ExampleLevel
     training: Training
     randomness: Randomness  # The client's own, which the request has no say in.
@@ -33,12 +34,18 @@ class PrivateSgd(ClientHalf):
     def block_size(self, longest: int) -> int:
         return 1
 
-    def train(self, request: Train, clients: Clients, members: Indices) -> Tally:
-        tallies = (self._train_one(request, clients, member) for member in members.tolist())
-        return Tally.sum(len(request.params), tallies)
+    def updates(
+        self, request: Train, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
+        block = clients.select(members)
+        rows = [
+            self._update(request, block.select(slice(place, place + 1)), member)
+            for place, member in enumerate(members.tolist())
+        ]
+        return DenseUpdates(torch.stack(rows)), block.sizes
 
-    def _train_one(self, request: Train, clients: Clients, member: int) -> Tally:
-        client, mechanism = clients.select(np.array([member])), self.mechanism
+    def _update(self, request: Train, client: Block, member: int) -> Tensor:
+        mechanism = self.mechanism
         stream = self.randomness.stream(f"dp-sgd/{member}", request.round)
         params, rows = request.params.clone(), client.groups.rows()
         optimizer = LocalOptimizer(self.training, [params[None]])
@@ -48,7 +55,7 @@ class PrivateSgd(ClientHalf):
             noised = add_noise(total, mechanism.multiplier * mechanism.clip, stream)
             gradient = noised.div_(-mechanism.batch_rate * len(rows))
             optimizer.step(slice(None), [gradient.to(params.dtype)[None]])
-        return self.bound.tally(DenseUpdates((params - request.params)[None]), client.sizes)
+        return params - request.params
 
     def _clipped_sum(self, params: Tensor, client: Block, batch: Indices, stream: Stream) -> Tensor:
         bound, total = (

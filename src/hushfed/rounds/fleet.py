@@ -1,12 +1,13 @@
-"""The one transport port: a request goes out, a tally comes back."""
+"""The one transport port: a request goes out, and the clients who take it up are heard."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
 
 from hushfed.privacy.sampling import Cohort
-from hushfed.updates.bounding import Tally
+from hushfed.updates.bounding import Tally, Uploads
 
 
 @dataclass(frozen=True)
@@ -18,15 +19,35 @@ class Train:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Replies:
-    tally: Tally
-    participating: int  # Invited and eligible.
-    completing: int  # Of those, the ones whose update arrived.
+class Attendance:
+    """Exact figures of one round, for the operator alone."""
+
+    completing: int  # The participating clients whose update arrived.
+    bytes_up: int
+    bytes_down: int
+    details: Mapping[str, object] = field(default_factory=dict)  # More for the round's log line.
+
+
+class Call(Protocol):
+    """One round's clients. They are heard once, in one of these ways."""
+
+    @property
+    def participating(self) -> Cohort:
+        """Those of the invited who are eligible and took the request up, in rising order."""
+
+    def tally(self) -> Tally:
+        """The sum of the updates that arrive."""
+
+    def uploads(self) -> Iterator[Uploads]:
+        """Each update that arrives, some at a time."""
+
+    def close(self) -> Attendance:
+        """Whatever arrives later counts for nothing."""
 
 
 class Fleet(Protocol):
     @property
     def roster(self) -> int:
-        """How many clients can be invited. They are numbered from 0."""
+        """How many clients can be invited. They are numbered from 0, and their count may grow."""
 
-    def collect(self, request: Train, invited: Cohort) -> Replies: ...
+    def call(self, request: Train, invited: Cohort) -> Call: ...

@@ -1,6 +1,7 @@
 """The server half of a round, the same whatever fleet carries it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from hushfed.errors import DivergedError
@@ -15,6 +16,7 @@ from hushfed.privacy.receipt import Budget
 from hushfed.privacy.sampling import Cohort
 from hushfed.randomness import Randomness
 from hushfed.rounds import correlation
+from hushfed.rounds.collecting import collect
 from hushfed.rounds.fleet import Fleet, Train
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.server_optimizer import ServerOptimizer
@@ -40,6 +42,13 @@ class RoundCounts:
     u_c: float | None  # The squared mean update, likewise.
     v_c_noised: float | None  # The private estimates that a controller follows.
     u_c_noised: float | None
+    bytes_up: int
+    bytes_down: int
+    details: Mapping[str, object]  # The fleet's own.
+
+    def line(self) -> dict[str, object]:
+        fields = dict(vars(self))
+        return fields | dict(fields.pop("details"))
 
 
 def run_round(
@@ -49,10 +58,12 @@ def run_round(
     receipt = budget.charge(number, mechanism.event) if mechanism.event else None
 
     randomness = Randomness(plan.spec.seed)
-    invited = _invite(plan, mechanism, state, fleet.roster)
+    state = state.grown_to(fleet.roster)
+    invited = _invite(plan, mechanism, state, len(state.invitations))
     request = Train(number, state.params, randomness.key("local", number), mechanism.bound.clip)
-    replies = fleet.collect(request, invited)
-    tally, noise = replies.tally, randomness.stream("noise", number)
+    call = fleet.call(request, invited)
+    tally = collect(plan, mechanism, request, call)
+    replies, noise = call.close(), randomness.stream("noise", number)
 
     # Under a claim, whether a round aborts must not depend on what the updates held.
     aborted = (replies.completing if plan.claim else tally.included) < plan.spec.training.min_cohort
@@ -71,7 +82,7 @@ def run_round(
     return state, RoundCounts(
         round=number,
         invited=len(invited),
-        participating=replies.participating,
+        participating=len(call.participating),
         completing=replies.completing,
         included=tally.included,
         rejected=rejected,
@@ -84,6 +95,9 @@ def run_round(
         u_c=u_c,
         v_c_noised=v_c_noised,
         u_c_noised=u_c_noised,
+        bytes_up=replies.bytes_up,
+        bytes_down=replies.bytes_down,
+        details=replies.details,
     )
 
 

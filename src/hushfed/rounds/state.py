@@ -1,6 +1,6 @@
 """All that one round hands to the next: the checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,17 @@ class State:
     @property
     def most_invitations(self) -> int:
         return int(self.invitations.max(initial=0))
+
+    def grown_to(self, roster: int) -> "State":
+        """With room for the clients who have enrolled since."""
+        if (more := roster - len(self.invitations)) <= 0:
+            return self
+        now = self.correlation
+        return replace(
+            self,
+            invitations=np.pad(self.invitations, (0, more)),
+            correlation=now and replace(now, next_allowed=np.pad(now.next_allowed, (0, more))),
+        )
 
     def invitations_with(self, invited: NDArray[np.int64]) -> NDArray[np.unsignedinteger]:
         """The counts after one more round, in the narrowest type: they are saved each round."""

@@ -1,4 +1,4 @@
-"""The client half where a privacy unit has several devices."""
+"""Local training where a privacy unit has several devices."""
 
 from dataclasses import dataclass
 
@@ -7,29 +7,31 @@ import torch
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.data.units import Devices
+from hushfed.learning.engine import Engine
 from hushfed.randomness import client_words
-from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.fleet import Train
-from hushfed.updates.bounding import Tally
-from hushfed.updates.updates import DenseUpdates
+from hushfed.updates.updates import DenseUpdates, Updates
 
 BLOCK_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
-class CombinedDevices(ClientHalf):
+class CombinedDevices:
     """Each device trains alone. A unit's update is their mean, which is clipped once.
 
     However many devices a unit has, it moves the sum by at most the clip.
     """
 
+    engine: Engine
     devices: Devices
     dimension: int
 
     def block_size(self, longest: int) -> int:
         return max(1, min(self.engine.block_size(longest), BLOCK_VALUES // self.dimension))
 
-    def train(self, request: Train, clients: Clients, members: Indices) -> Tally:
+    def updates(
+        self, request: Train, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
         units, devices = clients.select(members), self.devices.select(members)
         block, owners = devices.within(units), devices.of_unit.owners()
         seeds = client_words(request.key, devices.of_unit.rows())
@@ -40,4 +42,4 @@ class CombinedDevices(ClientHalf):
             updates = self.engine.train(request.params, block.select(some), seeds[some])
             sums.index_add_(0, torch.from_numpy(owners[some]), updates.matrix().cpu())
         means = sums.div_(torch.from_numpy(devices.of_unit.sizes)[:, None])
-        return self.bound_for(request).tally(DenseUpdates(means), units.sizes)
+        return DenseUpdates(means), units.sizes

@@ -28,8 +28,8 @@ class Cost(Struct, frozen=True, kw_only=True):
 
 class Clients(Struct, frozen=True, kw_only=True):
     training: int
-    eligible: int
-    examples: int
+    eligible: int | None  # A real coordinator learns neither.
+    examples: int | None
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -43,6 +43,9 @@ class Summary(Struct, frozen=True, kw_only=True):
     quality: dict[str, Any] | None
     privacy: Statement | None
     cost: Cost
+    population: dict[str, Any] | None = None
+    remedies: dict[str, Any] | None = None
+    deployment: dict[str, Any] | None = None
     notes: tuple[str, ...]
     ledger_head: str
     operator_only: str = OPERATOR_ONLY

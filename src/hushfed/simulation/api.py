@@ -13,13 +13,13 @@ from torch import nn
 from hushfed.data.federation import Federation
 from hushfed.errors import InputError
 from hushfed.report.page import write_report
+from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.opening import refuse_overwrite
 from hushfed.runs.summary import Summary
 from hushfed.simulation.planning import forecast
 from hushfed.simulation.runner import Observer, run_simulation
 from hushfed.simulation.setup import set_up
-from hushfed.simulation.threads import own_torch_settings
 from hushfed.spec.loading import SpecSource, load_spec
 from hushfed.spec.schema import Spec
 

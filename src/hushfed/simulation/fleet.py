@@ -1,7 +1,7 @@
 """Simulated clients: who answers an invitation, and in which blocks they train."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,14 +11,21 @@ from hushfed.data.clients import Indices
 from hushfed.privacy.sampling import Cohort
 from hushfed.randomness import Randomness, client_words, unit_interval
 from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Replies, Train
+from hushfed.rounds.fleet import Attendance, Train
+from hushfed.rounds.state import State
+from hushfed.runs.chain import Chain
+from hushfed.runs.checkpoint import Arrays
+from hushfed.runs.summary import Summary
 from hushfed.spec.schema import Spec
-from hushfed.updates.bounding import Tally
+from hushfed.updates.bounding import Tally, Uploads
 
 
 class Workers(Protocol):
     def train(self, request: Train, blocks: list[Indices]) -> Tally:
         """The sum of the blocks' tallies."""
+
+    def uploads(self, request: Train, blocks: list[Indices]) -> Iterator[Uploads]:
+        """Each block's, in order."""
 
 
 @dataclass(frozen=True)
@@ -32,19 +39,24 @@ class SimulatedFleet:
     def roster(self) -> int:
         return len(self.sizes)
 
-    def collect(self, request: Train, invited: Cohort) -> Replies:
+    def begin(self, state: State, kept: Arrays, books: Callable[[], Chain]) -> None:
+        pass
+
+    def kept(self) -> Arrays:
+        return {}
+
+    def conclude(self, summary: Summary, state: State) -> Summary:
+        return summary
+
+    def call(self, request: Train, invited: Cohort) -> "SimulatedCall":
         participating = invited[self.sizes[invited] >= self.spec.training.min_examples]
         completing = participating
         if dropout := self.spec.population.dropout:
             key = Randomness(self.spec.seed).key("dropout", request.round)
             completing = participating[unit_interval(client_words(key, participating)) > dropout]
-        return Replies(
-            tally=self.workers.train(request, list(self._blocks(completing))),
-            participating=len(participating),
-            completing=len(completing),
-        )
+        return SimulatedCall(self, request, participating, completing)
 
-    def _blocks(self, members: Indices) -> Iterator[Indices]:
+    def blocks(self, members: Indices) -> Iterator[Indices]:
         """Clients of like size together. The blocks do not depend on who trains them."""
         members = members[np.argsort(-self.sizes[members], kind="stable")]
         made = 0
@@ -56,3 +68,25 @@ class SimulatedFleet:
             count = math.ceil(len(members) / blocks_left)
             yield members[:count]
             members, made = members[count:], made + 1
+
+
+@dataclass(frozen=True)
+class SimulatedCall:
+    fleet: SimulatedFleet
+    request: Train
+    participating: Cohort
+    completing: Cohort
+
+    def tally(self) -> Tally:
+        return self.fleet.workers.train(self.request, list(self.fleet.blocks(self.completing)))
+
+    def uploads(self) -> Iterator[Uploads]:
+        return self.fleet.workers.uploads(self.request, list(self.fleet.blocks(self.completing)))
+
+    def close(self) -> Attendance:
+        size = self.request.params.nbytes
+        return Attendance(
+            completing=len(self.completing),
+            bytes_up=len(self.completing) * size,
+            bytes_down=len(self.participating) * size,
+        )

@@ -8,18 +8,19 @@ from pathlib import Path
 from msgspec import Struct
 from torch import nn
 
+from hushfed.coordination.notes import plan_notes
+from hushfed.coordination.warm_start import plan_from
 from hushfed.data.federation import Federation
 from hushfed.privacy.mechanism import CentralGaussian, LocalNoise, PlainMean
 from hushfed.privacy.statement import Statement, state
 from hushfed.rounds.plan import Plan
+from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.folder import FORMAT
 from hushfed.runs.lineage import start_of
 from hushfed.runs.reserving import allowance, population_of
 from hushfed.runs.summary import Clients
-from hushfed.simulation.notes import plan_notes, setup_notes
+from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.setup import Setup, set_up
-from hushfed.simulation.threads import own_torch_settings
-from hushfed.simulation.warm_start import plan_from
 from hushfed.spec.facts import Facts
 from hushfed.spec.schema import Spec
 
@@ -102,7 +103,7 @@ def _forecast(plan: Plan, setup: Setup | None, notes: Iterable[str]) -> Forecast
             after=books.epsilon(plan.claim.cost(rounds)),
             rounds_left=rounds,
         )
-    eligible = setup.clients.eligible if setup else sampler.population
+    eligible = (setup and setup.clients.eligible) or sampler.population
     phases = plan.spec.schedule.from_round if plan.spec.schedule else ()
     edges = [1, *(first for first in phases if first <= rounds), rounds + 1]
     joined = sum(plan.sampler_at(first).rate * (end - first) for first, end in pairwise(edges))

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from torch import nn
 
+from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
 from hushfed.data.dataset import Dataset, load_dataset, output_width
 from hushfed.data.federation import Federation
 from hushfed.errors import DataError, InputError, ModelError
@@ -22,7 +23,6 @@ from hushfed.runs.folder import RunFolder
 from hushfed.runs.lineage import Start, start_of
 from hushfed.runs.model_file import Interface
 from hushfed.runs.summary import Clients
-from hushfed.simulation.warm_start import load_weights, plan_from, require_same_encoding
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
 from hushfed.spec.schema import Spec

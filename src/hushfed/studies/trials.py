@@ -14,11 +14,11 @@ from hushfed.data.folds import Folds
 from hushfed.errors import DivergedError, RunError
 from hushfed.privacy.claim import Claim
 from hushfed.report.wording import METRICS
+from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.folder import RunFolder, digest
 from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.runner import Observer, run_simulation
 from hushfed.simulation.setup import Setup, set_up
-from hushfed.simulation.threads import own_torch_settings
 from hushfed.spec.schema import Spec
 
 

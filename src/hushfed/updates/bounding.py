@@ -1,7 +1,8 @@
 """Clipping and weighting: how much one client can move a sum."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -9,7 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hushfed.updates.updates import Updates
+from hushfed.updates.updates import DenseUpdates, Updates
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,25 +25,70 @@ class Tally:
     included: int = 0
     clipped: int = 0
     squares: float = 0.0  # The weighted sum of the clipped updates' squared norms.
+    scores: Tensor | None = None  # The sum of the clients' scores on their held-out rows.
+    # Each client's norm before the clip, where a simulation knows it.
+    members: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    norms: Floats = field(default_factory=lambda: np.empty(0))
 
     @staticmethod
     def sum(dimension: int, tallies: Iterable["Tally"]) -> "Tally":
         """In float64 and in the given order, holding one tally at a time."""
         total = np.zeros(dimension)
         weight, included, clipped, squares = 0.0, 0, 0, 0.0
+        scores, members, norms = None, [np.empty(0, np.int64)], [np.empty(0)]
         for tally in tallies:
             np.add(total, tally.total.numpy(), out=total)  # Faster than torch at widening.
             weight += tally.weight
             included += tally.included
             clipped += tally.clipped
             squares += tally.squares
+            if tally.scores is not None:
+                scores = tally.scores if scores is None else scores + tally.scores
+            members.append(tally.members)
+            norms.append(tally.norms)
         return Tally(
             total=torch.from_numpy(total),
             weight=weight,
             included=included,
             clipped=clipped,
             squares=squares,
+            scores=scores,
+            members=np.concatenate(members),
+            norms=np.concatenate(norms),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uploads:
+    """What leaves each client of a block, a line a client."""
+
+    members: NDArray[np.int64]
+    rows: Tensor  # Clipped and not yet weighted. Zero where the update is not counted.
+    weights: Floats
+    counted: Flags
+    clipped: Flags
+    scores: Tensor | None = None
+    norms: Floats | None = None  # Before the clip. They are for a simulation's figures alone.
+
+    def weighted_rows(self) -> Tensor:
+        return self.rows * torch.from_numpy(self.weights)[:, None]
+
+    def squares(self) -> Floats:
+        norms = torch.linalg.vector_norm(self.rows, dim=1, dtype=torch.float64).numpy()
+        return np.asarray(self.weights * norms**2)
+
+    def tally(self) -> Tally:
+        tally = Tally(
+            total=self.weighted_rows().sum(0),
+            weight=float(self.weights.sum()),
+            included=int(self.counted.sum()),
+            clipped=int(self.clipped.sum()),
+            scores=None if self.scores is None else self.scores.sum(0),
+        )
+        if self.norms is None:
+            return tally
+        squares = float(self.squares().sum())
+        return replace(tally, squares=squares, members=self.members, norms=self.norms)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +96,19 @@ class Bound:
     clip: float | None = None
     weighting: Literal["equal", "examples", "capped"] = "equal"
     cap: float | None = None
+    score_share: float = 0.0  # The norm of a client's scores beside its update, in clips.
 
     @property
     def sensitivity(self) -> float:
-        """The most that adding or removing one client moves a tally's total."""
+        """The most that adding or removing one client moves a tally's total and scores."""
         if self.clip is None or self.weighting == "examples":
             raise ValueError("this sum has no bound on one client's share")
-        return self.clip
+        return self.clip * math.hypot(1, self.score_share)
+
+    @property
+    def score_scale(self) -> float:
+        """What scores are multiplied by when they join an update in one vector."""
+        return (self.clip or 1.0) * (self.score_share or 1.0)
 
     def tally(self, updates: Updates, examples: NDArray[np.int64]) -> Tally:
         """Sum the updates, each shrunk to the clip as one vector and then weighted.
@@ -62,11 +117,9 @@ class Bound:
         """
         measured = updates.norms()
         norms = measured.cpu().numpy()
-        finite = np.isfinite(norms)
+        finite, over, shrink = self._clipping(norms)
         weights = self._weights(examples.astype(np.float64)) * finite
-        scales, over = weights.copy(), finite & (norms > (self.clip or np.inf))
-        scales[over] *= (self.clip or 0.0) / norms[over]
-        narrow = _toward_zero(scales, updates.dtype).to(measured.device)
+        narrow = _toward_zero(weights * shrink, updates.dtype).to(measured.device)
         counted = None if finite.all() else torch.from_numpy(finite).to(measured.device)
         return Tally(
             total=updates.weighted_sum(narrow, counted).cpu(),
@@ -76,7 +129,29 @@ class Bound:
             squares=float(
                 (weights[finite] * norms[finite].clip(max=self.clip or 1e150) ** 2).sum()
             ),
+            norms=norms,
         )
+
+    def uploads(
+        self, members: NDArray[np.int64], updates: Updates, examples: NDArray[np.int64]
+    ) -> Uploads:
+        """The rows whose weighted sum is `tally`."""
+        rows = updates.matrix().cpu()
+        norms = DenseUpdates(rows).norms().numpy()
+        finite, over, shrink = self._clipping(norms)
+        rows = rows * _toward_zero(shrink, rows.dtype)[:, None]
+        rows[torch.from_numpy(~finite)] = 0
+        weights = self._weights(examples.astype(np.float64)) * finite
+        return Uploads(
+            members=members, rows=rows, weights=weights, counted=finite, clipped=over, norms=norms
+        )
+
+    def _clipping(self, norms: Floats) -> tuple[Flags, Flags, Floats]:
+        """Which updates are finite, which are over the clip, and what shrinks each to it."""
+        finite, shrink = np.isfinite(norms), np.ones_like(norms)
+        over = finite & (norms > (self.clip or np.inf))
+        shrink[over] = (self.clip or 0.0) / norms[over]
+        return finite, over, shrink
 
     def _weights(self, examples: NDArray[np.float64]) -> NDArray[np.float64]:
         if self.weighting == "examples":

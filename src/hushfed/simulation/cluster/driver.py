@@ -17,7 +17,7 @@ from hushfed.simulation.cluster.session import session
 from hushfed.simulation.cluster.tree import arrivals
 from hushfed.simulation.threads import usable_cores
 from hushfed.spec.schema import Run
-from hushfed.updates.bounding import Tally
+from hushfed.updates.bounding import Tally, Uploads
 
 TRIES = 4
 
@@ -29,6 +29,9 @@ class RayWorkers:
     def train(self, request: Train, blocks: list[Indices]) -> Tally:
         tallies = self._tallies(request, np.concatenate(blocks)) if blocks else ()
         return Tally.sum(len(request.params), tallies)
+
+    def uploads(self, request: Train, blocks: list[Indices]) -> Iterator[Uploads]:
+        raise ValueError("Ray's workers return sums alone")
 
     def _tallies(self, request: Train, members: Indices) -> Iterator[Tally]:
         """Each try asks only for the clients who are in no sum so far, so none counts twice."""

@@ -1,5 +1,6 @@
 """What travels between the driver and the workers, as bytes and arrays."""
 
+import copy
 import site
 import sys
 import sysconfig
@@ -25,9 +26,9 @@ Packed = dict[str, Any]
 
 
 def pack(record: Train | Tally) -> Packed:
-    """Tensors become arrays, which Ray passes within a node through shared memory."""
+    """Each tensor becomes a list of one array, which Ray passes within a node through shared memory."""
     return {
-        name: value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+        name: [value.numpy(force=True)] if isinstance(value, torch.Tensor) else value
         for name, value in vars(record).items()
     }
 
@@ -35,7 +36,7 @@ def pack(record: Train | Tally) -> Packed:
 def unpack(packed: Packed) -> Packed:
     """Copies, since Ray's arrays are read-only."""
     return {
-        name: torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+        name: torch.from_numpy(value[0].copy()) if isinstance(value, list) else copy.copy(value)
         for name, value in packed.items()
     }
 

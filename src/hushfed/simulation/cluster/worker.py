@@ -9,9 +9,10 @@ import numpy as np
 
 from hushfed.data.clients import Array, Block, Groups, Indices
 from hushfed.rounds.fleet import Train
+from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.simulation.cluster.packing import Packed, pack, unpack
 from hushfed.simulation.cluster.tree import Children, Shares, arrivals
-from hushfed.simulation.threads import own_torch_settings, thread_workers
+from hushfed.simulation.threads import thread_workers
 from hushfed.updates.bounding import Tally
 
 

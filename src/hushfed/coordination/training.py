@@ -1,10 +1,15 @@
 """A run's rounds, from its checkpoint to its last charge."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from threading import Event
+from typing import Protocol
 
+from hushfed.coordination.figures import Figures, Observer
+from hushfed.coordination.saving import Checkpoints, Save, Saved
+from hushfed.coordination.subject import Subject
 from hushfed.errors import RunError
 from hushfed.rounds.correlation import past_lost_rounds
 from hushfed.rounds.fleet import Fleet
@@ -12,28 +17,44 @@ from hushfed.rounds.server import RoundCounts, run_round
 from hushfed.rounds.server_optimizer import ServerOptimizer
 from hushfed.rounds.state import State
 from hushfed.runs.budget import LedgerBudget
+from hushfed.runs.chain import Chain
+from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.ledger import Ledger
 from hushfed.runs.round_log import RoundLog
-from hushfed.runs.summary import Cost, Stopped
-from hushfed.simulation.figures import Figures, Observer
-from hushfed.simulation.saving import Checkpoints, Save
-from hushfed.simulation.setup import Setup
+from hushfed.runs.summary import Cost, Stopped, Summary
 
 CHECKPOINT_SECONDS = 1.0
+
+
+class RunFleet(Fleet, Protocol):
+    """A fleet over a whole run."""
+
+    def begin(self, state: State, kept: Arrays, books: Callable[[], Chain]) -> None:
+        """Before the first charge. `kept` is what it gave the checkpoint, if there is one."""
+
+    def kept(self) -> Arrays:
+        """What it needs to go on from here. They are written later, so they must not change."""
+
+    def conclude(self, summary: Summary, state: State) -> Summary:
+        """With its own figures added. The model is sealed by now."""
 
 
 class Training:
     def __init__(
         self,
-        setup: Setup,
+        subject: Subject,
+        fleet: RunFleet,
         ledger: Ledger,
         checkpoints: Checkpoints,
-        saved: tuple[State, Cost] | None,
+        saved: Saved | None,
     ) -> None:
-        self._setup, self._ledger, self._checkpoints = setup, ledger, checkpoints
-        self._plan, self._spec = setup.plan, setup.plan.spec
-        first = setup.learner.layout.read(setup.learner.module)
-        state, self.cost = saved or (self._plan.first_state(first, setup.clients.training), Cost())
+        self._fleet, self._ledger, self._checkpoints = fleet, ledger, checkpoints
+        self._plan, self._spec = subject.plan, subject.plan.spec
+        layout, rounds = subject.learner.layout, self._spec.training.rounds
+        self._optimizer = ServerOptimizer(self._spec.server, rounds, layout.trainable_size)
+        first = layout.read(subject.learner.module)
+        start = saved or Saved(self._plan.first_state(first, fleet.roster), Cost(), {})
+        state, self.cost, self._kept = start.state, start.cost, start.kept
         # A seeded round can be replayed. Any other round that was charged must not be lost.
         self._charges_are_final = self._plan.claim is not None and self._spec.seed is None
         lost = ledger.chain.charges - state.round if self._charges_are_final else 0
@@ -43,15 +64,16 @@ class Training:
                 "Restore it, or choose another --out."
             )
         self.state = past_lost_rounds(self._plan, replace(state, lost=lost))
-        self.figures = Figures(setup)
+        self.figures = Figures(subject)
         # The charges, in all, that the run's own budget pays for.
         self.wanted = self._plan.affordable(self._spec.training.rounds + lost)
         self._allow(self.wanted)
 
-    def run(self, fleet: Fleet, allowed: int, interrupted: Event, observe: Observer) -> Stopped:
+    def run(self, allowed: int, interrupted: Event, observe: Observer) -> Stopped:
         """Until `allowed` charges are made, in all. The last state is on disk when it returns."""
         self._allow(allowed)
-        stopped = self._rounds(fleet, interrupted, observe)
+        self._fleet.begin(self.state, self._kept, lambda: self._ledger.chain)
+        stopped = self._rounds(interrupted, observe)
         started = time.perf_counter()
         self._save(self._checkpoints.save)
         self._add_cost(seconds=time.perf_counter() - started)
@@ -67,7 +89,7 @@ class Training:
                 f"back to the saved model's round {sealed.rounds}. Restore the newer checkpoint."
             )
 
-    def _rounds(self, fleet: Fleet, interrupted: Event, observe: Observer) -> Stopped:
+    def _rounds(self, interrupted: Event, observe: Observer) -> Stopped:
         with (
             closing(RoundLog(self._checkpoints.folder.rounds, self.state.round)) as log,
             self._checkpoints.in_background() as save,
@@ -77,37 +99,37 @@ class Training:
             while self._can_go_on():
                 if interrupted.is_set():
                     return "interrupted"
-                self._round(fleet, log, save)
-                observe(self.figures.progress(self.state, self._last_round))
+                line = self._round(log, save)
+                observe(self.figures.progress(self.state, self._last_round, line))
         return "rounds" if self.state.round == self._spec.training.rounds else "budget"
 
     def _can_go_on(self) -> bool:
         number, event = self.state.round + 1, self._plan.mechanism_for(self.state).event
         return number <= self._last_round and (not event or self._budget.covers(number, event))
 
-    def _round(self, fleet: Fleet, log: RoundLog, save: Save) -> None:
-        spec, started = self._spec, time.perf_counter()
-        trainable = self._setup.learner.layout.trainable_size
-        optimizer = ServerOptimizer(spec.server, spec.training.rounds, trainable)
-        self.state, counts = run_round(self._plan, optimizer, self.state, fleet, self._budget)
+    def _round(self, log: RoundLog, save: Save) -> dict[str, object]:
+        started = time.perf_counter()
+        self.state, counts = run_round(
+            self._plan, self._optimizer, self.state, self._fleet, self._budget
+        )
         self._add_cost(counts, time.perf_counter() - started)
         figures = self.figures.for_log(self.state, self._last_round, not self._can_go_on())
         started = time.perf_counter()
-        log.append(asdict(counts) | figures)
+        log.append(line := counts.line() | figures)
         if self._charges_are_final or started - self._saved_at > CHECKPOINT_SECONDS:
             self._save(save)
         self._add_cost(seconds=time.perf_counter() - started)
+        return line
 
     def _add_cost(self, counts: RoundCounts | None = None, seconds: float = 0.0) -> None:
-        cost, size = self.cost, self.state.params.nbytes
-        sent, received = (counts.participating, counts.completing) if counts else (0, 0)
+        cost = self.cost
         self.cost = Cost(
-            client_updates=cost.client_updates + received,
+            client_updates=cost.client_updates + (counts.completing if counts else 0),
             train_seconds=cost.train_seconds + seconds,
-            bytes_up=cost.bytes_up + received * size,
-            bytes_down=cost.bytes_down + sent * size,
+            bytes_up=cost.bytes_up + (counts.bytes_up if counts else 0),
+            bytes_down=cost.bytes_down + (counts.bytes_down if counts else 0),
         )
 
     def _save(self, save: Save) -> None:
-        save(self.state, self.cost, self._ledger.chain.head)
+        save(Saved(self.state, self.cost, self._fleet.kept()), self._ledger.chain.head)
         self._saved_at = time.perf_counter()

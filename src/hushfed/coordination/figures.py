@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hushfed.coordination.subject import Subject
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.rounds.state import State
-from hushfed.simulation.setup import Setup
+from hushfed.spec.schema import Encoding
 
 MARKS = 20  # How often in a run quality and ε are worked out, unless run.evaluate_every says.
 
@@ -16,16 +17,17 @@ class Progress:
     planned: int
     quality: Quality | None
     epsilon: float | None  # At the next mark, so never below what is spent.
+    line: dict[str, object] | None = None  # The round's, as logged. None before the first.
 
 
 Observer = Callable[[Progress], None]
 
 
 class Figures:
-    def __init__(self, setup: Setup) -> None:
-        self._dataset, self._claim = setup.dataset, setup.plan.claim
-        self._every = setup.plan.spec.run.evaluate_every
-        self._tester = setup.learner.on(setup.plan.spec.run.device)
+    def __init__(self, subject: Subject) -> None:
+        spec, self._test, self._claim = subject.plan.spec, subject.test, subject.plan.claim
+        self._encoding, self._every = spec.data.encoding or Encoding(), spec.run.evaluate_every
+        self._tester = subject.learner.on(spec.run.device)
         self._latest: Quality | None = None
 
     def for_log(self, state: State, last_round: int, is_last: bool) -> dict[str, object]:
@@ -40,20 +42,24 @@ class Figures:
             figures |= {"epsilon": claim.epsilon(charges), "delta": claim.delta_at_budget(charges)}
         return figures
 
-    def progress(self, state: State, last_round: int) -> Progress:
+    def progress(
+        self, state: State, last_round: int, line: dict[str, object] | None = None
+    ) -> Progress:
         charges = _next_mark(state.round, last_round) + state.lost
         return Progress(
             round=state.round,
             planned=last_round,
             quality=self._latest,
             epsilon=self._claim.epsilon(charges) if self._claim else None,
+            line=line,
         )
 
     def quality(self, state: State, by_segment: bool) -> Quality | None:
-        test, encoding = self._dataset.test, self._dataset.encoding
-        if test is None:
+        if self._test is None:
             return None
-        return evaluate(self._tester, state.params, test, encoding, by_segment=by_segment)
+        return evaluate(
+            self._tester, state.params, self._test, self._encoding, by_segment=by_segment
+        )
 
 
 def _next_mark(number: int, last_round: int) -> int:

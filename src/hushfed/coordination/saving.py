@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from hushfed.coordination.subject import Subject
 from hushfed.data.clients import checksum
 from hushfed.errors import DataError, ModelError
 from hushfed.rounds.state import Correlation, State
@@ -19,9 +20,18 @@ from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.ledger import Ledger
 from hushfed.runs.model_file import Interface, model_hash, with_header
 from hushfed.runs.summary import Cost
-from hushfed.simulation.setup import Setup
 
-Save = Callable[[State, Cost, str], None]
+FLEET = "fleet/"
+
+
+@dataclass(frozen=True)
+class Saved:
+    state: State
+    cost: Cost
+    kept: Arrays  # The fleet's own.
+
+
+Save = Callable[[Saved, str], None]
 
 
 @dataclass(frozen=True)
@@ -31,12 +41,13 @@ class Checkpoints:
     model_fingerprint: int
 
     @staticmethod
-    def of(folder: RunFolder, setup: Setup) -> "Checkpoints":
-        layout = setup.learner.layout
+    def of(folder: RunFolder, subject: Subject) -> "Checkpoints":
+        layout = subject.learner.layout
         structure = np.frombuffer(repr((layout.names, layout.shapes, layout.dtype)).encode(), "u1")
-        return Checkpoints(folder, setup.dataset.clients.fingerprint(), checksum(structure))
+        return Checkpoints(folder, subject.data_fingerprint, checksum(structure))
 
-    def save(self, state: State, cost: Cost, ledger_head: str) -> None:
+    def save(self, saved: Saved, ledger_head: str) -> None:
+        state = saved.state
         position = Position(
             round=state.round,
             aborted=state.aborted,
@@ -46,13 +57,14 @@ class Checkpoints:
             controller=state.controller,
             spent=state.spent,
             noise_position=state.correlation.position if state.correlation else 0,
-            cost=cost,
+            cost=saved.cost,
             ledger_head=ledger_head,
             data_fingerprint=self.data_fingerprint,
             model_fingerprint=self.model_fingerprint,
         )
         arrays: Arrays = {f"moment{i}": moment.numpy() for i, moment in enumerate(state.moments)}
         arrays |= {"params": state.params.numpy(), "invitations": state.invitations}
+        arrays |= {FLEET + name: array for name, array in saved.kept.items()}
         if now := state.correlation:
             arrays |= {"noise_key": np.frombuffer(now.key, "u1"), "next_allowed": now.next_allowed}
             arrays |= {} if now.buffers is None else {"noise_buffers": now.buffers.numpy()}
@@ -63,17 +75,17 @@ class Checkpoints:
         """A `save` that waits only for the one before it, so the next round trains meanwhile."""
         pending: list[Future[None]] = []
 
-        def save(state: State, cost: Cost, ledger_head: str) -> None:
+        def save(saved: Saved, ledger_head: str) -> None:
             while pending:
                 pending.pop().result()
-            pending.append(writer.submit(self.save, state, cost, ledger_head))
+            pending.append(writer.submit(self.save, saved, ledger_head))
 
         with ThreadPoolExecutor(1) as writer:
             yield save
         for write in pending:
             write.result()
 
-    def load(self) -> tuple[State, Cost] | None:
+    def load(self) -> Saved | None:
         if not self.folder.checkpoint.exists():
             return None
         position, arrays = read_checkpoint(self.folder.checkpoint)
@@ -96,7 +108,8 @@ class Checkpoints:
             moments=tuple(map(torch.tensor, moments)),
             invitations=arrays["invitations"],
         )
-        return state, position.cost
+        kept = {n.removeprefix(FLEET): a for n, a in arrays.items() if n.startswith(FLEET)}
+        return Saved(state, position.cost, kept)
 
 
 def _correlation(position: Position, arrays: Arrays) -> Correlation:

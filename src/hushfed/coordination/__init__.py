@@ -1,0 +1,1 @@
+"""What a coordinator does around the rounds, whether its clients are simulated or real."""

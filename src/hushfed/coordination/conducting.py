@@ -1,0 +1,102 @@
+"""A run from its folder's opening to its summary, over any fleet."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+
+from torch import nn
+
+from hushfed.coordination.figures import Observer
+from hushfed.coordination.interrupts import deferred_interrupts
+from hushfed.coordination.notes import outcome_notes
+from hushfed.coordination.saving import Checkpoints, Saved, seal_model
+from hushfed.coordination.subject import Subject
+from hushfed.coordination.training import RunFleet, Training
+from hushfed.coordination.warm_start import with_own_noise
+from hushfed.errors import SpecError
+from hushfed.privacy.statement import state as state_claim
+from hushfed.rounds.plan import Plan
+from hushfed.runs.chain import Chain
+from hushfed.runs.folder import RunFolder
+from hushfed.runs.opening import Opening, open_run
+from hushfed.runs.reserving import Allowance, allowance, population_of, reserved
+from hushfed.runs.summary import Rounds, Stopped, Summary, write_summary
+
+
+def conduct(
+    subject: Subject,
+    folder: RunFolder,
+    resume: bool,
+    open_fleet: Callable[[Plan], AbstractContextManager[RunFleet]],
+    observe: Observer | None = None,
+) -> tuple[nn.Module, Summary]:
+    """Write all of a run's folder but the report. The fleet gets the plan that really runs."""
+    checkpoints, spec, ledger = Checkpoints.of(folder, subject), subject.plan.spec, None
+    _saved(subject, checkpoints)  # Refuses a wrong resume before the folder is touched.
+    opening = open_run(folder, _opening(subject), resume)
+    subject = replace(subject, plan=with_own_noise(subject.plan, subject.start))
+    with ExitStack() as stack:
+        if folder.ledger.exists():
+            ledger = stack.enter_context(opening)
+            if claim := ledger.chain.opened.claim:
+                subject = replace(subject, plan=subject.plan.continuing(claim))
+        elif (claim := subject.plan.claim) and (books := population_of(spec)):
+            allowance(books, claim, subject.plan.affordable(spec.training.rounds))  # Or a refusal.
+        # A new run's folder comes after its fleet, so that a cluster that fails leaves none.
+        fleet = stack.enter_context(open_fleet(subject.plan))
+        ledger = ledger or stack.enter_context(opening)
+        training = Training(subject, fleet, ledger, checkpoints, _saved(subject, checkpoints))
+        with (
+            deferred_interrupts() as interrupted,
+            reserved(spec, folder, ledger, training.wanted) as allowed,
+        ):
+            stopped = training.run(allowed.charges, interrupted, observe or (lambda _: None))
+            module = subject.learner.fresh_module(training.state.params).eval()
+            seal_model(folder, ledger, module, subject.interface, training.state.round)
+            summary = _summary(subject, training, ledger.chain, stopped, allowed)
+            summary = fleet.conclude(summary, training.state)
+            write_summary(folder.summary, summary)
+    return module, summary
+
+
+def _opening(subject: Subject) -> Opening:
+    return Opening(
+        spec=subject.plan.spec,
+        claim=subject.plan.claim,
+        code={role: user_code.source for role, user_code in subject.code.items()},
+        start=subject.start,
+        clients=subject.clients.training,
+    )
+
+
+def _saved(subject: Subject, checkpoints: Checkpoints) -> Saved | None:
+    saved, rounds = checkpoints.load(), subject.plan.spec.training.rounds
+    if saved and saved.state.round > rounds:
+        raise SpecError(
+            f"The run in {checkpoints.folder.path} is at round {saved.state.round}, past "
+            f"training.rounds = {rounds}. Raise that, or choose another --out."
+        )
+    return saved
+
+
+def _summary(
+    subject: Subject, training: Training, chain: Chain, stopped: Stopped, allowed: Allowance
+) -> Summary:
+    state, privacy = training.state, None
+    if claim := subject.plan.claim:
+        # Any client may have been in each round that was charged and is not in the state.
+        joined = state.most_invitations + chain.charges - state.round
+        privacy = state_claim(claim, chain.charges, chain.opened.rehearsal, joined)
+    return Summary(
+        name=subject.plan.spec.name,
+        stopped=stopped,
+        engine=subject.engine,
+        engine_reason=subject.engine_reason,
+        rounds=Rounds(completed=state.round - state.aborted, aborted=state.aborted),
+        clients=subject.clients,
+        quality=training.figures.quality(state, by_segment=True),
+        privacy=privacy,
+        cost=training.cost,
+        notes=(*subject.notes, *allowed.notes, *outcome_notes(state)),
+        ledger_head=chain.head,
+    )
