@@ -15,7 +15,7 @@ class Disagreement(NamedTuple):
 
 def exact(tally: Tally) -> Disagreement | None:
     """Outside any guarantee: it must steer nothing."""
-    if not tally.weight:
+    if not tally.weight or math.isnan(tally.squares):
         return None
     found = estimated(tally.total, 0.0, tally.weight, tally.squares / tally.weight)
     return found._replace(v_c=max(found.v_c, 0.0)) if math.isfinite(found.v_c) else None

@@ -67,7 +67,8 @@ class ClientHalf:
         return replace(uploads, scores=self.scorer(request, members) if self.scorer else None)
 
     def _bound(self, request: Train) -> Bound:
-        return self.bound if request.clip is None else replace(self.bound, clip=request.clip)
+        adapts = request.clip is not None and self.bound.clip is not None
+        return replace(self.bound, clip=request.clip) if adapts else self.bound
 
 
 @dataclass(frozen=True, kw_only=True)

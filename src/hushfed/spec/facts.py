@@ -11,6 +11,8 @@ class Facts:
     """What is known beyond the spec. A rule stays silent on what is not known yet."""
 
     given_data: bool = False
+    serving: bool = False
+    rehearsal: bool = False  # Asked of `serve`.
     clients: int | None = None
     eligible: int | None = None
     fewest_examples: int | None = None

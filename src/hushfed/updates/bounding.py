@@ -24,7 +24,7 @@ class Tally:
     weight: float = 0.0
     included: int = 0
     clipped: int = 0
-    squares: float = 0.0  # The weighted sum of the clipped updates' squared norms.
+    squares: float = 0.0  # The weighted sum of the clipped updates' squared norms, or NaN.
     scores: Tensor | None = None  # The sum of the clients' scores on their held-out rows.
     # Each client's norm before the clip, where a simulation knows it.
     members: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
@@ -86,7 +86,7 @@ class Uploads:
             scores=None if self.scores is None else self.scores.sum(0),
         )
         if self.norms is None:
-            return tally
+            return replace(tally, squares=math.nan)
         squares = float(self.squares().sum())
         return replace(tally, squares=squares, members=self.members, norms=self.norms)
 

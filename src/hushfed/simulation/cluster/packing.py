@@ -26,7 +26,7 @@ Packed = dict[str, Any]
 
 
 def pack(record: Train | Tally) -> Packed:
-    """Each tensor becomes a list of one array, which Ray passes within a node through shared memory."""
+    """A tensor becomes an array in a list. Ray passes arrays within a node in shared memory."""
     return {
         name: [value.numpy(force=True)] if isinstance(value, torch.Tensor) else value
         for name, value in vars(record).items()
