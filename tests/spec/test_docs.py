@@ -1,6 +1,7 @@
 """The manual names every key, rule, command and public name, and its examples run."""
 
 import re
+import runpy
 import shlex
 import shutil
 from importlib.resources import files
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import hushfed
+from hushfed.spec.kinds import sections, table_of
+from hushfed.spec.reference import entries
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -29,6 +32,31 @@ def examples(name, language):
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def test_the_generated_pages_are_current():
+    for path, text in runpy.run_path(DOCS.parent / "tools/write_reference.py")["pages"]().items():
+        assert page(path.name) == text, "Run: python tools/write_reference.py"
+
+
+def test_every_key_says_what_it_means():
+    keys = {prefix + key.name: key for prefix, section in sections() for key in entries(section)}
+    assert [name for name, key in keys.items() if not (key.meaning or table_of(key.kind))] == []
+
+
+def test_every_link_leads_somewhere():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    root, broken = DOCS.parent, []
+    for path in [*root.glob("*.md"), *DOCS.glob("*.md"), *root.glob("examples/*/*.md")]:
+        prose = re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
+            target = path.parent / file if file else path
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{path.name}: {file}#{anchor}")
+    assert broken == []
 
 
 def test_every_public_name_is_listed():

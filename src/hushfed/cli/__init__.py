@@ -1,18 +1,30 @@
 """The command line. Each command imports what it needs when it runs, so `--help` is instant."""
 
+import os
 import sys
 import traceback
 from typing import Annotated
 
 import typer
 
-from hushfed.cli import budget, demo, init, plan, predict, publish, report, simulate, sweep, verify
-from hushfed.cli.output import BAD_INPUT, FAILED, INTERRUPTED, fail
+from hushfed.cli import (
+    budget,
+    demo,
+    init,
+    plan,
+    predict,
+    publish,
+    report,
+    schema,
+    simulate,
+    sweep,
+    verify,
+)
+from hushfed.cli.output import BAD_INPUT, FAILED, INTERRUPTED, fail, printable
 from hushfed.errors import HushfedError, InputError, first_line
 
 app = typer.Typer(
     help="Privacy-preserving federated learning on PyTorch.\n\nStart with: hushfed demo --out demo",
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -27,6 +39,7 @@ for command in (
     verify.verify,
     report.report,
     publish.publish,
+    schema.schema,
 ):
     app.command()(command)
 app.add_typer(budget.app, name="budget")
@@ -50,6 +63,8 @@ def _options(
 
 
 def main() -> None:
+    if os.environ.get("_HUSHFED_COMPLETE"):  # The shell asks what could come next.
+        app(prog_name="hushfed")
     sys.exit(run(sys.argv[1:]))
 
 
@@ -73,7 +88,7 @@ def run(arguments: list[str]) -> int:
         return fail("Interrupted.", INTERRUPTED, as_json)
     except Exception as error:
         # A fault in the user's code or in ours: here the traceback is what helps.
-        traceback.print_exc()
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
         return fail(f"{first_line(error)}. The traceback shows where.", FAILED, as_json)
 
 

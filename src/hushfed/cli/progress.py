@@ -24,7 +24,7 @@ def progress_bar(name: str) -> Iterator["Observer"]:
         bars.TextColumn("{task.description}"),
         bars.BarColumn(bar_width=16),
         bars.TimeRemainingColumn(),
-        bars.TextColumn("{task.fields[figures]}"),
+        bars.TextColumn("{task.fields[figures]}", markup=False),
     )
     live = console.is_interactive
     bar = bars.Progress(*columns, console=console, transient=True, refresh_per_second=4)
@@ -34,7 +34,7 @@ def progress_bar(name: str) -> Iterator["Observer"]:
     def observe(now: "Progress") -> None:
         nonlocal begun
         if not begun:  # No sooner, so that a refusal is all that is printed.
-            console.print(printable(f"Training {name}"))
+            console.print(printable(f"Training {name}".replace("\n", r"\n")))
             begun = True
         position, figures = f"round {now.round}/{now.planned}", _figures(now)
         if live:
