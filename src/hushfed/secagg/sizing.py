@@ -1,0 +1,111 @@
+"""How many neighbours, shares and survivors a group of a given size needs."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import gammaln
+
+INSECURITY = 2.0**-40
+FAILURE = 2.0**-30
+# Up to here a ring is brittle: its threshold is so low that one more colluder breaks it.
+COMPLETE_UP_TO = 64
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What each client pins before a run, and never takes from the coordinator."""
+
+    max_dropout: float
+    max_corrupt: float
+    least: int = 2
+    """The fewest survivors whose sum may be unmasked, however small the group."""
+    signers: int = 0
+    """The clients that have identities. Any number above 0 selects the signed mode."""
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.max_dropout < 1 and 0 <= self.max_corrupt < 1):
+            raise ValueError("max_dropout and max_corrupt must be at least 0 and below 1.")
+
+    @property
+    def signed(self) -> bool:
+        return self.signers > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    clients: int
+    neighbours: int
+    threshold: int
+    """The shares that rebuild a secret. On the complete graph a client holds one of its own."""
+    corrupt: int
+    """The clients that may pool all they know with the coordinator."""
+    floor: int
+    """The fewest uploads at which clients unmask."""
+
+    @property
+    def complete(self) -> bool:
+        return self.neighbours == self.clients - 1
+
+    @property
+    def dropouts(self) -> int:
+        return self.clients - self.floor
+
+    @property
+    def honest(self) -> int:
+        """The fewest honest clients in any sum that is unmasked."""
+        return self.floor - self.corrupt
+
+
+@lru_cache(maxsize=4096)
+def size_group(clients: int, policy: Policy) -> Sizing | None:
+    """The sizing of a group, or None if no sum of it could hide a client."""
+    # A lying coordinator picks the group, so it may seat every corrupt signer in it.
+    corrupt = _share_of(max(clients, policy.signers), policy.max_corrupt)
+    majority = (clients + corrupt) // 2 + 1
+    floor = max(clients - _share_of(clients, policy.max_dropout), policy.least, corrupt + 2)
+    if policy.signed:
+        floor = max(floor, majority)
+    if floor > clients:
+        return None
+    neighbours, threshold = clients - 1, min(majority, floor)
+    if clients > COMPLETE_UP_TO and not policy.signed:
+        neighbours, threshold = ring(clients, corrupt, clients - floor) or (neighbours, threshold)
+    return Sizing(
+        clients=clients, neighbours=neighbours, threshold=threshold, corrupt=corrupt, floor=floor
+    )
+
+
+def ring(clients: int, corrupt: int, dropouts: int) -> tuple[int, int] | None:
+    """The fewest neighbours on a random ring, and the highest threshold, that meet both bounds.
+
+    Security fails if some client has a threshold of corrupt neighbours, or if two runs of
+    corrupt and missing clients cut the ring. Correctness fails if some client keeps fewer than
+    a threshold of neighbours. Each is a union bound over the clients.
+    """
+    others, lost = clients - 1, corrupt + dropouts
+    for neighbours in range(2, others, 2):
+        too_few = clients * np.cumsum(_drawn(others, others - dropouts, neighbours))
+        threshold = int(np.searchsorted(too_few, FAILURE, side="right"))
+        exposed = clients * _drawn(others, corrupt, neighbours)[threshold:].sum()
+        cut = clients * (lost / clients) ** (neighbours // 2) if lost >= neighbours else 0.0
+        if threshold >= 2 and exposed + cut <= INSECURITY:
+            return neighbours, threshold
+    return None
+
+
+def _drawn(total: int, marked: int, draws: int) -> NDArray[np.float64]:
+    """The chance of 0, 1, ... marked ones among the draws. scipy.stats takes a second to load."""
+    hits = np.arange(draws + 1)
+    ways = _log_choose(marked, hits) + _log_choose(total - marked, draws - hits)
+    return np.exp(ways - _log_choose(total, np.array(draws)))
+
+
+def _log_choose(total: int, chosen: NDArray[np.int64]) -> NDArray[np.float64]:
+    return np.asarray(gammaln(total + 1) - gammaln(chosen + 1) - gammaln(total - chosen + 1))
+
+
+def _share_of(clients: int, share: float) -> int:
+    return math.floor(clients * share + 1e-9)  # 100 × 0.29 is 28.999… in floating point.
