@@ -1,5 +1,6 @@
-from triggers import PARTITION, REPEAT
+from triggers import EXAMPLE, PARTITION, REPEAT
 
+WINDOW = {"data.window.length": 3, "data.time": "time"}
 TRIGGERS = {
     "one-test-set": {"data.test_path": "test.csv", "data.holdout": 0.1},
     "holdout-needs-time": {"data.holdout": 0.1, "data.holdout_by": "time"},
@@ -8,4 +9,7 @@ TRIGGERS = {
     "dirichlet-has-no-size": PARTITION
     | {"data.partition.scheme": "dirichlet", "data.partition.examples": 2},
     "repeat-needs-size": REPEAT,
+    "window-needs-time": {"data.window.length": 3},
+    "window-needs-real-clients": WINDOW | PARTITION,
+    "example-windows-overlap": WINDOW | EXAMPLE,
 }

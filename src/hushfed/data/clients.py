@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Indices = NDArray[np.int64]
 CODING_ROWS = 1 << 20
+COPY_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,9 @@ class Block:
 
     def take(self, positions: Indices) -> tuple[Array, Array]:
         rows = self.groups.rows_at(positions)
-        return self.x.take(rows, axis=0), self.y.take(rows, axis=0)
+        # `take` is the faster, but would first copy all of an array of windows.
+        x = self.x.take(rows, axis=0) if self.x.flags.c_contiguous else self.x[rows]
+        return x, self.y.take(rows, axis=0)
 
     def fingerprint(self) -> int:
         order = () if self.groups.order is None else (self.groups.order,)
@@ -122,5 +125,7 @@ class HeldOut:
 
 def checksum(*arrays: Array, start: int = 0) -> int:
     for array in arrays:
-        start = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, start)
+        whole = array.flags.c_contiguous
+        for part in (array,) if whole else np.array_split(array, 1 + array.nbytes // COPY_BYTES):
+            start = zlib.crc32(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data, start)
     return start

@@ -15,12 +15,13 @@ from hushfed.data.division import commonest, divide
 from hushfed.data.federation import Federation, GivenDataset, GivenFrame, GivenLoader
 from hushfed.data.holdout import held_clients, tested_on
 from hushfed.data.npz import Arrays
-from hushfed.data.opening import open_sources, open_test
-from hushfed.data.placement import place
-from hushfed.data.rows import Rows, as_array, picked
+from hushfed.data.opening import open_sources, open_test, refuse_windows
+from hushfed.data.placement import place, taken
+from hushfed.data.rows import Rows
 from hushfed.data.scaling import check_encoding
 from hushfed.data.source import Source
 from hushfed.data.units import OWNERS, Devices
+from hushfed.data.windows import Windows
 from hushfed.errors import DataError
 from hushfed.randomness import Randomness
 from hushfed.spec.schema import Data, Encoding, Label, Spec, Task
@@ -69,6 +70,8 @@ def load_dataset(spec: Spec, given: Federation | None = None) -> Dataset:
     options, unit = spec.data, spec.privacy.unit if spec.privacy else None
     check_encoding(options.encoding or Encoding())
     if given is not None:
+        if not isinstance(given._given, GivenFrame):
+            refuse_windows(options)
         options = replace(options, path=None)
         if isinstance(given._given, GivenLoader):
             if unit in OWNERS:
@@ -98,15 +101,15 @@ def load_dataset(spec: Spec, given: Federation | None = None) -> Dataset:
     # A loss of the user's own sees the target as it is, unless the spec gives a range.
     scale_target = task == "regression" and spec.model.loss in (None, *LOSS_TASKS)
     encoding = source.describe(encoding, training, scale_target)
+    x, y = source.features(encoding), source.targets(encoding)
     tested, segment, owners, own_test = np.arange(0), source.segment(), None, None
     if held is not None:
-        chosen = tested_on(int(held.sizes.sum()), Randomness(seed).generator("test"), notes)
+        chosen = tested_on(int(held.sizes.sum()), Randomness(seed).generator("test"), notes, x)
         tested, owners = held.rows()[chosen], held.owners()[chosen]
         if division.unit_of is not None:
             own_test = Groups.by_code(division.unit_of[owners], len(training.sizes))
     segments = segment and commonest(segment, training)
     segment = segment and segment.select(tested)
-    x, y = source.features(encoding), source.targets(encoding)
     clients, test_x = place(x, y, training, tested)
     test = None if test_x is None else HeldOut(test_x, y[tested], owners, segment)
     if test_source is not None:
@@ -197,17 +200,17 @@ def held_out(
         raise DataError(
             f"{source.name} has {_form(x, y)}, and the training data has {form}. Make them alike."
         )
-    rows = tested_on(len(y), Randomness(seed).generator("test"), notes)
+    rows = tested_on(len(y), Randomness(seed).generator("test"), notes, x)
     client, segment = source.client(), source.segment()
     return HeldOut(
-        as_array(x if len(rows) == len(y) else picked(x, rows)),
+        taken(x, rows),
         y[rows],
         None if client is None else client.codes[rows],
         segment and segment.select(rows),
     )
 
 
-def _form(x: Rows, y: Array) -> str:
+def _form(x: Rows | Windows, y: Array) -> str:
     kind = "uint8 " if x.dtype == np.uint8 else ""
     return f"{kind}rows of shape {x.shape[1:]} with {math.prod(y.shape[1:])} target values"
 

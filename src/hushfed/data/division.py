@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from hushfed.data.clients import Array, Codes, Groups, Indices
-from hushfed.data.holdout import held_clients, own_ranks, split_rows
+from hushfed.data.holdout import held_clients, one_stretch, own_ranks, split_rows
 from hushfed.data.partition import partition
 from hushfed.data.source import Source
 from hushfed.data.units import OWNERS, Devices, as_units, owner_of_each
+from hushfed.data.window_source import WindowSource
 from hushfed.errors import DataError
 from hushfed.randomness import Randomness
 from hushfed.spec.schema import Data, Encoding
@@ -68,10 +69,19 @@ def hold_out_rows(
     if options.holdout_by == "time":
         rank = source.time()
     elif source.stands_alone and names is not None:
-        rank = own_ranks(groups, names, seed)
+        # Windows held out one by one would between them overlap all the others.
+        rank = (one_stretch if isinstance(source, WindowSource) else own_ranks)(groups, names, seed)
     else:
         rank = Randomness(seed).generator("holdout").random(len(source), np.float32)
-    return split_rows(groups, options.holdout, rank)
+    training, held = split_rows(groups, options.holdout, rank)
+    if isinstance(source, WindowSource):
+        training = source.cuts.apart_from(held, training)
+        if not training.sizes.any():
+            raise DataError(
+                f"{source.name}: every training window overlaps a held-out one. "
+                "Lower data.holdout or data.window.length."
+            )
+    return training, held
 
 
 def commonest(values: Codes, groups: Groups) -> Codes:

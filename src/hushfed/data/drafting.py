@@ -27,6 +27,7 @@ CLIENTS_FOR_HOLDOUT = 10
 CLIENTS_FOR_MOMENTUM = 1000  # With fewer, it amplifies the noise more than it helps.
 MOST_GUESSED_CLASSES = 10
 BATCH_SIZE = 32
+SHORTEST_SEQ2POINT = 13
 MODEL_KEYS = {"model.kind", "model.factory"}
 PATH_KEYS = (("data", "path"), ("data", "test_path"), ("model", "factory"), ("model", "loss"))
 COMMENTS = {
@@ -36,7 +37,7 @@ COMMENTS = {
     "data.holdout": "The share that is set aside for testing.",
     "data.encoding.source": 'Taken from the data, so outside any guarantee. Review, then "public".',
     "data.encoding.optional": "These may be missing; the model is told when they are.",
-    "model.kind": '"linear", "mlp" or "cnn"; or factory = "model.py:build" in its place.',
+    "model.kind": '"linear", "mlp", "cnn" or "seq2point"; or factory = "model.py:build".',
     "training.cohort": "The expected number of clients in a round.",
     "server.momentum": "Speeds up learning where each client takes only a step or so a round.",
     "aggregation.clip": "The most that one client's update may weigh. [privacy] needs it.",
@@ -77,7 +78,9 @@ def draft_spec(data: Path, columns: Raw, overrides: Mapping[str, Any], out: Path
         arrays = as_raw(array_form((x.shape, x.dtype), (y.shape, y.dtype)))
         raw["data"]["arrays"] = {k: v for k, v in arrays.items() if v or k == "shape"}
     clients = len(dataset.clients.sizes)
-    raw["model"] = {} if MODEL_KEYS & overrides.keys() else {"kind": "mlp", "hidden": [32]}
+    long_windows = spec.data.window and spec.data.window.length >= SHORTEST_SEQ2POINT
+    model = {"kind": "seq2point"} if long_windows else {"kind": "mlp", "hidden": [32]}
+    raw["model"] = {} if MODEL_KEYS & overrides.keys() else model
     raw["training"] = _training(dataset, load_spec(raw, overrides).training)
     short_steps = np.median(dataset.clients.sizes) <= BATCH_SIZE
     if short_steps and clients >= CLIENTS_FOR_MOMENTUM and "server.optimizer" not in overrides:

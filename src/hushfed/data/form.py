@@ -14,9 +14,10 @@ from hushfed.data.clients import Array, HeldOut
 from hushfed.data.dataset import LOSS_TASKS, SAMPLE_ROWS, held_out, resolved, with_classes
 from hushfed.data.labels import folded
 from hushfed.data.npz import Header, read_headers
-from hushfed.data.opening import is_npz, open_table, open_test
+from hushfed.data.opening import is_npz, open_table, open_test, refuse_windows
 from hushfed.data.rows import Rows
 from hushfed.data.scaling import check_encoding, input_width
+from hushfed.data.windows import Windows
 from hushfed.errors import DataError, SpecError
 from hushfed.spec.schema import Data, Encoding, Spec
 from hushfed.spec.sections.data import ArrayForm
@@ -51,7 +52,7 @@ class Form:
             return x.astype(self.input_type), np.arange(SAMPLE_ROWS) % self.outputs
         return x.astype(self.input_type), rng.random((SAMPLE_ROWS, *self.target_shape))
 
-    def require(self, name: str, x: Rows, y: Array) -> None:
+    def require(self, name: str, x: Rows | Windows, y: Array) -> None:
         found = x.shape[1:], input_type(x.dtype), math.prod(y.shape[1:])
         wanted = self.input_shape, input_type(self.input_type), math.prod(self.target_shape)
         if found != wanted:
@@ -123,12 +124,13 @@ def _table_form(options: Data, own_loss: bool) -> Form:
     )
     return Form(
         options=resolved(options, options.task, encoding),
-        input_shape=(input_width(encoding),),
+        input_shape=(input_width(encoding), *([options.window.length] if options.window else [])),
         input_type=np.dtype(np.float32),
     )
 
 
 def _array_form(options: Data) -> Form:
+    refuse_windows(options)
     arrays = options.arrays
     for path in _files_at_hand(options):
         with suppress(DataError, KeyError):

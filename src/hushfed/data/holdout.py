@@ -3,10 +3,12 @@
 import numpy as np
 
 from hushfed.data.clients import Array, Groups, Indices
+from hushfed.data.windows import Windows
 from hushfed.errors import DataError
 from hushfed.randomness import Randomness
 
 MAX_TEST_ROWS = 1_000_000
+MAX_TEST_VALUES = 1 << 26  # Of windows, which are copied to be tested on.
 RANKING_CLIENTS = 1 << 15
 
 
@@ -44,9 +46,22 @@ def split_rows(groups: Groups, share: float, rank: Array) -> tuple[Groups, Group
     return Groups(ranked.starts, kept, order), Groups(ranked.starts + kept, held, order)
 
 
-def tested_on(count: int, rng: np.random.Generator, notes: list[str]) -> Indices:
-    """Which of `count` test rows are used: all, or a sample whose cost has a bound."""
-    if count <= MAX_TEST_ROWS:
+def one_stretch(groups: Groups, names: Array, seed: int) -> Array:
+    """Ranks whose highest are neighbours, at a random place in each client's series."""
+    turns = [Randomness(seed).generator(f"holdout/{name}").random() for name in names.astype(str)]
+    owners = groups.owners()
+    place = (np.arange(len(owners)) - groups.starts[owners]) / groups.sizes[owners]
+    rank = np.empty(len(owners))
+    rank[groups.rows()] = (place + np.array(turns)[owners]) % 1
+    return rank
+
+
+def tested_on(count: int, rng: np.random.Generator, notes: list[str], x: object = None) -> Indices:
+    """Which of `count` test rows of `x` are used: all, or a sample whose cost has a bound."""
+    most = MAX_TEST_ROWS
+    if isinstance(x, Windows):
+        most = min(most, 1 + MAX_TEST_VALUES // x.every[0].size)
+    if count <= most:
         return np.arange(count)
-    notes.append(f"Quality is measured on a random {MAX_TEST_ROWS:,} of the {count:,} test rows.")
-    return np.sort(rng.choice(count, MAX_TEST_ROWS, replace=False))
+    notes.append(f"Quality is measured on a random {most:,} of the {count:,} test rows.")
+    return np.sort(rng.choice(count, most, replace=False))

@@ -9,6 +9,7 @@ from hushfed.data.arrays import ArraySource
 from hushfed.data.federation import Federation, GivenArrays, GivenFrame
 from hushfed.data.npz import ROLES, Arrays, read_npz
 from hushfed.data.source import Source
+from hushfed.data.window_source import WindowSource
 from hushfed.errors import DataError
 from hushfed.spec.schema import Data
 
@@ -96,7 +97,8 @@ def is_npz(path: Path) -> bool:
 def _table_source(table: "Table", options: Data, needs_client: bool = True) -> Source:
     from hushfed.data.table_source import TableSource
 
-    return TableSource(table, options, needs_client=needs_client)
+    source = TableSource(table, options, needs_client=needs_client)
+    return WindowSource(source, options.window) if options.window and len(source) else source
 
 
 def _frame_table(name: str, frame: Any, options: Data) -> "Table":
@@ -106,7 +108,16 @@ def _frame_table(name: str, frame: Any, options: Data) -> "Table":
     return Table(read_frame(name, frame), options)
 
 
+def refuse_windows(options: Data) -> None:
+    if options.window:
+        raise DataError(
+            "[data.window] cuts a table, and arrays reach the model as they are. "
+            "Remove it and give x as (windows, channels, length), or give a table."
+        )
+
+
 def _refuse_column_keys(options: Data, path: Path) -> None:
+    refuse_windows(options)
     named = {role: getattr(options, role) for role in ROLES[2:]}
     odd = [role for role, name in named.items() if name not in (None, role)]
     odd += ["target"] * (options.target not in (None, "y")) + ["features"] * bool(options.features)

@@ -7,6 +7,7 @@ import numpy as np
 from hushfed.data.clients import Array, Block, Clients, Groups, Indices, checksum
 from hushfed.data.disk import DiskRows
 from hushfed.data.rows import Rows, as_array, copied, picked
+from hushfed.data.windows import Windows
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,22 @@ class DiskClients:
         return checksum(self.y, self.groups.starts, self.sizes, start=digest)
 
 
-def place(x: Rows, y: Array, training: Groups, held: Indices) -> tuple[Clients, Array | None]:
+def taken(x: Rows | Windows, rows: Indices) -> Array:
+    """These rows, which are in rising order unless they are windows."""
+    if isinstance(x, Windows):
+        return np.ascontiguousarray(x.every[x.starts[rows]])
+    return as_array(x if len(rows) == len(x) else picked(x, rows))
+
+
+def place(
+    x: Rows | Windows, y: Array, training: Groups, held: Indices
+) -> tuple[Clients, Array | None]:
     """The training clients, and the inputs of the `held` rows if there are any."""
+    if isinstance(x, Windows):
+        targets = np.zeros(len(x.every), y.dtype)
+        targets[x.starts] = y
+        groups = Groups.consecutive(training.sizes, x.starts[training.rows()])
+        return Block(x.every, targets, groups), taken(x, held) if len(held) else None
     if isinstance(x, np.ndarray):
         return Block(x, y, training), x[held] if len(held) else None
     if isinstance(x, DiskRows) and training.order is None:

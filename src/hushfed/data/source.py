@@ -5,6 +5,7 @@ from typing import Protocol
 
 from hushfed.data.clients import Array, Codes, Groups
 from hushfed.data.rows import Rows
+from hushfed.data.windows import Windows
 from hushfed.spec.schema import Encoding, Label, Task
 
 
@@ -13,7 +14,7 @@ class Source(Protocol):
 
     name: str
     notes: list[str]
-    stands_alone: bool  # Whether each client's rows come from a file of its own.
+    stands_alone: bool  # Whether each client's rows are split without regard to the others'.
 
     def __len__(self) -> int: ...
 
@@ -36,7 +37,7 @@ class Source(Protocol):
     def describe(self, stated: Encoding, training: Groups, scale_target: bool) -> Encoding:
         """`stated`, with the ranges and categories that it lacks taken from the training rows."""
 
-    def features(self, encoding: Encoding) -> Rows:
+    def features(self, encoding: Encoding) -> Rows | Windows:
         """An array, unless they are too large for memory."""
 
     def targets(self, encoding: Encoding) -> Array:

@@ -67,8 +67,8 @@ def decimal_mark(name: str, cells: pl.Series, separator: str | None) -> str:
     return "," if only_comma else "."
 
 
-def time_ranks(column: str, text: pl.Series, stated_format: str | None) -> pl.Series:
-    """Each time's rank. Several spellings may fit, as long as they agree on the order."""
+def read_times(column: str, text: pl.Series, stated_format: str | None, spaced: bool) -> pl.Series:
+    """Several spellings may fit, if they agree on the order, or when `spaced` on the distances."""
     times = text.unique().sort()
     days = [stated_format] if stated_format else _DAYS
     clocks = [""] if stated_format else _CLOCKS
@@ -76,20 +76,22 @@ def time_ranks(column: str, text: pl.Series, stated_format: str | None) -> pl.Se
     for day in days:
         # Spreadsheets leave the clock out at midnight, so each value takes the clock that fits.
         if (parsed := _parsed(times, [day + clock for clock in clocks])) is not None:
-            readings[day] = parsed.rank("dense")
+            readings[day] = parsed
     if not readings:
         raise DataError(
             f"Cannot read all of {column} as times in one spelling (one is {times[0]!r}). "
             'Mend them, or set data.time_format, such as "%d/%m/%Y %H:%M".'
         )
-    (day, ranks), *others = readings.items()
-    for other_day, other_ranks in others:
-        if not other_ranks.equals(ranks):
+    (day, first), *others = readings.items()
+    for other_day, other in others:
+        ours, theirs = (t - t.min() if spaced else t.rank() for t in (first, other))
+        if not ours.equals(theirs):
             raise DataError(
-                f"{column}: {times.filter(other_ranks != ranks)[0]!r} could be {day} or "
-                f"{other_day}, and the order of the rows depends on it. Set data.time_format."
+                f"{column}: {times.filter(ours != theirs)[0]!r} could be {day} or {other_day}, "
+                f"and the {'gaps between' if spaced else 'order of'} the rows would differ. "
+                "Set data.time_format."
             )
-    return text.replace_strict(times, ranks)
+    return text.replace_strict(times, first).cast(pl.Datetime("us"))
 
 
 def _parsed(times: pl.Series, formats: list[str]) -> pl.Series | None:

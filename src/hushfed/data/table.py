@@ -117,7 +117,8 @@ class Table:
         codes = cells.replace_strict(names, pl.Series(np.arange(len(names), dtype=np.int32)))
         return Codes(names.to_numpy(), self.array(codes, np.int32))
 
-    def times(self, column: str) -> Array:
+    def times(self, column: str, spaced: bool = False) -> Array:
+        """Numbers in the rows' time order. If `spaced`, as far apart too: dates in seconds."""
         spelt = self._is_text(column) and (
             self.kind(column) != "number" or bool(self._options.time_format)
         )
@@ -129,7 +130,12 @@ class Table:
             )
         if spelt:
             where = f"{self.name}'s column {column!r}"
-            values = spelling.time_ranks(where, values, self._options.time_format)
+            values = spelling.read_times(where, values, self._options.time_format, spaced)
+        if spaced and values.dtype.is_temporal():
+            values = values.cast(pl.Duration("us")) if values.dtype == pl.Time else values
+            return ((values - values[0]).dt.total_microseconds() / 1e6).to_numpy()
+        if spaced:
+            return values.cast(pl.Int64 if values.dtype.is_integer() else pl.Float64).to_numpy()
         return values.to_physical().to_numpy()
 
     def series(self, cells: pl.Expr) -> pl.Series:

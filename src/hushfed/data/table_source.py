@@ -40,7 +40,8 @@ class TableSource:
                 "Choose another data.target."
             )
         total = len(table)
-        table.keep(table.category(self._target).is_not_null())
+        if not options.window:
+            table.keep(table.category(self._target).is_not_null())
         if dropped := total - len(table):
             self.notes.append(f"{self.name}: dropped {dropped:,} rows without a target.")
 
@@ -64,17 +65,23 @@ class TableSource:
     def time(self) -> Array:
         return self.table.times(self._options.time or "time")
 
+    def instants(self) -> Array:
+        return self.table.times(self._options.time or "time", spaced=True)
+
+    def labelled(self) -> Array:
+        return self.table.array(self.table.category(self._target).is_not_null(), np.bool_)
+
     def evident_task(self) -> Task | None:
         if self.table.kind(self._target) == "text":
             return "classification"
         self.table.require_numbers(self._target, TARGET_FIX)
-        values = self.table.distinct(self.table.number(self._target))
+        values = self.table.distinct(self.table.number(self._target)).drop_nulls()
         if values.is_in([0.0, 1.0]).all():
             return "classification"
         return "regression" if (values != values.round()).any() else None
 
     def classes(self) -> Sequence[Label]:
-        found = self.table.distinct(self.table.category(self._target))
+        found = self.table.distinct(self.table.category(self._target)).drop_nulls()
         return labels.distinct(found.head(2 * labels.MAX_CLASSES))
 
     def describe(self, stated: Encoding, training: Groups, scale_target: bool) -> Encoding:
@@ -98,9 +105,10 @@ class TableSource:
             for batch in table.batches([table.number(target)]):
                 require_finite(table, [target], batch[:, :1].to_numpy(), batch["row"].to_numpy())
         if encoding.classes is not None:
-            found = table.distinct(cells := table.category(target)).sort()
+            found = table.distinct(cells := table.category(target)).drop_nulls().sort()
             numbers = labels.class_numbers(found.to_list(), encoding.classes, self.name)
-            return table.array(cells.replace_strict(found, pl.Series(numbers)), np.int32)
+            codes = pl.Series(numbers, dtype=pl.Int32)
+            return table.array(cells.replace_strict(found, codes, default=-1), np.int32)
         table.require_numbers(target, TARGET_FIX)
         centre, radius = centre_and_radius(encoding.target_range)
         y = table.array(table.number(target), np.float64)

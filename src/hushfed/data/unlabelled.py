@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from hushfed.data.encoding import encode_features
 from hushfed.data.npz import read_npz
 from hushfed.data.opening import existing, is_npz, open_table
 from hushfed.data.rows import as_array
+from hushfed.data.windows import cut
 from hushfed.errors import DataError
 from hushfed.spec.schema import Data, Encoding
 
@@ -21,6 +23,19 @@ class Inputs:
     x: Array
     client: Array | pl.Series | None
     notes: list[str]
+    time: pl.Series | None = None
+    line_rows: Array | None = None  # For each line to write, its row of `x`, or -1 for none.
+
+    def lines(self, columns: dict[str, Array | pl.Series], options: Data) -> pl.DataFrame:
+        """A line for each row of the file, from `columns` with an entry for each row of `x`."""
+        table = pl.DataFrame(columns)
+        if self.line_rows is not None:
+            table = table.select(pl.all().gather(pl.Series(self.line_rows).replace(-1, None)))
+        for role, values in (("time", self.time), ("client", self.client)):
+            if values is not None:
+                name = getattr(options, role) or role
+                table.insert_column(0, pl.Series(role if name in table else name, values))
+        return table
 
 
 def read_inputs(file: Path, options: Data) -> Inputs:
@@ -49,4 +64,15 @@ def _from_table(path: Path, options: Data) -> Inputs:
     if skipped := (table.collect(table.frame.select(pl.max("row"))).item() or 0) - len(table):
         notes.append(f"{path.name}: empty rows among the others get no prediction ({skipped:,}).")
     named = options.client if options.client and table.has(options.client) else None
-    return Inputs(x, table.series(table.raw(named)) if named else None, notes)
+    client = table.series(table.raw(named)) if named else None
+    if not (options.window and options.time and len(x)):
+        return Inputs(x, client, notes)
+    codes, time = table.codes(named) if named else None, table.times(options.time, spaced=True)
+    cuts = cut(table.name, codes, time, replace(options.window, stride=1), notes)
+    line_rows = np.full(len(x), -1)
+    line_rows[cuts.midpoints] = cuts.starts
+    if without := len(x) - len(cuts.starts):
+        notes.append(
+            f"{path.name}: {without:,} rows near an end or a gap have an empty prediction."
+        )
+    return Inputs(cuts.of(x).every, client, notes, table.series(table.raw(options.time)), line_rows)

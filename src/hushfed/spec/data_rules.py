@@ -47,6 +47,29 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
         why="data.partition.repeat needs to know how many rows a client gets.",
         fix="Set data.partition.examples.",
     ),
+    Rule(
+        code="window-needs-time",
+        applies=lambda spec, _: spec.data.window and not spec.data.time,
+        why="[data.window] needs to know when each reading was taken.",
+        fix="Set data.time to that column.",
+    ),
+    Rule(
+        code="window-needs-real-clients",
+        applies=lambda spec, _: spec.data.window and spec.data.partition,
+        why="[data.partition] would deal windows that share readings to several clients.",
+        fix="Name the real clients with data.client, and remove [data.partition].",
+    ),
+    Rule(
+        code="example-windows-overlap",
+        applies=lambda spec, _: (
+            (window := spec.data.window)
+            and window.stride < window.length
+            and spec.privacy
+            and spec.privacy.unit == "example"
+        ),
+        why='privacy.unit = "example" protects one window, and a reading lies in many.',
+        fix='Set data.window.stride to data.window.length, or privacy.unit = "client".',
+    ),
 )
 
 DATA_RULES: tuple[Rule, ...] = ()

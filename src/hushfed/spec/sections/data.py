@@ -76,6 +76,23 @@ class Partition(Section, frozen=True, kw_only=True):
     """Deals rows more than once, for more clients than the data fills."""
 
 
+class Window(Section, frozen=True, kw_only=True):
+    """Makes each example a window of one client's readings, in the order of `data.time`, with the
+    target at its midpoint.
+    """
+
+    length: Annotated[int, Meta(ge=1, le=100_000, description="a whole number from 1 to 100,000")]
+    """Readings in a window."""
+    stride: Count = 1
+    """Readings from one window's start to the next."""
+    step: Positive | None = None
+    """The time between readings: in seconds, or in the unit of a column of numbers. No window
+    crosses a wait of over one and a half steps.
+
+    Default: each client's median
+    """
+
+
 class ArrayForm(Section, frozen=True, kw_only=True):
     """What the rows of an `.npz` are like, for a coordinator that has none. `init` writes it."""
 
@@ -121,7 +138,7 @@ class Data(Section, frozen=True, kw_only=True):
     account: Column | None = None
     """The same for `privacy.unit = "account"`."""
     time: Column | None = None
-    """The column that orders rows for `holdout_by = "time"`."""
+    """The column that orders rows for `holdout_by = "time"` and for windows."""
     time_format: Text | None = None
     """A strftime pattern, such as `"%d/%m/%Y %H:%M"`.
 
@@ -136,6 +153,7 @@ class Data(Section, frozen=True, kw_only=True):
     """Further values that mean "missing", such as `-999`."""
     encoding: Encoding | None = None
     partition: Partition | None = None
+    window: Window | None = None
     arrays: ArrayForm | None = None
 
     @property
