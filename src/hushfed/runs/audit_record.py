@@ -1,0 +1,76 @@
+"""audit.json: what an audit's attacks achieved. It holds scores, and none of the rows."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from hushfed.runs.folder import FORMAT, RunFolder
+
+OUTSIDE = "These figures come from client data, and are outside the privacy guarantee."
+Attack = Literal["reconstruction", "labels", "targets", "span"]
+PriorName = Literal["none", "smooth", "learnt"]
+Verdict = Literal["leaks", "degraded", "inconclusive"]  # Never "safe": only ε is a guarantee.
+
+
+class Setting(Struct, frozen=True, kw_only=True):
+    """What stands behind one thing that the coordinator sees."""
+
+    batch: int = 1
+    steps: int = 1
+    cohort: int = 1
+    epochs: int = 1  # The steps go this many times through a client's rows.
+    noise: bool = False
+
+    @property
+    def client_rows(self) -> int:
+        return self.batch * self.steps // self.epochs
+
+    @property
+    def rows(self) -> int:
+        return self.cohort * self.client_rows
+
+
+class Result(Setting, frozen=True, kw_only=True):
+    attack: Attack
+    prior: PriorName
+    score: float  # The mean over `clients` trials, each on other rows.
+    spread: float  # The standard deviation between them.
+    prior_only: float  # The score of a guess that never saw the update.
+    prior_only_spread: float
+    clients: int
+    iterations: int = 0
+    restarts: int = 0
+    # For a reconstruction:
+    batch_average: float | None = None  # The score of the true rows' average.
+    recovered: float | None = None  # The share of rows that came back as themselves.
+    relative_error: float | None = None
+    psnr: float | None = None  # Of images, in dB.
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(**{name: getattr(self, name) for name in Setting.__struct_fields__})
+
+    @property
+    def beats_prior(self) -> bool:
+        return self.score > self.prior_only + max(self.spread, self.prior_only_spread)
+
+
+class Audit(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    spec_hash: str
+    rounds: int  # That the audited model had trained. 0 is a fresh one.
+    effort: float
+    verdict: Verdict
+    control: Literal["passed", "failed"]
+    control_score: float | None
+    own: Setting  # The spec's, for a client of median size.
+    findings: tuple[str, ...]
+    notes: tuple[str, ...]
+    results: tuple[Result, ...]
+    operator_only: str = OUTSIDE
+
+
+def audit_file(folder: RunFolder) -> Path:
+    return folder.path / "audit.json"
