@@ -1,3 +1,28 @@
+from triggers import EXAMPLE, FIXED, LOCAL, PRIVATE
+
+MEDIAN, SECURE = {"aggregation.rule": "median"}, {"secure_aggregation": {}}
+BITS, GOSSIP = {"compression.bits": 4}, {"gossip": {}}
+OWN_ROWS = {"data.holdout": 0.3, "data.holdout_by": "rows"}
+
 TRIGGERS = {
     "capped-needs-cap": {"aggregation.weighting": "capped"},
+    "robust-has-no-bound": MEDIAN | PRIVATE,
+    "robust-needs-rows": MEDIAN | SECURE,
+    "buckets-are-for-hidden-updates": MEDIAN | {"aggregation.buckets": 3},
+    "compression-needs-method": {"compression": {}},
+    "masks-undo-compression": BITS | SECURE,
+    "local-noise-undoes-compression": BITS | LOCAL,
+    "memory-couples-fixed-cohorts": PRIVATE | FIXED | {"compression.top_k": 0.1},
+    "remedy-is-for-one-device": BITS | PRIVATE | {"privacy.unit": "person"},
+    "personal-layers-mix-examples": EXAMPLE
+    | OWN_ROWS
+    | {"model.hidden": [3], "personalisation.layers": [-1]},
+    "personalisation-needs-own-rows": {"personalisation": {}},
+    "masks-hold-only-numbers": SECURE | {"hostile.attack": "non_finite"},
+    "unclipped-clients-need-a-seed": LOCAL | {"hostile": {}},
+    "gossip-has-no-coordinator": GOSSIP | {"server.momentum": 0.9},
+    "gossip-needs-local-noise": GOSSIP | PRIVATE,
+    "gossip-sends-whole-models": GOSSIP | BITS,
+    "only-in-simulation": GOSSIP,
+    "ray-keeps-only-sums": MEDIAN | {"run.backend": "ray"},
 }
