@@ -1,18 +1,18 @@
 """The batched engine: a block of clients steps together under vmap, each on its own weights."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import vmap
 
 from hushfed.data.clients import Block
 from hushfed.learning.batches import Batch, batch_width, batches
 from hushfed.learning.learner import Learner
 from hushfed.learning.local_optimizer import LocalOptimizer
 from hushfed.learning.losses import row_weights
+from hushfed.learning.mapping import call_each
 from hushfed.randomness import Words
 from hushfed.spec.schema import Training
 from hushfed.updates.updates import DenseUpdates, JoinedUpdates
@@ -57,7 +57,7 @@ class BatchedEngine:
         """The sum of the clients' mean losses: its gradient for a client is that client's own."""
         learner = self.learner
         x, y = block.select(batch.clients).take(batch.positions)
-        outputs = vmap(partial(functional_call, module))(state, learner.inputs(x))
+        outputs = call_each(learner, module, state, learner.inputs(x))
         targets = learner.targets(y)
         if not learner.loss.by_row:
             losses: Tensor = vmap(learner.loss.mean)(outputs, targets)

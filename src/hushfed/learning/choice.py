@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hushfed.data.clients import Array, Clients
+from hushfed.data.fields import row_values
 from hushfed.learning.batched import BatchedEngine
 from hushfed.learning.engine import Engine
 from hushfed.learning.frozen import FrozenPrefix, split_frozen
@@ -83,10 +84,10 @@ def _fastest(
             return _stacked(learner, training, FACTORING[asked], x, trial, typical)
         except NotAChainError as error:
             passed_over = f"the model is no plain chain of layers, as {error}; "
-    row_values = _row_values(learner, x)
+    values = _values_with_activations(learner, x)
     may_pad = learner.loss.by_row and learner.smallest_batch == 1 and not learner.changing_buffers
     for pad in (True, False) if may_pad else (False,):
-        engine = BatchedEngine(learner, training, pad, row_values)
+        engine = BatchedEngine(learner, training, pad, values)
         if (obstacle := trial.obstacle(engine)) is None:
             unpadded = "" if pad else ", with batches left unpadded"
             return Choice(engine, f"{passed_over}vmap takes the model{unpadded}")
@@ -96,6 +97,8 @@ def _fastest(
 def _stacked(
     learner: Learner, training: Training, factoring: Factoring, x: Array, trial: Trial, typical: int
 ) -> Choice:
+    if x.dtype.names:
+        raise NotAChainError("its inputs have names")
     if learner.changing_buffers:
         raise NotAChainError(f"it changes the buffer {learner.changing_buffers[0]!r}")
     chain = read_chain(learner.fresh_module(), learner.inputs(x))
@@ -115,8 +118,8 @@ def _stacked(
     return Choice(engine, reasons[factoring])
 
 
-def _row_values(learner: Learner, x: Array) -> int:
-    module, sizes = learner.fresh_module(), [x.size]
+def _values_with_activations(learner: Learner, x: Array) -> int:
+    module, sizes = learner.fresh_module(), [len(x) * row_values(x)]
 
     def record(_: object, __: object, output: object) -> None:
         if isinstance(output, Tensor):
@@ -126,5 +129,5 @@ def _row_values(learner: Learner, x: Array) -> int:
         if not any(layer.children()) and not isinstance(layer, torch.jit.ScriptModule):
             layer.register_forward_hook(record)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        module(learner.inputs(x.copy()))
+        learner.forward(module, x.copy())
     return max(1, sum(sizes) // len(x))

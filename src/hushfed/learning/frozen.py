@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from hushfed.data.clients import Array, Block, Clients, Groups, Indices
+from hushfed.data.clients import Array, Block, Clients, Groups, HeldOut, Indices
+from hushfed.learning.calling import Inputs, takes_by_name
 from hushfed.learning.learner import Learner
 
 CACHE_BYTES = 1 << 30
 CHUNK_ROWS = 256
+TRIAL_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,19 @@ def split_frozen(learner: Learner, x: Array) -> tuple[FrozenPrefix, Learner] | N
         return None
 
 
+def past_frozen(learner: Learner, test: HeldOut) -> tuple[Learner, HeldOut]:
+    """For repeated evaluation: the rows' features and the rest of the model, where they fit."""
+    sample = test.x[:TRIAL_ROWS]
+    if split := split_frozen(replace(learner, module=learner.fresh_module().eval()), sample):
+        prefix, rest = split
+        if prefix.features(sample).nbytes // len(sample) * len(test.x) <= CACHE_BYTES:
+            return rest, replace(test, x=prefix.features(test.x))
+    return learner, test
+
+
 def _split(learner: Learner, x: Array) -> tuple[FrozenPrefix, Learner] | None:
     root = learner.fresh_module()
-    nodes = list(_KeepFrozenWhole().trace(root).nodes)
+    nodes = list(_trace(root, learner.inputs(x)).nodes)
     live = _first_live(learner, root, nodes, x)
     for end in range(live, 1, -1):
         before, after = nodes[:end], nodes[end:]
@@ -99,6 +111,31 @@ def _split(learner: Learner, x: Array) -> tuple[FrozenPrefix, Learner] | None:
     sound = features.dtype.kind == "f" and features.shape == alone.shape and len(features) == len(x)
     close = sound and np.abs(features - alone).max() <= 1e-5 * np.abs(features).max()
     return (prefix, tail) if close and torch.allclose(whole, halves) else None
+
+
+def _trace(root: nn.Module, inputs: Inputs) -> fx.Graph:
+    """A graph with one argument, which is the dictionary where the inputs have names."""
+    try:
+        graph = _KeepFrozenWhole().trace(root)
+    except Exception:
+        graph = _KeepAllWhole().trace(root)
+    if takes_by_name(root, inputs):
+        arguments = graph.find_nodes(op="placeholder")
+        with graph.inserting_before(arguments[0]):
+            source = graph.placeholder("inputs")
+        for argument in arguments:
+            with graph.inserting_before(argument):
+                found = graph.call_method("get", (source, argument.target, *argument.args))
+            argument.replace_all_uses_with(found)
+            graph.erase_node(argument)
+    return graph
+
+
+class _KeepAllWhole(fx.Tracer):
+    """Nor need a trained block be, such as a transformer's with its adapters."""
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return not isinstance(m, nn.Sequential)
 
 
 class _KeepFrozenWhole(fx.Tracer):
@@ -122,13 +159,13 @@ def _is_worth_keeping(root: nn.Module, node: fx.Node) -> bool:
 class _Part(nn.Module):
     """Some of a module's forward pass, over all of its state under the same names."""
 
-    def __init__(self, root: nn.Module, forward: Callable[[nn.Module, Tensor], Tensor]) -> None:
+    def __init__(self, root: nn.Module, forward: Callable[[nn.Module, Inputs], Any]) -> None:
         super().__init__()
         vars(self).update(vars(root))
         self._part_forward = forward
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._part_forward(self, x)
+    def forward(self, inputs: Inputs, /) -> Any:
+        return self._part_forward(self, inputs)
 
 
 def _forward(root: nn.Module, source: fx.Node, nodes: Iterable[fx.Node], result: Any) -> Any:
@@ -137,7 +174,7 @@ def _forward(root: nn.Module, source: fx.Node, nodes: Iterable[fx.Node], result:
     copies = {source: graph.placeholder("x")}
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(copies[result])
+    graph.output(fx.map_arg(result, copies.__getitem__))
     for node in [node for node in graph.nodes if node.op == "get_attr" and not node.users]:
         graph.erase_node(node)
     return type(fx.GraphModule(root, graph)).forward
@@ -172,5 +209,4 @@ def _state(root: nn.Module, node: fx.Node, kind: type[Tensor]) -> list[Tensor]:
 
 def _seeded_output(learner: Learner, x: Array) -> Tensor:
     torch.default_generator.manual_seed(0)
-    output: Tensor = learner.fresh_module()(learner.inputs(x.copy()))
-    return output
+    return learner.forward(learner.fresh_module(), x.copy())

@@ -1,7 +1,10 @@
 """Tries a module on a few rows, before anything is charged, and learns what it needs."""
 
 import copy
+import math
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,17 +13,25 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from hushfed.data.clients import Array
+from hushfed.data.fields import fields, row_shape
+from hushfed.data.sequences import PADDING, has_positions
 from hushfed.errors import ModelError, first_line
+from hushfed.learning.calling import Inputs, answer, as_inputs, float_type, logits_of
 from hushfed.learning.layout import Layout
-from hushfed.learning.learner import Learner, as_inputs, float_type
-from hushfed.learning.losses import Loss
+from hushfed.learning.learner import Learner
+from hushfed.learning.losses import SEQUENCE_LOSS, Loss
 
 
 def inspect_model(
     module: nn.Module, loss: Loss, x: Array, y: Array, classes: int | None, seed: int
 ) -> Learner:
-    """A learner over a copy of `module`, or the reason why it cannot be trained on such rows."""
+    """A learner over a copy of `module`, or the reason why it cannot be trained on such rows.
+
+    `classes` is None in regression, and 0 for sequences whose classes the spec does not list.
+    """
     _check_kind(module)
+    sequences = classes is not None and has_positions(y)
+    loss = SEQUENCE_LOSS if sequences and loss.by_row else loss
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
@@ -33,24 +44,34 @@ def inspect_model(
         integers = x.dtype.kind in "iu" and x.dtype != np.uint8 and _takes_integers(module, x)
         if any(map(is_lazy, module.parameters())):
             # Zeros, so that no client's rows shape the first weights.
-            _forward(module.eval(), as_inputs(np.zeros_like(x), float_type(module), integers))
+            _answer(module.eval(), np.zeros_like(x), integers)
         _check_state(module.train())
         learner = Learner(
             module=module,
             layout=Layout.of(module),
             loss=loss,
             classifies=classes is not None,
+            sequences=sequences,
             integer_inputs=integers,
+            looks_up=integers
+            or any(part.dtype.kind in "iu" for part in fields(x).values())
+            or any(isinstance(m, nn.Embedding) for m in module.modules()),
             smallest_batch=2 if any(isinstance(m, _BatchNorm) for m in module.modules()) else 1,
         )
         trial, generator = copy.deepcopy(module), torch.get_rng_state()
-        output = _forward(trial, learner.inputs(x.copy()))
-        _check_output(output, learner.targets(y), classes, loss)
+        output = logits_of(whole := _answer(trial, x, integers))
+        if sequences:
+            _check_sequence_output(output, y, classes)
+        else:
+            _check_output(output, learner.targets(y), classes, loss)
+        if sequences and output is not whole:
+            _check_shifted(x, y)
         _check_loss(loss, output, learner.targets(y))
         learner = replace(learner, draws_random=not torch.equal(generator, torch.get_rng_state()))
         # A buffer may happen to stay put on these rows, as a running mean does on zeros.
         if not integers:
-            _forward(trial, learner.inputs(x.copy()), shift=True)
+            with suppress(Exception):
+                answer(trial, _shifted(learner.inputs(x.copy())))
         return _with_changing_buffers(learner, trial)
 
 
@@ -70,20 +91,30 @@ def _takes_integers(module: nn.Module, x: Array) -> bool:
     return True
 
 
-def _forward(module: nn.Module, inputs: Tensor, shift: bool = False) -> Tensor:
+def _answer(module: nn.Module, x: Array, integers: bool) -> Any:
     try:
-        output = module(inputs + torch.rand_like(inputs) / 2 if shift else inputs)
+        output = answer(module, as_inputs(x.copy(), float_type(module), integers))
     except Exception as error:
-        if shift:
-            return inputs
+        batch = f"{len(x)} rows" if x.dtype.names else f"shape {x.shape}"
+        scaled = any(part.dtype == np.uint8 for part in (x, *fields(x).values()))
         raise ModelError(
-            f"The model fails on a batch of shape {tuple(inputs.shape)} ({first_line(error)}). "
-            f"Make it take rows of shape {tuple(inputs.shape[1:])}; a factory that names "
-            "input_shape is given it."
+            f"The model fails on a batch of {batch} ({first_line(error)}). Make it take rows of "
+            f"shape {row_shape(x)}; a factory that names input_shape is given it."
+            + " uint8 inputs are scaled to 0..1: store indices in a wider type."
+            * scaled
         ) from error
-    if not isinstance(output, Tensor):
-        raise ModelError(f"The model returns {type(output).__name__}. Make it return one tensor.")
+    if not isinstance(logits_of(output), Tensor):
+        raise ModelError(
+            f"The model returns {type(output).__name__}. Make it return one tensor, or an object "
+            "or dictionary that has it as logits."
+        )
     return output
+
+
+def _shifted(inputs: Inputs) -> Inputs:
+    if isinstance(inputs, dict):
+        return {name: _shifted(part) for name, part in inputs.items()}
+    return inputs + torch.rand_like(inputs) / 2 if inputs.is_floating_point() else inputs
 
 
 def _check_state(module: nn.Module) -> None:
@@ -111,6 +142,33 @@ def _check_output(output: Tensor, target: Tensor, classes: int | None, loss: Los
             f"The model's output for {rows} rows has shape {tuple(output.shape)}, and {need} "
             f"{wanted}. Change its last layer; a factory that names outputs is given the width."
         )
+
+
+def _check_sequence_output(output: Tensor, y: Array, classes: int | None) -> None:
+    least = classes or int(y.max()) + 1
+    if (
+        output.shape[:-1] != y.shape
+        or output.shape[-1] < least
+        or output.shape[-1] > (classes or math.inf)
+    ):
+        wanted = ", ".join(map(str, (*y.shape, classes or f"at least {least}")))
+        raise ModelError(
+            f"The model's output has shape {tuple(output.shape)}, and a label for each position "
+            f"needs ({wanted}), with the classes last. Change its last layer; or store one-hot "
+            'rows as class numbers, or set data.task = "regression" for amounts.'
+        )
+
+
+def _check_shifted(x: Array, y: Array) -> None:
+    """Hugging Face shifts a language model's labels inside its own loss, which is not used."""
+    known = y != PADDING
+    for part in fields(x).values() or [x]:
+        if part.shape == y.shape and len(set(y[known])) > 2 and (part[known] == y[known]).all():
+            raise ModelError(
+                "y repeats the inputs, so the model would only learn to copy them. y is the "
+                "target at each position: for the next token, give tokens[:, :-1] as the input "
+                "and tokens[:, 1:] as y."
+            )
 
 
 def _check_loss(loss: Loss, output: Tensor, target: Tensor) -> None:

@@ -48,7 +48,7 @@ class LoopEngine:
         for step, batch in enumerate(steps):
             x, y = client.take(batch.positions)
             with _seeded(step_seed(seed[0], step)) if learner.draws_random else nullcontext():
-                loss = learner.loss.mean(module(learner.inputs(x[0])), learner.targets(y[0]))
+                loss = learner.loss.mean(learner.forward(module, x[0]), learner.targets(y[0]))
             if loss.requires_grad:
                 gradients = torch.autograd.grad(loss, weights, allow_unused=True)
                 optimizer.step(

@@ -10,6 +10,7 @@ from torch.func import grad, vmap
 from torch.nn.functional import cross_entropy
 
 from hushfed.data.clients import Indices
+from hushfed.data.sequences import PADDING
 from hushfed.learning.usercode import UserCode
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
@@ -17,7 +18,7 @@ LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Loss:
-    """A built-in loss is a mean over rows, so padding can be masked out. A user's may not be."""
+    """Where a loss is a mean over rows, padding can be masked out. A user's may not be one."""
 
     name: str
     function: LossFunction
@@ -55,6 +56,19 @@ def make_loss(name: str, code: UserCode | None) -> Loss:
     if code is not None:
         return Loss(code.name, code.load(), by_row=False)
     return Loss(name, _BUILT_IN[name], by_row=True)
+
+
+def position_losses(output: Tensor, target: Tensor) -> Tensor:
+    """Flat, and zero for padding."""
+    logits = output.flatten(0, -2).to(torch.promote_types(output.dtype, torch.float32))
+    return cross_entropy(logits, target.flatten(), ignore_index=PADDING, reduction="none")
+
+
+def _mean_over_positions(output: Tensor, target: Tensor) -> Tensor:
+    return position_losses(output, target).sum() / (target != PADDING).sum().clamp(min=1)
+
+
+SEQUENCE_LOSS = Loss("cross_entropy", _mean_over_positions, by_row=False)
 
 
 def _cross_entropy(output: Tensor, target: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A model's quality on the test rows, overall and by segment, in the target's own units."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,14 @@ from torch import Tensor
 
 from hushfed.data.clients import Array, Groups, HeldOut
 from hushfed.data.scaling import centre_and_radius
-from hushfed.learning.learner import Learner, forward_all
+from hushfed.learning.calling import forward_all
+from hushfed.learning.learner import Learner
+from hushfed.learning.losses import SEQUENCE_LOSS
+from hushfed.learning.sequences import sequence_sums
 from hushfed.spec.schema import Encoding, Label
 
 Quality = dict[str, Any]
+Measure = Callable[[Array | slice], Quality]  # Of some of the test rows.
 LOSS_DEGREES = {"mse": 2, "mae": 1}
 
 
@@ -20,19 +25,14 @@ def evaluate(
     learner: Learner, params: Tensor, test: HeldOut, encoding: Encoding, *, by_segment: bool
 ) -> Quality:
     with torch.random.fork_rng(devices=[]):
-        outputs = forward_all(learner.fresh_module(params), test.x, learner.integer_inputs)
-    outputs = outputs.detach()  # A view of a parameter asks for gradients even under no_grad.
+        if learner.sequences:
+            measure = _by_position(learner, params, test)
+        else:
+            measure = _by_row(learner, params, test, encoding)
 
     def quality(rows: Array | slice) -> Quality:
-        y = test.y[rows]
-        with torch.no_grad():
-            loss = _loss(learner, outputs[rows], y, encoding)
-        if encoding.classes:
-            figures = _classification(class_scores(outputs[rows]), y, encoding.classes)
-        else:
-            figures = _regression(outputs[rows].double().numpy(), y, encoding)
         clients = None if test.client is None else len(np.unique(test.client[rows]))
-        return {"loss": _finite(loss), **figures, "examples": len(y), "clients": clients}
+        return measure(rows) | {"examples": len(test.y[rows]), "clients": clients}
 
     result = quality(slice(None))
     if by_segment:
@@ -65,6 +65,34 @@ def area_under_curve(scores: Array, positive: Array) -> float | None:
     _, tie, tied = np.unique(scores, return_inverse=True, return_counts=True)
     ranks = (np.cumsum(tied) - (tied - 1) / 2)[tie]
     return float((ranks[positive].sum() - hits * (hits + 1) / 2) / (hits * misses))
+
+
+def _by_row(learner: Learner, params: Tensor, test: HeldOut, encoding: Encoding) -> Measure:
+    outputs = forward_all(learner.fresh_module(params), test.x, learner.integer_inputs)
+
+    def measure(rows: Array | slice) -> Quality:
+        y = test.y[rows]
+        with torch.no_grad():
+            loss: Quality = {"loss": _finite(_loss(learner, outputs[rows], y, encoding))}
+        if encoding.classes:
+            return loss | _classification(class_scores(outputs[rows]), y, encoding.classes)
+        return loss | _regression(outputs[rows].double().numpy(), y, encoding)
+
+    return measure
+
+
+def _by_position(learner: Learner, params: Tensor, test: HeldOut) -> Measure:
+    sums = sequence_sums(learner, params, test.x, test.y)
+
+    def measure(rows: Array | slice) -> Quality:
+        totals = sums[rows].sum(0)
+        with np.errstate(all="ignore"):
+            loss, accuracy = totals[:2] / totals[2]
+            figures = {"loss": loss, "accuracy": accuracy}
+            figures |= {"perplexity": np.exp(loss)} if learner.loss == SEQUENCE_LOSS else {}
+        return {name: _finite(value) for name, value in figures.items()}
+
+    return measure
 
 
 def _loss(learner: Learner, outputs: Tensor, y: Array, encoding: Encoding) -> float:

@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+from hushfed.data.fields import RowShape
 from hushfed.errors import ModelError
 from hushfed.learning.usercode import UserCode
 from hushfed.spec.schema import Model
@@ -21,12 +22,24 @@ MAX_BUILT_IN_WEIGHTS = 500_000_000
 
 
 def build_model(
-    options: Model, factory: UserCode | None, input_shape: Shape, outputs: int, seed: int
+    options: Model, factory: UserCode | None, input_shape: RowShape, outputs: int, seed: int
 ) -> nn.Module:
+    """`outputs` is 0 for sequences whose classes the spec does not list."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if factory is not None:
             return _from_factory(factory, input_shape, outputs)
+        if isinstance(input_shape, dict):
+            raise ModelError(
+                f"The inputs have names ({', '.join(input_shape)}), and a built-in model takes one "
+                "array. Set model.factory, or join them into one."
+            )
+        if not outputs:
+            raise ModelError(
+                "y has several labels a row, and a built-in model gives one. Set model.factory "
+                "for a sequence, store one-hot rows as class numbers, or set data.task = "
+                '"regression" for amounts.'
+            )
         hidden = DEFAULT_HIDDEN if options.hidden is None else options.hidden
         if options.kind == "cnn":
             return _cnn(input_shape, hidden, outputs)
@@ -84,16 +97,19 @@ def _seq2point(shape: Shape, hidden: Sequence[int], outputs: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), *head)
 
 
-def _from_factory(code: UserCode, input_shape: Shape, outputs: int) -> nn.Module:
+def _from_factory(code: UserCode, input_shape: RowShape, outputs: int) -> nn.Module:
     factory = code.load()
     offered = {"input_shape": input_shape, "outputs": outputs}
+    hint = "the arguments that it may name are input_shape and outputs"
+    if not outputs:
+        del offered["outputs"]
+        hint = "it may name input_shape, and outputs once data.encoding.classes lists the classes"
     try:
         named = inspect.signature(factory).parameters
         module = factory(**{name: value for name, value in offered.items() if name in named})
     except (Exception, SystemExit) as error:
         raise ModelError(
-            f"The factory {code.name} failed ({code.fault(error)}). Mend it; the arguments "
-            "that it may name are input_shape and outputs."
+            f"The factory {code.name} failed ({code.fault(error)}). Mend it; {hint}."
         ) from error
     if not isinstance(module, nn.Module):
         raise ModelError(

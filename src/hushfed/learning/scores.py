@@ -3,20 +3,20 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.func import functional_call, vmap
 
 from hushfed.data.clients import Array, Block, Indices
+from hushfed.data.fields import row_values
 from hushfed.data.scaling import centre_and_radius
-from hushfed.learning.learner import FORWARD_VALUES, Learner, forward_all
+from hushfed.learning.calling import FORWARD_VALUES, MOST_ROWS, forward_all
+from hushfed.learning.learner import Learner
+from hushfed.learning.mapping import call_each
 from hushfed.learning.metrics import LOSS_DEGREES, class_scores
+from hushfed.learning.sequences import sequence_sums
 from hushfed.spec.schema import Encoding
-
-MOST_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ def score_clients(
     No client's sums depend on another's rows. A row adds at most one hit; with a `ceiling`, it
     adds between 0 and that to each other sum, and the ceiling where its value is not a number.
     The errors are in the target's own units if `encoding` is given, and else in the model's.
+    A sequence is one row, whose values are the means over its positions.
     """
     _, radius = centre_and_radius((encoding or Encoding()).target_range)
     degrees = [LOSS_DEGREES.get(learner.loss.name, 0), 0, 1, 2]
@@ -53,8 +54,11 @@ def score_clients(
             own, sizes = params if params.ndim == 1 else params[clients], block.sizes[clients]
             real = np.arange(sizes[0]) < sizes[:, None]
             x, y = block.select(clients).take(np.arange(sizes[0]) * real)
-            outputs = _outputs(learner, own, x, real)
-            values = _row_values(learner, outputs, learner.targets(y[real]).cpu(), sizes) * units
+            if learner.sequences:
+                values = _sequence_values(learner, own, x, y, sizes)
+            else:
+                outputs, targets = _outputs(learner, own, x, real), learner.targets(y[real]).cpu()
+                values = _row_values(learner, outputs, targets, sizes) * units
             if ceiling is not None:
                 limits = values.new_tensor([ceiling, 1, ceiling, ceiling])
                 values = values.nan_to_num(math.inf).clamp(min=0).minimum(limits)
@@ -67,7 +71,7 @@ def _similar(block: Block) -> Iterator[Indices]:
     order = np.argsort(-block.sizes, kind="stable")[: np.count_nonzero(block.sizes)]
     while len(order):
         longest = block.sizes[order[0]]
-        group = order[: max(1, min(MOST_ROWS, FORWARD_VALUES // block.x[0].size) // longest)]
+        group = order[: max(1, min(MOST_ROWS, FORWARD_VALUES // row_values(block.x)) // longest)]
         group = group[2 * block.sizes[group] >= longest]
         yield group
         order = order[len(group) :]
@@ -77,10 +81,9 @@ def _outputs(learner: Learner, params: Tensor, x: Array, real: Array) -> Tensor:
     """For the real rows, client after client. `x` has axes (clients, rows, ...)."""
     if len(x) > 1 and x.shape[1] > 1:
         state = learner.layout.split(params.to(learner.device))
-        forward = partial(functional_call, learner.fresh_module().eval())
+        module, inputs = learner.fresh_module().eval(), learner.inputs(x.copy())
         try:
-            together = vmap(forward, (0 if params.ndim == 2 else None, 0))
-            outputs: Tensor = together(state, learner.inputs(x.copy()))
+            outputs = call_each(learner, module, state, inputs, own=params.ndim == 2)
             return outputs.cpu()[torch.from_numpy(real)]
         except Exception:  # What vmap cannot take goes one client at a time.
             pass
@@ -90,6 +93,14 @@ def _outputs(learner: Learner, params: Tensor, x: Array, real: Array) -> Tensor:
             for own, rows, kept in zip(params.expand(len(x), -1), x, real, strict=True)
         ]
     )
+
+
+def _sequence_values(
+    learner: Learner, params: Tensor, x: Array, y: Array, sizes: Indices
+) -> Tensor:
+    clients = zip(params.expand(len(x), -1), x, y, sizes, strict=True)
+    sums = np.concatenate([sequence_sums(learner, own, a[:n], b[:n]) for own, a, b, n in clients])
+    return torch.from_numpy(np.pad(sums[:, :2] / sums[:, 2:].clip(1), ((0, 0), (0, 2))))
 
 
 def _row_values(learner: Learner, outputs: Tensor, targets: Tensor, sizes: Indices) -> Tensor:

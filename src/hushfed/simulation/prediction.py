@@ -6,19 +6,22 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from hushfed.data.clients import Array
+from hushfed.data.fields import row_shape
 from hushfed.data.scaling import centre_and_radius
 from hushfed.data.unlabelled import read_inputs
 from hushfed.errors import DataError, InputError, ModelError, first_line
-from hushfed.learning.learner import forward_all
+from hushfed.learning.calling import forward_all
 from hushfed.learning.metrics import class_scores, label_text
 from hushfed.learning.models import build_model
+from hushfed.learning.sequences import sequence_batches
 from hushfed.learning.usercode import UserCode
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.model_file import Interface, read_model_record
-from hushfed.spec.schema import Encoding, Spec
+from hushfed.spec.schema import Encoding, Label, Spec
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,18 @@ def predict(folder: RunFolder, spec: Spec, data: Path, trust_code: bool) -> Pred
     interface = read_model_record(folder.model).interface
     module = _stored_model(folder, spec, interface, trust_code)
     inputs = read_inputs(data, spec.data)
-    if inputs.x.shape[1:] != interface.input_shape:
+    if (shape := row_shape(inputs.x)) != interface.input_shape:
         raise DataError(
-            f"{data.name} has rows of shape {inputs.x.shape[1:]}, and the model was trained on "
+            f"{data.name} has rows of shape {shape}, and the model was trained on "
             f"{interface.input_shape}. Give rows of that shape."
         )
-    outputs = forward_all(module, inputs.x, interface.integer_inputs)
-    columns = _decoded(outputs, spec.data.encoding or Encoding())
+    encoding, integers = spec.data.encoding or Encoding(), interface.integer_inputs
+    positions = tuple(forward_all(module, inputs.x[:2], integers).shape[1:-1])
+    if spec.data.task == "classification" and positions:
+        batches = sequence_batches(module, inputs.x, integers, positions)
+        columns = _by_position(torch.cat([batch.argmax(-1) for batch in batches]), encoding)
+    else:
+        columns = _decoded(forward_all(module, inputs.x, integers), encoding)
     if inputs.client is not None:
         name = spec.data.client or "client"
         columns = {"client" if name in columns else name: inputs.client} | columns
@@ -73,12 +81,23 @@ def _stored_model(
     return module
 
 
+def _labels(classes: tuple[Label, ...]) -> pl.Series:
+    alike = len(set(map(type, classes))) == 1
+    return pl.Series(classes if alike else list(map(label_text, classes)))
+
+
+def _by_position(numbers: Tensor, encoding: Encoding) -> dict[str, Array | pl.Series]:
+    labels = _labels(encoding.classes) if encoding.classes else None
+    return {
+        f"prediction_{i}": column.copy() if labels is None else labels.gather(column.copy())
+        for i, column in enumerate(numbers.flatten(1).numpy().T)
+    }
+
+
 def _decoded(outputs: Tensor, encoding: Encoding) -> dict[str, Array | pl.Series]:
     if classes := encoding.classes:
         chances = class_scores(outputs).softmax(1).numpy()
-        alike = len(set(map(type, classes))) == 1
-        labels = pl.Series(classes if alike else list(map(label_text, classes)))
-        return {"prediction": labels.gather(chances.argmax(1))} | {
+        return {"prediction": _labels(classes).gather(chances.argmax(1))} | {
             f"probability_{label_text(label)}": chances[:, i] for i, label in enumerate(classes)
         }
     centre, radius = centre_and_radius(encoding.target_range)

@@ -1,0 +1,89 @@
+"""How rows reach a module, and which part of its answer counts."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from hushfed.data.clients import Array
+from hushfed.data.fields import fields, row_values
+
+CPU = torch.device("cpu")
+FORWARD_VALUES = 1 << 18
+MOST_ROWS = 4096
+
+Inputs = Any  # A tensor, or a dictionary of them where the inputs have names.
+
+
+def float_type(module: nn.Module) -> torch.dtype:
+    floats = (p.dtype for p in module.parameters() if p.is_floating_point())
+    return next(floats, torch.float32)
+
+
+def as_inputs(x: Array, dtype: torch.dtype, integers: bool, device: torch.device = CPU) -> Inputs:
+    """Among named inputs, whole numbers and truth values always stay what they are."""
+    if x.dtype.names:
+        return {name: _named_input(part.copy(), dtype, device) for name, part in fields(x).items()}
+    if x.dtype == np.uint8:
+        return as_tensor(x).to(device).to(dtype).div_(255)
+    return as_tensor(x).to(device, torch.int64 if integers else dtype)
+
+
+def as_tensor(array: Array) -> Tensor:
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ("C", "W")))
+
+
+def call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Tensor:
+    """The module's output, with `state` in place of its own tensors of those names."""
+    return logits_of(answer(module, inputs, state))
+
+
+def answer(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Any:
+    arguments, named = ((), inputs) if takes_by_name(module, inputs) else ((inputs,), {})
+    if state is None:
+        return module(*arguments, **named)
+    return functional_call(module, state, arguments, named)
+
+
+def logits_of(output: Any) -> Tensor:
+    """Inspection has refused a module whose answer holds none."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", output)
+    logits: Tensor = getattr(output, "logits", output)
+    return logits
+
+
+def takes_by_name(module: nn.Module, inputs: Inputs) -> bool:
+    """Named inputs are keyword arguments, unless `forward` wants one argument of another name."""
+    if not isinstance(inputs, dict):
+        return False
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    return not names or not names.isdisjoint(inputs)
+
+
+def forward_all(module: nn.Module, x: Array, integers: bool) -> Tensor:
+    """The module's outputs in evaluation mode, one line a row."""
+    return torch.cat(list(forward_batches(module, x, integers)))
+
+
+def forward_batches(
+    module: nn.Module, x: Array, integers: bool, most_rows: int = MOST_ROWS
+) -> Iterator[Tensor]:
+    module.eval()
+    rows = max(2, min(most_rows, FORWARD_VALUES // row_values(x)))
+    dtype, device = float_type(module), next(module.parameters()).device
+    # No batch has a single row, whose output a module may squeeze into another shape.
+    for batch in np.array_split(x if len(x) > 1 else x.repeat(2, 0), max(1, len(x) // rows)):
+        with torch.no_grad():
+            # A copy, since a module may change its input in place.
+            output = call(module, as_inputs(batch.copy(), dtype, integers, device))
+        yield output.detach().cpu()[: len(x)]
+
+
+def _named_input(x: Array, dtype: torch.dtype, device: torch.device) -> Inputs:
+    return as_inputs(x, torch.bool if x.dtype.kind == "b" else dtype, x.dtype.kind in "iu", device)
