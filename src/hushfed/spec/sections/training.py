@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from hushfed.spec.sections.keys import (
     Count,
+    Flag,
     Positive,
     Section,
     Share,
@@ -137,4 +138,8 @@ class Run(Section, frozen=True, kw_only=True):
     """Rounds between measurements on the test data.
 
     Default: about 20 times a run
+    """
+    tensorboard: Flag = False
+    """Also writes the round log for [TensorBoard](python.md#watching-a-run), to `tensorboard/` in
+    the run's folder. It needs the extra `hushfed[tensorboard]`, and is outside the guarantee.
     """
