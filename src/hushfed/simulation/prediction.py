@@ -49,10 +49,7 @@ def predict(folder: RunFolder, spec: Spec, data: Path, trust_code: bool) -> Pred
         columns = _by_position(torch.cat([batch.argmax(-1) for batch in batches]), encoding)
     else:
         columns = _decoded(forward_all(module, inputs.x, integers), encoding)
-    if inputs.client is not None:
-        name = spec.data.client or "client"
-        columns = {"client" if name in columns else name: inputs.client} | columns
-    return Predictions(pl.DataFrame(columns), inputs.notes)
+    return Predictions(inputs.lines(columns, spec.data), inputs.notes)
 
 
 def _stored_model(
