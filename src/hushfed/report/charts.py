@@ -50,9 +50,14 @@ def by_round(
             axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
         elif limit is not None:
             axes.set_ylim(bottom=0)
-        buffer = io.StringIO()
-        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(buffer, format="svg", transparent=True, metadata=unsigned)
-    svg = buffer.getvalue()
-    svg = re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
-    return Markup(svg.replace(INK, "var(--muted)").replace(ACCENT, "var(--accent)"))
+        return svg(figure)
+
+
+def svg(figure: Figure) -> Markup:
+    """Call it under `STYLE`, with an `svg.hashsalt` of the chart's own."""
+    buffer = io.StringIO()
+    unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(buffer, format="svg", transparent=True, metadata=unsigned)
+    text = buffer.getvalue()
+    text = re.sub(r'<g id="[^"]*"', "<g", text[text.index("<svg") :])
+    return Markup(text.replace(INK, "var(--muted)").replace(ACCENT, "var(--accent)"))

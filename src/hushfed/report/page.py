@@ -7,9 +7,10 @@ import jinja2
 from markupsafe import Markup
 
 from hushfed.errors import RunError, first_line
-from hushfed.privacy.statement import rounded_up
 from hushfed.report import wording
-from hushfed.runs.folder import FORMAT, RunFolder, write_atomically
+from hushfed.report.audit import audit_section
+from hushfed.report.rendering import render
+from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.published import read_published
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.stored_spec import read_stored_spec
@@ -65,26 +66,12 @@ def _page(folder: RunFolder, check: Verification) -> str:
         most_classes=MOST_CLASSES,
         counts=_counts(log),
         charts=_charts(log, spec, summary),
+        audit=audit_section(folder),
     )
 
 
 def _render(template: str, spec: Spec, check: Verification, **values: object) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("hushfed.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template(template).render(
-        format=FORMAT,
-        spec=spec,
-        spec_text=dump_spec(spec),
-        check=check,
-        wording=wording,
-        rounded_up=rounded_up,
-        **values,
-    )
+    return render(template, spec=spec, spec_text=dump_spec(spec), check=check, **values)
 
 
 def _counts(log: Sequence[Line]) -> dict[str, tuple[int, float, int]]:

@@ -23,7 +23,14 @@ COUNTS = {
     "included": "included",
     "clipped": "clipped",
 }
-METRICS = {"accuracy": "accuracy", "auc": "AUC", "mae": "MAE", "rmse": "RMSE", "loss": "loss"}
+METRICS = {
+    "perplexity": "perplexity",
+    "accuracy": "accuracy",
+    "auc": "AUC",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "loss": "loss",
+}
 
 
 def headline_quality(quality: Mapping[str, Any], most: int | None = None) -> str:
