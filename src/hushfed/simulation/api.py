@@ -1,24 +1,28 @@
 """`plan` and `simulate`, as Python calls."""
 
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
+import polars as pl
 from torch import nn
 
+from hushfed.coordination.watching import flattened, with_tensorboard
 from hushfed.data.federation import Federation
 from hushfed.errors import InputError
 from hushfed.report.page import write_report
 from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.opening import refuse_overwrite
+from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
 from hushfed.simulation.planning import forecast
-from hushfed.simulation.runner import Observer, run_simulation
+from hushfed.simulation.runner import Observer, Progress, run_simulation
 from hushfed.simulation.setup import set_up
 from hushfed.spec.loading import SpecSource, load_spec
 from hushfed.spec.schema import Spec
@@ -33,6 +37,18 @@ class Planned:
 class Result:
     model: nn.Module
     summary: dict[str, Any]
+    _log: list[dict[str, Any]] = field(default_factory=list, repr=False)
+
+    @property
+    def rounds(self) -> pl.DataFrame:
+        """The round log, a row a round. It is the operator's, and outside the guarantee."""
+        return _frame(self._log).drop("format", strict=False)
+
+    @property
+    def segments(self) -> pl.DataFrame:
+        """The test quality, a row a segment. It is outside the guarantee."""
+        segments = (self.summary["quality"] or {}).get("segments") or {}
+        return _frame([{"segment": name, **quality} for name, quality in segments.items()])
 
 
 def plan(
@@ -49,22 +65,34 @@ def simulate(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
 ) -> Result:
     """Train over simulated clients. `.model` is a trained copy: `model` itself is not changed.
 
     `model` and `data` stand in for the spec's. Without `out`, no folder is kept.
+    `on_round` gets each round's line of the log, which is outside the guarantee.
     Ctrl-C ends the round, leaves a folder that `resume` continues, and raises as usual.
     """
     if resume and out is None:
         raise InputError("resume=True continues a run's folder. Give it as out.")
+    if not (on_round is None or callable(on_round)):
+        raise InputError(f"on_round cannot be {on_round!r}. Give a function of one argument.")
+
+    def observe(now: Progress) -> None:
+        if on_round and now.line:
+            on_round(_plain(now.line) | {"operator_only": True})
+
     with nullcontext(out) if out is not None else TemporaryDirectory(prefix="hushfed-") as path:
         folder = RunFolder(Path(path))
-        module, summary = train_in(folder, load_spec(spec), model, data, resume=resume)
+        module, summary = train_in(
+            folder, load_spec(spec), model, data, resume=resume, observe=observe
+        )
+        log = read_round_log(folder.rounds)
         if out is not None:
             write_report(folder)
     if summary.stopped == "interrupted":
         raise KeyboardInterrupt
-    return Result(module, _plain(summary))
+    return Result(module, _plain(summary), log)
 
 
 def train_in(
@@ -78,9 +106,13 @@ def train_in(
 ) -> tuple[nn.Module, Summary]:
     """Write all of a run's folder but the report."""
     refuse_overwrite(folder, resume)
-    with own_torch_settings():
+    with own_torch_settings(), with_tensorboard(spec, folder, observe) as observe:
         return run_simulation(set_up(spec, module, data, folder), folder, resume, observe)
 
 
-def _plain(record: msgspec.Struct) -> dict[str, Any]:
+def _frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
+    return pl.DataFrame([flattened(row, ".") for row in rows], infer_schema_length=None)
+
+
+def _plain(record: object) -> dict[str, Any]:
     return msgspec.json.decode(msgspec.json.encode(record), type=dict[str, Any])
