@@ -1,15 +1,11 @@
-"""The manual names every key, rule, command and public name, and its examples run."""
+"""The manual names every key, rule, command and public name, and its links hold."""
 
 import re
 import runpy
-import shlex
-import shutil
-from importlib.resources import files
 from pathlib import Path
 
-import pytest
-
 import hushfed
+from hushfed.spec.checking import is_key
 from hushfed.spec.kinds import sections, table_of
 from hushfed.spec.reference import entries
 
@@ -23,15 +19,6 @@ def page(name):
 def rows(text):
     """The second cell of each table row, by the code in its first."""
     return dict(re.findall(r"^\| `([\w.-]+)[^|]*\| ([^|]*) \|", text, re.MULTILINE))
-
-
-def examples(name, language):
-    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_the_generated_pages_are_current():
@@ -63,26 +50,9 @@ def test_every_public_name_is_listed():
     assert rows(page("python.md")).keys() >= set(hushfed.__all__)
 
 
-def test_the_example_spec_plans_and_runs_with_the_example_factory(cli):
-    shutil.copy(files("hushfed") / "demo" / "doctor-visits.csv", ".")
-    Path("spec.toml").write_text(*examples("spec.md", "toml"))
-    Path("model.py").write_text(*examples("spec.md", "python"))
-    assert cli("plan", "spec.toml").status == 0
-    model = {"factory": "model.py:build", "loss": "model.py:smoothed"}
-    spec = hushfed.load_spec("spec.toml", {"model": model, "privacy": None, "training.rounds": 1})
-    assert hushfed.simulate(spec).summary["rounds"]["completed"] == 1
-
-
-def test_the_example_commands_run(cli):
-    demo, *lines = "".join(examples("commands.md", "sh")).splitlines()
-    assert demo == "hushfed demo --out demo"  # It has its own test; the rest need only its data.
-    shutil.copytree(files("hushfed") / "demo", "demo")
-    for line in lines:
-        done = cli(*shlex.split(line)[1:])
-        assert done.status == 0, f"{line}: {done.err}"
-
-
-def test_the_python_examples_run():
-    names = {}
-    exec("".join(examples("python.md", "python")), names)
-    assert names["result"].summary["rounds"]["completed"] == 5
+def test_every_key_that_a_guide_names_exists():
+    tables = {prefix.partition(".")[0] for prefix, _ in sections()}
+    pages = ("tutorial.md", "concepts.md", "migrating.md", "commands.md", "python.md")
+    named = re.findall(r"`(?:--set '?)?((\w+)\.[\w.]+)[ `=]", "".join(map(page, pages)))
+    unknown = {key for key, table in named if table in tables and not is_key(key)}
+    assert unknown - {"model.safetensors"} == set()

@@ -1,0 +1,147 @@
+"""Follows the README and the guides as a reader would: every block, in order, in one folder."""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+import torch
+
+import hushfed
+
+ROOT = Path(__file__).parents[1]
+# What a test cannot repeat in its own process, and where it does run.
+RUN_ELSEWHERE = {
+    "make install": ".ci/run",
+    "make test": ".ci/run",
+    "make demo": "test_make_demo_runs_from_an_installed_copy",
+    ". .venv/bin/activate": "test_make_demo_runs_from_an_installed_copy",
+    "pip install .": "test_make_demo_runs_from_an_installed_copy",
+}
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page):
+    return re.findall(r"^ *```(\w*)\n(.*?)^ *```", text_of(page), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def follow(cli):
+    """Gives each command's output by its words, and the Python blocks' names."""
+
+    def run(page):
+        outputs, names = {}, {}
+        for language, code in blocks(page):
+            if language == "python":
+                exec(code, names)
+            elif language == "toml":
+                Path(re.match(r"# (\S+)\n", code)[1]).write_text(code, encoding="utf-8")
+            else:
+                assert language == "sh", f"{page} has a block that no test runs: {code}"
+                for line in filter(None, code.replace("\\\n", "").splitlines()):
+                    words = shlex.split(line, comments=True)
+                    outputs[" ".join(words)] = command(words)
+        return outputs, names
+
+    def command(words):
+        if words == ["hushfed", "demo", "--out", "demo"]:
+            # tests/cli/test_demo.py runs it; what follows needs only its data.
+            return shutil.copytree(files("hushfed") / "demo", "demo")
+        if words[0] != "hushfed":
+            return RUN_ELSEWHERE[" ".join(words)]
+        done = cli(*words[1:])
+        assert done.status == 0, f"{words}: {done.err}"
+        return done.out
+
+    return run
+
+
+def test_the_readme(follow):
+    rows = (f"h{i % 12},{i % 24},{i % 24 / 10 + 0.05}\n" for i in range(96))
+    Path("readings.csv").write_text("household,hour,load\n" + "".join(rows))
+    outputs, _ = follow("README.md")
+    assert any(str(output).startswith("Verified") for output in outputs.values())
+
+
+def test_the_tutorial(follow):
+    outputs, names = follow("docs/tutorial.md")
+    draft, private = (
+        json.loads(Path("runs", run, "summary.json").read_text()) for run in ("draft", "private")
+    )
+    for summary in (draft, private):
+        assert summary["quality"]["accuracy"] == pytest.approx(0.70, abs=0.03)
+    assert (private["clients"]["training"], private["notes"]) == (5075, [])
+    for figure in ("2.89", "0.018", "12.9"):
+        assert figure in outputs["hushfed plan private.toml"]
+        assert figure in text_of("docs/tutorial.md")
+    assert outputs["hushfed verify public"].startswith("Verified")
+    assert names["weights"]
+
+
+def test_the_concepts(follow):
+    assert "recovered" in follow("docs/concepts.md")[1]
+    rows = re.findall(
+        r"\| (\d+) \| (\d+) \| ([\d.]+) \|", text_of("docs/concepts.md").replace(",", "")
+    )
+    assert len(rows) == 4
+    for rounds, cohort, epsilon in rows:
+        spec = {
+            "population": {"size": 10_000},
+            "training": {"rounds": int(rounds), "cohort": int(cohort)},
+            "aggregation": {"clip": 1.0},
+            "privacy": {"noise_multiplier": 2.0, "delta": 1e-5},
+        }
+        planned = hushfed.plan(spec).summary["privacy"]["epsilon"]
+        assert float(epsilon) - 0.01 < planned <= float(epsilon)
+
+
+def test_the_page_for_those_who_migrate(follow, capsys):
+    follow("docs/migrating.md")
+    accuracy, noise = map(float, capsys.readouterr().out.split())
+    assert (accuracy > 0.8, noise > 0) == (True, True)
+
+
+def test_the_page_of_commands(follow):
+    assert follow("docs/commands.md")[0]["hushfed verify runs/first"].startswith("Verified")
+
+
+def test_the_python_page(follow):
+    assert follow("docs/python.md")[1]["result"].summary["rounds"]["completed"] == 5
+
+
+def test_the_example_spec_plans_and_runs_with_the_example_factory(cli):
+    examples = dict(blocks("docs/spec.md"))
+    shutil.copy(files("hushfed") / "demo" / "doctor-visits.csv", ".")
+    Path("spec.toml").write_text(examples["toml"])
+    Path("model.py").write_text(examples["python"])
+    assert cli("plan", "spec.toml").status == 0
+    model = {"factory": "model.py:build", "loss": "model.py:smoothed"}
+    spec = hushfed.load_spec("spec.toml", {"model": model, "privacy": None, "training.rounds": 1})
+    assert hushfed.simulate(spec).summary["rounds"]["completed"] == 1
+
+
+def test_make_demo_runs_from_an_installed_copy(tmp_path):
+    """Shortened to one round. tools/check_install.py runs it whole, and from a git URL too."""
+    tool = runpy.run_path(ROOT / "tools/check_install.py")
+    tool["install"](tool["source_copy"](tmp_path), tmp_path)
+    make = ["make", "--silent", "--dry-run", "--old-file=install", "-f", ROOT / "Makefile", "demo"]
+    recipe = subprocess.check_output(make, text=True).strip()
+    quick = "--set training.rounds=1 --set privacy.amplification=false --set data.holdout="
+    script = f"{recipe} {quick} --json && . .venv/bin/activate && hushfed --version"
+    summary, version = tool["run"]("bash", "-c", script, cwd=tmp_path).splitlines()
+    assert "Verified" in Path(json.loads(summary)["report"]).read_text(encoding="utf-8")
+    assert version.startswith("hushfed ")
