@@ -15,7 +15,6 @@ from toys import blobs, flat
 
 import hushfed
 from hushfed.data.clients import Block, Groups
-from hushfed.simulation import backends
 from hushfed.simulation.cluster.environment import variables
 
 ray = pytest.importorskip("ray", reason="the `ray` extra is not installed")
@@ -171,8 +170,8 @@ def test_a_model_that_cannot_be_pickled_is_refused():
 
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setattr(backends, "find_spec", lambda _: None)
-    with pytest.raises(hushfed.SpecError, match="`ray` extra"):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(hushfed.InputError, match=r"hushfed\[ray\]"):
         simulate(backend="ray")
 
 

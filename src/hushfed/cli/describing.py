@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from hushfed.privacy.hiding import SecureFigures
 from hushfed.privacy.statement import Statement, rounded_up
 from hushfed.report.wording import (
     NO_GUARANTEE,
@@ -40,6 +41,7 @@ def plan_lines(plan: "Forecast") -> Iterator[str]:
             f"level at a cohort of {level.cohort_needed:,}, which at this ε takes a population of "
             f"{level.population_needed:,}",
         )
+    yield from secure_lines(plan.secure_aggregation)
     yield from privacy_lines(plan.privacy)
     if budget := plan.budget:
         yield line(
@@ -58,14 +60,36 @@ def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
     yield line("Run", f"{summary.name}: {done}")
     updates = count(cost.client_updates, "client update")
     yield line("Cost", f"{updates} in {cost.train_seconds:.1f} s on the {summary.engine} engine")
-    yield quality_line("Quality", summary.quality)
+    exact = "; exact, and outside the guarantee" if summary.privacy and summary.quality else ""
+    if summary.quality or not summary.client_quality:
+        yield quality_line("Quality", summary.quality, exact)
+    if summary.client_quality:
+        noised = ", noised and charged" if summary.privacy else ""
+        yield quality_line("Scores", summary.client_quality, f"; from the clients{noised}")
+    yield from secure_lines(summary.secure_aggregation)
     yield from privacy_lines(summary.privacy)
     yield from note_lines(summary.notes)
     yield line("Report", str(folder.report))
 
 
-def quality_line(label: str, quality: dict[str, Any] | None) -> str:
-    return line(label, headline_quality(quality) if quality else "not measured: no test data")
+def quality_line(label: str, quality: dict[str, Any] | None, mark: str = "") -> str:
+    return line(
+        label, headline_quality(quality) + mark if quality else "not measured: no test data"
+    )
+
+
+def secure_lines(figures: SecureFigures | None) -> Iterator[str]:
+    if figures is None:
+        return
+    for i, sentence in enumerate(figures.sentences()):
+        yield line("" if i else "Hiding", sentence)
+    if figures.client_bytes_up and figures.client_bytes_down:
+        yield line(
+            "",
+            f"A client sends {size(figures.client_bytes_up)} a round, and gets "
+            f"{size(figures.client_bytes_down)} beside the model. Values are {figures.bits}-bit "
+            f"words, in steps of {figures.step:.2g}.",
+        )
 
 
 def note_lines(notes: Iterable[str]) -> Iterator[str]:
@@ -83,7 +107,7 @@ def privacy_lines(privacy: Statement | None) -> Iterator[str]:
 
 def line(label: str, text: str) -> str:
     """Wrapped for a terminal, and left whole for a pipe."""
-    whole = f"{label:<{INDENT}}{text}"
+    whole = f"{label:<{INDENT}}{text}".replace("\n", r"\n")  # A name cannot forge a line.
     if not sys.stdout.isatty():
         return whole
     return textwrap.fill(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
+from msgspec.structs import replace as replace_field
 from torch import nn
 
 from hushfed.coordination.figures import Observer
@@ -11,11 +12,12 @@ from hushfed.coordination.interrupts import deferred_interrupts
 from hushfed.coordination.notes import outcome_notes
 from hushfed.coordination.saving import Checkpoints, Saved, seal_model
 from hushfed.coordination.subject import Subject
-from hushfed.coordination.training import RunFleet, Training
+from hushfed.coordination.training import Pause, RunFleet, Training
 from hushfed.coordination.warm_start import with_own_noise
 from hushfed.errors import SpecError
 from hushfed.privacy.statement import state as state_claim
 from hushfed.rounds.plan import Plan
+from hushfed.rounds.secure_forecast import secure_figures
 from hushfed.runs.chain import Chain
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.opening import Opening, open_run
@@ -29,9 +31,11 @@ def conduct(
     resume: bool,
     open_fleet: Callable[[Plan], AbstractContextManager[RunFleet]],
     observe: Observer | None = None,
+    pause: Pause | None = None,
 ) -> tuple[nn.Module, Summary]:
     """Write all of a run's folder but the report. The fleet gets the plan that really runs."""
     checkpoints, spec, ledger = Checkpoints.of(folder, subject), subject.plan.spec, None
+    hidden = secure_figures(subject.plan, subject.learner.layout.size)  # Or a refusal.
     _saved(subject, checkpoints)  # Refuses a wrong resume before the folder is touched.
     opening = open_run(folder, _opening(subject), resume)
     subject = replace(subject, plan=with_own_noise(subject.plan, subject.start))
@@ -50,10 +54,11 @@ def conduct(
             deferred_interrupts() as interrupted,
             reserved(spec, folder, ledger, training.wanted) as allowed,
         ):
-            stopped = training.run(allowed.charges, interrupted, observe or (lambda _: None))
+            stopped = training.run(allowed.charges, interrupted, observe or (lambda _: None), pause)
             module = subject.learner.fresh_module(training.state.params).eval()
             seal_model(folder, ledger, module, subject.interface, training.state.round)
             summary = _summary(subject, training, ledger.chain, stopped, allowed)
+            summary = replace_field(summary, secure_aggregation=hidden)
             summary = fleet.conclude(summary, training.state)
             write_summary(folder.summary, summary)
     return module, summary
@@ -87,7 +92,7 @@ def _summary(
         # Any client may have been in each round that was charged and is not in the state.
         joined = state.most_invitations + chain.charges - state.round
         privacy = state_claim(claim, chain.charges, chain.opened.rehearsal, joined)
-    return Summary(
+    summary = Summary(
         name=subject.plan.spec.name,
         stopped=stopped,
         engine=subject.engine,
@@ -95,8 +100,11 @@ def _summary(
         rounds=Rounds(completed=state.round - state.aborted, aborted=state.aborted),
         clients=subject.clients,
         quality=training.figures.quality(state, by_segment=True),
+        client_quality=training.figures.client_quality(state),
         privacy=privacy,
         cost=training.cost,
-        notes=(*subject.notes, *allowed.notes, *outcome_notes(state)),
+        notes=(),
         ledger_head=chain.head,
     )
+    notes = (*subject.notes, *allowed.notes, *outcome_notes(subject.plan.spec, state, summary))
+    return replace_field(summary, notes=notes)

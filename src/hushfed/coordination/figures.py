@@ -1,10 +1,12 @@
 """Quality and ε on the way. Both are slow, so they are worked out at a few marks only."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from hushfed.coordination.subject import Subject
 from hushfed.learning.metrics import Quality, evaluate
+from hushfed.rounds.scoring import quality_of
 from hushfed.rounds.state import State
 from hushfed.spec.schema import Encoding
 
@@ -28,6 +30,7 @@ class Figures:
         spec, self._test, self._claim = subject.plan.spec, subject.test, subject.plan.claim
         self._encoding, self._every = spec.data.encoding or Encoding(), spec.run.evaluate_every
         self._tester = subject.learner.on(spec.run.device)
+        self._plan, self._learner = subject.plan, subject.learner
         self._latest: Quality | None = None
 
     def for_log(self, state: State, last_round: int, is_last: bool) -> dict[str, object]:
@@ -37,6 +40,8 @@ class Figures:
         if is_last or (state.round % self._every == 0 if self._every else at_mark):
             self._latest = self.quality(state, by_segment=False)
             figures |= {"quality": self._latest} if self._latest else {}
+        if scored := self.client_quality(state):
+            figures["client_quality"] = scored
         if at_mark and (claim := self._claim):
             charges = state.round + state.lost
             figures |= {"epsilon": claim.epsilon(charges), "delta": claim.delta_at_budget(charges)}
@@ -53,6 +58,19 @@ class Figures:
             epsilon=self._claim.epsilon(charges) if self._claim else None,
             line=line,
         )
+
+    def client_quality(self, state: State) -> dict[str, float] | None:
+        return quality_of(self._plan, self._learner, state.scores)
+
+    def watched_loss(self, state: State) -> float:
+        """For early stopping. Infinite where there is none yet."""
+        stopping = self._plan.spec.early_stopping
+        by_clients = stopping is not None and stopping.watch == "clients"
+        quality = (
+            self.client_quality(state) if by_clients else self.quality(state, by_segment=False)
+        )
+        loss = (quality or {}).get("loss")
+        return loss if isinstance(loss, float) and math.isfinite(loss) else math.inf
 
     def quality(self, state: State, by_segment: bool) -> Quality | None:
         if self._test is None:

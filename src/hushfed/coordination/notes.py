@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.state import State
+from hushfed.runs.summary import Summary
 from hushfed.spec.schema import Spec
 
 
@@ -23,6 +24,11 @@ def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
             f"δ = {spec.privacy.delta:g} is at least 1 / {units:,} {unit}s, which would "
             "allow one of them to be exposed in full. Lower privacy.delta."
         )
+    if unit == "example" and examples is None:
+        yield (
+            f"DP-SGD's batches are planned for clients of training.min_examples = "
+            f"{plan.fewest_examples:,} rows. Set it to the smallest client's count."
+        )
     if spec.privacy.ledger and spec.seed is not None:
         yield "A rehearsal does not charge privacy.ledger, and is not stopped by its cap."
     if spec.controller:
@@ -32,12 +38,29 @@ def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
         )
 
 
-def outcome_notes(state: State) -> Iterator[str]:
-    if state.lost:
+def outcome_notes(spec: Spec, state: State, summary: Summary) -> Iterator[str]:
+    if summary.stopped == "early" and summary.privacy:
+        yield "When to stop followed the data, so ε includes the rounds that were not run."
+    elif state.lost:
         yield f"{state.lost:,} rounds were charged and then lost; ε includes them."
-    if state.rejected:
+    if summary.aborts_belie_the_claim:
         yield (
-            f"{state.rejected:,} client updates were not finite, and were left out. "
+            "Rounds aborted, which the amplified ε allows for only as a rare accident. More "
+            "clients are missing than population.dropout says: rely on epsilon_cohort_known."
+        )
+    if spec.secure_aggregation and state.aborted:
+        yield (
+            f"{state.aborted:,} rounds aborted; rounds.jsonl says why. Raise "
+            "secure_aggregation.max_dropout, or training.cohort."
+        )
+    if state.rejected:
+        fault = (
+            "not finite or too large for the secure sum"
+            if spec.secure_aggregation
+            else "not finite"
+        )
+        yield (
+            f"{state.rejected:,} client updates were {fault}, and were left out. "
             "Lower training.lr, or scale the inputs."
         )
     if state.round and not state.steps:

@@ -24,3 +24,4 @@ class Subject:
     engine: str
     engine_reason: str
     notes: tuple[str, ...]
+    real: bool = False  # Under a claim, real clients' exact statistics are stored nowhere.

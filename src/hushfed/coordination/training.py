@@ -1,5 +1,6 @@
 """A run's rounds, from its checkpoint to its last charge."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -23,7 +24,10 @@ from hushfed.runs.ledger import Ledger
 from hushfed.runs.round_log import RoundLog
 from hushfed.runs.summary import Cost, Stopped, Summary
 
+# Waits, before a round is charged, until the fleet is ready or the event is set.
+Pause = Callable[[Event], None]
 CHECKPOINT_SECONDS = 1.0
+EXACT_STATISTICS = ("clipped", "v_c", "u_c")
 
 
 class RunFleet(Fleet, Protocol):
@@ -58,6 +62,9 @@ class Training:
         # A seeded round can be replayed. Any other round that was charged must not be lost.
         self._charges_are_final = self._plan.claim is not None and self._spec.seed is None
         lost = ledger.chain.charges - state.round if self._charges_are_final else 0
+        self.state = state
+        if self._is_stale():  # Those charges were for the rounds after its stop.
+            lost = 0
         if lost and state.correlation and not saved:
             raise RunError(
                 "Correlated noise goes on from the checkpoint, which is missing. "
@@ -65,22 +72,25 @@ class Training:
             )
         self.state = past_lost_rounds(self._plan, replace(state, lost=lost))
         self.figures = Figures(subject)
+        self._withheld = EXACT_STATISTICS if subject.real and self._plan.claim else ()
         # The charges, in all, that the run's own budget pays for.
         self.wanted = self._plan.affordable(self._spec.training.rounds + lost)
         self._allow(self.wanted)
 
-    def run(self, allowed: int, interrupted: Event, observe: Observer) -> Stopped:
+    def run(
+        self, allowed: int, interrupted: Event, observe: Observer, pause: Pause | None
+    ) -> Stopped:
         """Until `allowed` charges are made, in all. The last state is on disk when it returns."""
         self._allow(allowed)
         self._fleet.begin(self.state, self._kept, lambda: self._ledger.chain)
-        stopped = self._rounds(interrupted, observe)
+        stopped = self._rounds(interrupted, observe, pause)
         started = time.perf_counter()
         self._save(self._checkpoints.save)
         self._add_cost(seconds=time.perf_counter() - started)
         return stopped
 
     def _allow(self, charges: int) -> None:
-        self._budget = LedgerBudget(self._ledger, charges)
+        self._budget, self._allowed = LedgerBudget(self._ledger, charges), charges
         self._last_round = max(charges - self.state.lost, self.state.round)
         sealed = self._ledger.chain.sealed
         if self._charges_are_final and sealed and sealed.rounds > self._last_round:
@@ -89,7 +99,7 @@ class Training:
                 f"back to the saved model's round {sealed.rounds}. Restore the newer checkpoint."
             )
 
-    def _rounds(self, interrupted: Event, observe: Observer) -> Stopped:
+    def _rounds(self, interrupted: Event, observe: Observer, pause: Pause | None) -> Stopped:
         with (
             closing(RoundLog(self._checkpoints.folder.rounds, self.state.round)) as log,
             self._checkpoints.in_background() as save,
@@ -97,15 +107,36 @@ class Training:
             self._save(self._checkpoints.save)
             observe(self.figures.progress(self.state, self._last_round))
             while self._can_go_on():
+                if pause:
+                    pause(interrupted)
                 if interrupted.is_set():
                     return "interrupted"
                 line = self._round(log, save)
                 observe(self.figures.progress(self.state, self._last_round, line))
+        if self._is_stale() and self.state.round < self._last_round:
+            self._charge_the_rest()
+            return "early"
         return "rounds" if self.state.round == self._spec.training.rounds else "budget"
+
+    def _is_stale(self) -> bool:
+        stopping, best = self._spec.early_stopping, self.state.best
+        return bool(stopping and best and self.state.round - best[0] >= stopping.patience)
+
+    def _charge_the_rest(self) -> None:
+        """A stop that follows the releases is covered by the ε of the whole plan, and no less."""
+        claim = self._plan.claim
+        if claim is None or claim.filter:  # A filter's whole bound is spent already.
+            return
+        for charge in range(self._ledger.chain.charges + 1, self._allowed + 1):
+            self._budget.charge(charge, claim.event_at(charge))
 
     def _can_go_on(self) -> bool:
         number, event = self.state.round + 1, self._plan.mechanism_for(self.state).event
-        return number <= self._last_round and (not event or self._budget.covers(number, event))
+        return (
+            not self._is_stale()
+            and number <= self._last_round
+            and (not event or self._budget.covers(number, event))
+        )
 
     def _round(self, log: RoundLog, save: Save) -> dict[str, object]:
         started = time.perf_counter()
@@ -113,9 +144,14 @@ class Training:
             self._plan, self._optimizer, self.state, self._fleet, self._budget
         )
         self._add_cost(counts, time.perf_counter() - started)
+        if self._spec.early_stopping:
+            loss, best = self.figures.watched_loss(self.state), self.state.best
+            if loss < (best[1] if best else math.inf):
+                self.state = replace(self.state, best=(self.state.round, loss))
         figures = self.figures.for_log(self.state, self._last_round, not self._can_go_on())
         started = time.perf_counter()
-        log.append(line := counts.line() | figures)
+        line = counts.line() | figures | dict.fromkeys(self._withheld)
+        log.append(line)
         if self._charges_are_final or started - self._saved_at > CHECKPOINT_SECONDS:
             self._save(save)
         self._add_cost(seconds=time.perf_counter() - started)

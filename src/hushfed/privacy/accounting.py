@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hushfed.privacy.costs import Aborts, Cost, filtered, gathered
+from hushfed.privacy.costs import Aborts, Cost, Skellam, filtered, gathered, skellams
 from hushfed.privacy.events import FixedGaussian, PoissonGaussian
 
 # Below these, floating-point error swamps a privacy loss distribution (PLD).
@@ -24,6 +24,7 @@ RENYI_ORDERS = (
     (256,),
     (512, 1024),
 )
+WHOLE_ORDERS = (*range(2, 64), 80, 96, 128, 192, 256, 512, 1024)
 # The share of δ that aborted rounds may cost.
 ABORT_SHARE = 0.5
 
@@ -42,7 +43,7 @@ def epsilon_of(cost: Cost, delta: float) -> float:
             return math.inf
         return epsilon_of(rest, delta * (1 - ABORT_SHARE * aborts / tolerable))
     with np.errstate(all="ignore"):
-        if not (counts or filtered(cost)):
+        if not (counts or _needs_renyi(cost)):
             return mu_squared and float(dp_accounting.get_epsilon_gaussian(mu_squared**-0.5, delta))
         if _uses_pld(cost, delta):
             epsilon = float(_composed_pld(cost).get_epsilon_for_delta(delta))
@@ -65,7 +66,7 @@ def delta_of(cost: Cost, epsilon: float, scale: float) -> float:
 
     counts, mu_squared, aborts = gathered(cost)
     with np.errstate(all="ignore"):
-        if not (counts or filtered(cost)):
+        if not (counts or _needs_renyi(cost)):
             delta = mu_squared and GaussianPrivacyLoss(mu_squared**-0.5).get_delta_for_epsilon(
                 epsilon
             )
@@ -93,17 +94,35 @@ def divergences(cost: Cost, orders: tuple[float, ...]) -> Any:
     total = np.array(orders) * mu_squared / 2 + (
         bound.divergence if (bound := filtered(cost)) else 0
     )
+    total += sum(_skellam_renyi(part, orders) for part in skellams(cost))
     return total + sum(_one_round_renyi(event, orders) * count for event, count in counts.items())
 
 
+def _skellam_renyi(part: Skellam, orders: tuple[float, ...]) -> Any:
+    """Agarwal, Kairouz and Liu's bound. It is for whole orders, and so holds for those below."""
+    order, squared = np.ceil(orders), part.l2**2
+    surplus = np.minimum(
+        ((2 * order - 1) * squared + 6 * part.l1) / (4 * part.variance**2),
+        3 * part.l1 / (2 * part.variance),
+    )
+    return part.count * (order * squared / (2 * part.variance) + surplus)
+
+
+def _needs_renyi(cost: Cost) -> bool:
+    return bool(filtered(cost) or skellams(cost))
+
+
 def _orders(cost: Cost) -> Iterator[tuple[float, ...]]:
-    yield from [(bound.order,)] if (bound := filtered(cost)) else RENYI_ORDERS
+    if bound := filtered(cost):
+        yield (bound.order,)
+    else:
+        yield from [WHOLE_ORDERS] if skellams(cost) else RENYI_ORDERS
 
 
 def _uses_pld(cost: Cost, delta: float) -> bool:
     counts, mu_squared, _ = gathered(cost)
     return (
-        not filtered(cost)
+        not _needs_renyi(cost)
         and all(
             isinstance(e, PoissonGaussian) and e.multiplier >= PLD_MIN_MULTIPLIER for e in counts
         )

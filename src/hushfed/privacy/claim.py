@@ -7,17 +7,22 @@ from msgspec import Meta, Struct
 
 from hushfed.privacy import blt
 from hushfed.privacy.accounting import delta_of, divergences, epsilon_of, tolerable_aborts
-from hushfed.privacy.costs import Aborts, Cost, Filtered, Gaussian, Sampled
+from hushfed.privacy.costs import Aborts, Cost, Filtered, Gaussian, Sampled, Skellam
 from hushfed.privacy.events import (
+    LEAST_SKELLAM_STEPS,
     Adjacency,
     BltGaussian,
     Event,
     ExampleGaussian,
     FixedGaussian,
     PoissonGaussian,
+    SkellamSum,
 )
+from hushfed.privacy.hiding import Hiding
+from hushfed.spec.schema import Spec
 
 Count = Annotated[int, Meta(ge=1)]
+Trust = Literal["central", "distributed", "local"]
 Unit = Literal["client", "account", "person", "example"]
 
 
@@ -61,14 +66,15 @@ class Claim(_Terms, frozen=True, kw_only=True):
     budget: float | None = None
     amplification: bool = True
     max_participations: Count | None = None
-    min_cohort: int = 0
+    min_cohort: int = 0  # Above 0 wherever a round with central noise can abort.
     # A public ceiling on the chance that a round aborts.
     abort_probability: Annotated[float, Meta(ge=0, le=1)] = 0.0
     unit: Unit = "client"
-    trust: Literal["central", "local"] = "central"
+    trust: Trust = "central"
     phases: tuple[Phase, ...] = ()
     filter: RenyiFilter | None = None
     inherited: Inherited | None = None
+    hiding: Hiding | None = None
 
     @property
     def amplified(self) -> bool:
@@ -131,6 +137,9 @@ class Claim(_Terms, frozen=True, kw_only=True):
         if isinstance(event, ExampleGaussian):
             step = PoissonGaussian(rate=event.batch_rate, multiplier=event.multiplier)
             return (Sampled(step, participations * event.steps),)
+        if isinstance(event, SkellamSum):
+            steps = LEAST_SKELLAM_STEPS  # Integers' L1 norm is at most their squared L2 norm.
+            return (Skellam((event.multiplier * steps) ** 2, steps, steps**2, participations),)
         if isinstance(event, BltGaussian):
             squared = blt.squared_sensitivity(charges, event.separation, participations)
             return (Gaussian(squared / event.multiplier**2),)
@@ -180,3 +189,15 @@ class Claim(_Terms, frozen=True, kw_only=True):
 
     def _aborts(self, charges: int) -> Cost:
         return (Aborts(charges * self.abort_probability),) if self.abort_probability else ()
+
+
+def trust_of(spec: Spec) -> Trust:
+    """DP-SGD's noise is the client's own, whatever the spec says."""
+    assert spec.privacy
+    return "local" if spec.privacy.unit == "example" else spec.privacy.trust
+
+
+def claimed_min_cohort(spec: Spec) -> int:
+    if trust_of(spec) != "central":  # Where clients add the noise, who answered is no secret.
+        return 0
+    return max(spec.training.min_cohort, 2 if spec.secure_aggregation else 0)

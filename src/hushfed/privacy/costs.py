@@ -27,6 +27,15 @@ class Gaussian(_Part, frozen=True, tag="gaussian/1"):
     mu_squared: Amount
 
 
+class Skellam(_Part, frozen=True, tag="skellam/1"):
+    """Integer sums with Skellam noise of this variance, which one unit moves by these norms."""
+
+    variance: Annotated[float, Meta(gt=0)]
+    l2: Amount
+    l1: Amount
+    count: Annotated[int, Meta(ge=0)]
+
+
 class Filtered(_Part, frozen=True, tag="renyi-filter/1"):
     """Releases chosen on the way, whose Rényi divergence at one order is within a bound."""
 
@@ -40,7 +49,7 @@ class Aborts(_Part, frozen=True, tag="aborts/1"):
     probability: Amount
 
 
-Part = Sampled | Gaussian | Filtered | Aborts
+Part = Sampled | Gaussian | Skellam | Filtered | Aborts
 Cost = tuple[Part, ...]
 
 
@@ -54,6 +63,11 @@ def gathered(cost: Cost) -> tuple[dict[PoissonGaussian | FixedGaussian, int], fl
         elif isinstance(part, Sampled) and part.count:
             counts[part.event] += part.count
     return counts, mu_squared, sum(part.probability for part in cost if isinstance(part, Aborts))
+
+
+def skellams(cost: Cost) -> list[Skellam]:
+    """`gathered` leaves these out. They have only a Rényi bound."""
+    return [part for part in cost if isinstance(part, Skellam) and part.count]
 
 
 def filtered(cost: Cost) -> Filtered | None:

@@ -11,6 +11,7 @@ Adjacency = Literal["add-remove", "replace-one", "zero-out"]
 Multiplier = Annotated[float, Meta(gt=0, le=1e9)]
 Rate = Annotated[float, Meta(gt=0, le=1)]
 Size = Annotated[int, Meta(ge=1)]
+LEAST_SKELLAM_STEPS = 256
 
 
 class _Event(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -89,6 +90,17 @@ class ExampleGaussian(_Unamplified, frozen=True, kw_only=True, tag="dp-sgd/add-r
     steps: Size
 
 
+class SkellamSum(_Unamplified, frozen=True, kw_only=True, tag="skellam-sum/zero-out/1"):
+    """A secure sum of integer updates, to which the honest clients add Skellam noise.
+
+    Its deviation is `multiplier` times the longest rounded update, which is at least
+    LEAST_SKELLAM_STEPS long. A longer one only costs less, so the model's size is no term.
+    """
+
+    adjacency: ClassVar[Adjacency] = "zero-out"
+    sensitivity: ClassVar[int] = 1
+
+
 Event = (
     PoissonGaussian
     | FixedGaussian
@@ -96,4 +108,5 @@ Event = (
     | LocalGaussian
     | BltGaussian
     | ExampleGaussian
+    | SkellamSum
 )

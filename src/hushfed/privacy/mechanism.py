@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hushfed.privacy import blt
 from hushfed.privacy.disagreement import Disagreement, estimated
-from hushfed.privacy.events import BltGaussian, Event, ExampleGaussian, LocalGaussian
+from hushfed.privacy.events import BltGaussian, Event, ExampleGaussian, LocalGaussian, SkellamSum
 from hushfed.privacy.noise import add_noise, on_grid, standard_normal
 from hushfed.privacy.receipt import Receipt
 from hushfed.privacy.sampling import Sampler
@@ -25,6 +25,7 @@ class Release:
     update: Tensor | None
     unclipped: float | None = None  # The share of clients within the clip.
     disagreement: Disagreement | None = None
+    scores: tuple[float, ...] = ()  # The sum of the clients', with the update's noise.
     buffers: Tensor | None = None  # Secret: they would undo the noise.
 
 
@@ -134,8 +135,17 @@ class CentralGaussian(_Noised):
         return centre + noised / scale / self._expected_reports
 
 
-@dataclass(frozen=True, kw_only=True)
-class LocalNoise(_Noised):
+class _NoisedByClients(_Noised):
+    @property
+    def event(self) -> Event:
+        raise NotImplementedError
+
+    def release(self, tally: Tally, receipt: Receipt | None, stream: Stream) -> Release:
+        _require_receipt(receipt, self.event)
+        return Release(update=tally.total / self.denominator(tally))
+
+
+class LocalNoise(_NoisedByClients):
     """Each client has noised its own clipped update, so the sum needs no more."""
 
     @property
@@ -143,9 +153,14 @@ class LocalNoise(_Noised):
         sampler = self.sampler
         return LocalGaussian(multiplier=self.multiplier, sampling=sampler.name, rate=sampler.rate)
 
-    def release(self, tally: Tally, receipt: Receipt | None, stream: Stream) -> Release:
-        _require_receipt(receipt, self.event)
-        return Release(update=tally.total / self.denominator(tally))
+
+class SharedSkellam(_NoisedByClients):
+    """The clients' shares of the noise are in the secure sum already."""
+
+    @property
+    def event(self) -> Event:
+        sampler = self.sampler
+        return SkellamSum(multiplier=self.multiplier, sampling=sampler.name, rate=sampler.rate)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +200,7 @@ class CorrelatedGaussian(_Noised):
         return None if self.buffers is None else decays[:, None] * self.buffers
 
 
-Mechanism = PlainMean | CentralGaussian | LocalNoise | CorrelatedGaussian
+Mechanism = PlainMean | CentralGaussian | LocalNoise | SharedSkellam | CorrelatedGaussian
 
 
 def multiplier_beside(multiplier: float, scalars: int, deviation: float) -> float:

@@ -4,16 +4,19 @@ import math
 from collections import Counter
 
 import numpy as np
+from msgspec.structs import replace
 
 from hushfed.privacy.blt import DECAYS, SCALES
 from hushfed.privacy.claim import Claim
-from hushfed.privacy.costs import Aborts, Cost, Filtered, Gaussian, Sampled
+from hushfed.privacy.costs import Aborts, Cost, Filtered, Gaussian, Sampled, Skellam
 from hushfed.privacy.events import (
+    LEAST_SKELLAM_STEPS,
     BltGaussian,
     Event,
     ExampleGaussian,
     FixedGaussian,
     PoissonGaussian,
+    SkellamSum,
 )
 
 
@@ -34,6 +37,10 @@ def recount_known(claim: Claim, charges: int, participations: int) -> Cost:
     if isinstance(event, ExampleGaussian):
         step = PoissonGaussian(rate=event.batch_rate, multiplier=event.multiplier)
         return (Sampled(step, event.steps),) * participations
+    if isinstance(event, SkellamSum):
+        squared = LEAST_SKELLAM_STEPS**2
+        once = Skellam(event.multiplier**2 * squared, LEAST_SKELLAM_STEPS, squared, 1)
+        return (replace(once, count=participations),)
     if isinstance(event, BltGaussian):
         return (
             Gaussian(_blt_shift(charges, event.separation, participations) / event.multiplier**2),

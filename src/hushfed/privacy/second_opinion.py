@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hushfed.errors import first_line
 from hushfed.privacy.claim import Claim
-from hushfed.privacy.costs import Cost, filtered, gathered
+from hushfed.privacy.costs import Cost, filtered, gathered, skellams
 from hushfed.privacy.events import Event, FixedGaussian, PoissonGaussian
 from hushfed.privacy.recount import recount_aborts, recount_known, recount_secret
 
@@ -65,12 +65,11 @@ def opinion_of(cost: Cost, delta: float, stated: float) -> Opinion:
         delta -= aborts + math.exp(min(stated + math.log(aborts), 0))
     if delta <= 0:
         return Opinion(math.inf, 0.0, "the cost of aborted rounds")
-    if bound := filtered(cost):
-        order = bound.order
-        total = bound.divergence + order * mu_squared / 2
-        total += sum(renyi_divergence(event, order) * count for event, count in counts.items())
-        epsilon = total + math.log(1 - 1 / order) - math.log(delta * order) / (order - 1)
-        return Opinion(max(epsilon, 0.0), 1e-6 * max(epsilon, 1.0), "the Rényi binomial sum")
+    if (bound := filtered(cost)) or skellams(cost):
+        orders = [bound.order] if bound else [*range(2, 257), 512, 1024]
+        epsilon = min(_renyi_epsilon(cost, order, delta) for order in orders)
+        method = "the Rényi binomial sum" if bound else "the Skellam Rényi bound"
+        return Opinion(max(epsilon, 0.0), 1e-6 * max(epsilon, 1.0), method)
     if not counts:
         epsilon = gaussian_epsilon(math.sqrt(mu_squared), delta)
         return Opinion(epsilon, 1e-6 * max(epsilon, 1.0), "the Gaussian closed form")
@@ -80,6 +79,17 @@ def opinion_of(cost: Cost, delta: float, stated: float) -> Opinion:
             return _composed(tuple(counts.items()), mu_squared, delta)
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError) as error:
         raise NoAnswerError(first_line(error)) from None
+
+
+def _renyi_epsilon(cost: Cost, order: int, delta: float) -> float:
+    counts, mu_squared, _ = gathered(cost)
+    total = order * mu_squared / 2 + (bound.divergence if (bound := filtered(cost)) else 0.0)
+    total += sum(renyi_divergence(event, order) * count for event, count in counts.items())
+    for part in skellams(cost):
+        l2, l1 = part.l2**2 / part.variance, part.l1 / part.variance
+        discrete = min(((order - 0.5) * l2 + 3 * l1) / part.variance, 3 * l1)
+        total += part.count * (order * l2 + discrete) / 2
+    return total + math.log(1 - 1 / order) - math.log(delta * order) / (order - 1)
 
 
 def renyi_divergence(event: Event, order: int) -> float:

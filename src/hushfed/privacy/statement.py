@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.events import Adjacency, BltGaussian
+from hushfed.privacy.hiding import Hiding
 
 
 class Statement(Struct, frozen=True, kw_only=True):
@@ -31,6 +32,7 @@ class Statement(Struct, frozen=True, kw_only=True):
     changes: Literal["never", "schedule", "controller"] = "never"
     epsilon_inherited: float | None = None  # Of the model that the run started from.
     inherits_amplification: bool = False  # That ε rests on cohorts that stay secret.
+    secure_aggregation: Hiding | None = None
 
     def sentences(self) -> list[str]:
         """The first states the guarantee whole: unit, adjacency, trust and observer."""
@@ -55,8 +57,8 @@ class Statement(Struct, frozen=True, kw_only=True):
             "zero-out": f"setting all that one {self.unit} sends to zero",
         }[self.adjacency]
         bound = f"ε = {rounded_up(self.epsilon)} at δ = {self.delta:g} for {change}"
-        if self.trust == "local":
-            bound += ", with noise added locally, against anyone, the coordinator included"
+        if self.trust != "central":
+            bound += self._against_the_coordinator()
             unless = ", who never learns the starting model's cohorts"
             yield f"{bound}{unless if self.inherits_amplification else ''}."
             return
@@ -76,9 +78,20 @@ class Statement(Struct, frozen=True, kw_only=True):
             f"{self.participations:,} {rounds}. That covers what it sent, not that it took part."
         )
 
+    def _against_the_coordinator(self) -> str:
+        hiding = self.secure_aggregation
+        if self.trust == "local" or hiding is None:
+            return ", with noise added locally, against anyone, the coordinator included"
+        shared = ", with noise that the clients share, against anyone who sees only the sums"
+        if not hiding.masks:
+            return f"{shared} (the masks are skipped, so not against the coordinator)"
+        return f"{shared}, the coordinator included as long as {hiding.assumption}"
+
     def _edges(self) -> Iterator[str]:
         if self.trust == "central":
-            yield "There is no guarantee against the coordinator, which sees each update."
+            hidden = self.secure_aggregation and self.secure_aggregation.masks
+            seen = "the exact sum of each round" if hidden else "each update"
+            yield f"There is no guarantee against the coordinator, which sees {seen}."
         elif self.unit == "example":
             yield (
                 "It covers one row, not a client or a person with many. Each client's number of "
@@ -116,6 +129,7 @@ def stated_terms(claim: Claim) -> dict[str, Any]:
         "sampling_rate": event.rate,
         "noise": "blt" if isinstance(event, BltGaussian) else "independent",
         "changes": "controller" if claim.filter else "schedule" if claim.phases else "never",
+        "secure_aggregation": claim.hiding,
         "inherits_amplification": bool(parent and parent.cost != parent.cost_cohort_known),
     }
 

@@ -7,14 +7,15 @@ from msgspec.structs import replace as replace_term
 from hushfed.privacy.calibration import affordable_rounds, least_multiplier, with_multiplier
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.filtering import with_filter
-from hushfed.privacy.sampling import Everyone, Fixed, Poisson, Sampler
+from hushfed.privacy.sampling import Everyone, Sampler
+from hushfed.rounds.secure_groups import abort_probability
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Spec
 
 
-def settled(claim: Claim, spec: Spec, facts: Facts, smallest: Sampler) -> Claim:
-    """`smallest` draws the run's smallest cohorts, which abort most often."""
+def settled(claim: Claim, spec: Spec, facts: Facts, samplers: list[Sampler]) -> Claim:
+    """`samplers` has one for each phase of the run."""
     rounds, budget = spec.training.rounds, claim.budget
     calibrates = spec.privacy is not None and spec.privacy.noise_multiplier is None
 
@@ -26,7 +27,7 @@ def settled(claim: Claim, spec: Spec, facts: Facts, smallest: Sampler) -> Claim:
         return with_multiplier(claim, multiplier or 0.0)
 
     if spec.controller:
-        top_rate = spec.controller.max_cohort / smallest.population
+        top_rate = spec.controller.max_cohort / samplers[0].population
         filtered = with_filter(claim, rounds, top_rate, calibrates)
         refuse(spec, replace(facts, noise_exists=filtered is not None))
         claim = filtered or claim
@@ -34,17 +35,17 @@ def settled(claim: Claim, spec: Spec, facts: Facts, smallest: Sampler) -> Claim:
         refuse(spec, replace(facts, filter_admits_a_round=fits))
         return claim
     claim = with_noise(claim)
-    if claim.amplified and claim.min_cohort and not isinstance(smallest, Everyone):
+    if claim.amplified and claim.min_cohort:
         # Judged at the ε that was asked for: more noise would make any abort rate "fit".
         tolerable = claim.tolerable_abort_probability(max(affordable_rounds(claim, rounds), 1))
-        ceiling = _abort_ceiling(spec, smallest, facts, tolerable)
+        ceiling = _abort_ceiling(spec, samplers, facts, tolerable)
         claim = with_noise(replace_term(claim, abort_probability=ceiling))
     if not affordable_rounds(claim, rounds):
         refuse(spec, replace(facts, first_round_epsilon=claim.epsilon(1)))
     return claim
 
 
-def _abort_ceiling(spec: Spec, sampler: Poisson | Fixed, facts: Facts, tolerable: float) -> float:
+def _abort_ceiling(spec: Spec, samplers: list[Sampler], facts: Facts, tolerable: float) -> float:
     """A bound on the chance of an abort, from public terms alone.
 
     The ledger and the noise depend on it, and the true chance would give away the exact number
@@ -53,10 +54,19 @@ def _abort_ceiling(spec: Spec, sampler: Poisson | Fixed, facts: Facts, tolerable
 
     def chance(eligible: int) -> float:
         minimum, dropout = spec.training.min_cohort, spec.population.dropout
-        return sampler.abort_probability(minimum, eligible, dropout)
+        return max(
+            abort_probability(spec, sampler, eligible)
+            if spec.secure_aggregation
+            else sampler.abort_probability(minimum, eligible, dropout)
+            for sampler in samplers
+            if not isinstance(sampler, Everyone)
+        )
 
-    stated = chance(sampler.population)
+    population = samplers[0].population
+    stated = chance(population)
     ceiling = min(max(10 * stated, tolerable / 10_000), 0.99 * tolerable)
-    true = stated if facts.eligible is None else chance(min(facts.eligible, sampler.population))
+    # More clients than were stated make a minimum easier to reach, and a secure sum overflow.
+    most = facts.eligible if spec.secure_aggregation else population
+    true = stated if facts.eligible is None else chance(min(facts.eligible, most or population))
     refuse(spec, replace(facts, abort_cost_fits=true <= ceiling))
     return ceiling

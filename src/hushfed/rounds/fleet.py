@@ -1,13 +1,17 @@
 """The one transport port: a request goes out, and the clients who take it up are heard."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
 from hushfed.privacy.sampling import Cohort
+from hushfed.secagg.outcome import Outcome
 from hushfed.updates.bounding import Tally, Uploads
+
+if TYPE_CHECKING:
+    from hushfed.rounds.secure import SecureSum
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ class Call(Protocol):
 
     def uploads(self) -> Iterator[Uploads]:
         """Each update that arrives, some at a time."""
+
+    def hidden(self, sums: Sequence["SecureSum"]) -> list[Outcome]:
+        """Runs secure aggregation for each of these groups of the participating clients."""
 
     def close(self) -> Attendance:
         """Whatever arrives later counts for nothing."""

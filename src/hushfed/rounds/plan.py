@@ -8,8 +8,9 @@ from torch import Tensor
 
 from hushfed.privacy.adaptive_clip import Clip
 from hushfed.privacy.calibration import affordable_rounds
-from hushfed.privacy.claim import Claim, Inherited, Phase
+from hushfed.privacy.claim import Claim, Inherited, Phase, claimed_min_cohort, trust_of
 from hushfed.privacy.controller import Controller
+from hushfed.privacy.hiding import Hiding
 from hushfed.privacy.mechanism import (
     CentralGaussian,
     CorrelatedGaussian,
@@ -17,15 +18,20 @@ from hushfed.privacy.mechanism import (
     LocalNoise,
     Mechanism,
     PlainMean,
+    SharedSkellam,
 )
 from hushfed.privacy.sampling import SAMPLERS, Sampler
 from hushfed.randomness import Randomness
 from hushfed.rounds.claiming import settled
+from hushfed.rounds.secure_groups import policy_of
 from hushfed.rounds.state import Correlation, State
+from hushfed.secagg.sizing import size_group
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Spec
 from hushfed.updates.bounding import Bound
+
+SCORE_SHARE = 1 / 3  # Of the clip, which takes 5% more noise.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +45,11 @@ class Plan:
     def mechanism(self) -> Mechanism:
         """The first round's."""
         return self._mechanism(self.sampler_at(1), self._multiplier_at(1))
+
+    @property
+    def group_size(self) -> int:
+        """Of a secure sum in the first round, if all who are expected take part."""
+        return self.sampler_at(1).cohort // (self.spec.aggregation.buckets or 1)
 
     def affordable(self, charges: int) -> int:
         """How many of so many charges the budget pays for."""
@@ -88,6 +99,7 @@ class Plan:
         options, privacy, training = self.spec.aggregation, self.spec.privacy, self.spec.training
         clip = options.initial_clip if options.clip == "adaptive" else options.clip
         bound = Bound(clip=clip, weighting=options.weighting, cap=options.cap)
+        bound = replace(bound, score_share=SCORE_SHARE) if self.spec.evaluation else bound
         if privacy is None or clip is None:
             return PlainMean(sampler=sampler, bound=bound)
         if privacy.unit == "example":
@@ -104,6 +116,8 @@ class Plan:
             )
         if privacy.trust == "local":
             return LocalNoise(sampler=sampler, bound=bound, multiplier=multiplier)
+        if privacy.trust == "distributed":
+            return SharedSkellam(sampler=sampler, bound=bound, multiplier=multiplier)
         if privacy.noise == "blt":
             return CorrelatedGaussian(
                 sampler=sampler,
@@ -133,7 +147,6 @@ class Plan:
             event = self._mechanism(self.sampler_at(first), multiplier).event
             assert event is not None
             phases.append(Phase(first_charge=first, event=event))
-        local = privacy.trust == "local" or privacy.unit == "example"
         return Claim(
             event=phases[0].event,
             phases=tuple(phases[1:]),
@@ -141,10 +154,10 @@ class Plan:
             budget=privacy.epsilon,
             amplification=privacy.amplification,
             max_participations=spec.training.max_participations,
-            # Where clients add the noise, who answered is no secret.
-            min_cohort=0 if local else spec.training.min_cohort,
+            min_cohort=claimed_min_cohort(spec),
             unit=privacy.unit,
-            trust="local" if local else "central",
+            trust=trust_of(spec),
+            hiding=Hiding.of(spec),
             inherited=inherited,
         )
 
@@ -156,7 +169,10 @@ def make_plan(spec: Spec, facts: Facts, inherited: Inherited | None = None) -> P
         population=spec.population.size or facts.clients or 0,
         fewest_examples=facts.fewest_examples or spec.training.min_examples,
     )
+    if spec.secure_aggregation:
+        fits = size_group(plan.group_size, policy_of(spec, plan.population)) is not None
+        refuse(spec, replace(facts, group_hides=fits))
     if (draft := plan.draft_claim(inherited)) is None:
         return plan
     samplers = [plan.sampler_at(first) for first in (1, *(p.first_charge for p in draft.phases))]
-    return plan.continuing(settled(draft, spec, facts, min(samplers, key=lambda s: s.cohort)))
+    return plan.continuing(settled(draft, spec, facts, samplers))

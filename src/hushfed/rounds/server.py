@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import torch
+
 from hushfed.errors import DivergedError
 from hushfed.privacy.disagreement import exact
 from hushfed.privacy.mechanism import (
@@ -12,15 +14,17 @@ from hushfed.privacy.mechanism import (
     Mechanism,
     Release,
 )
-from hushfed.privacy.receipt import Budget
+from hushfed.privacy.receipt import Budget, Receipt
 from hushfed.privacy.sampling import Cohort
-from hushfed.randomness import Randomness
+from hushfed.randomness import Randomness, Stream
 from hushfed.rounds import correlation
 from hushfed.rounds.collecting import collect
 from hushfed.rounds.fleet import Fleet, Train
 from hushfed.rounds.plan import Plan
+from hushfed.rounds.secure import SCORES
 from hushfed.rounds.server_optimizer import ServerOptimizer
 from hushfed.rounds.state import State
+from hushfed.updates.bounding import Tally
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,13 +66,16 @@ def run_round(
     invited = _invite(plan, mechanism, state, len(state.invitations))
     request = Train(number, state.params, randomness.key("local", number), mechanism.bound.clip)
     call = fleet.call(request, invited)
-    tally = collect(plan, mechanism, request, call)
-    replies, noise = call.close(), randomness.stream("noise", number)
+    heard = collect(plan, request, call)
+    tally, replies = heard.tally, call.close()
 
     # Under a claim, whether a round aborts must not depend on what the updates held.
     aborted = (replies.completing if plan.claim else tally.included) < plan.spec.training.min_cohort
-    release = Release(update=None) if aborted else mechanism.release(tally, receipt, noise)
-    rejected = replies.completing - tally.included
+    # Later rounds cancel correlated noise, so there a sum that failed is released as an empty one.
+    aborted |= heard.failed and not isinstance(mechanism, CorrelatedGaussian)
+    noise = randomness.stream("noise", number)
+    release = Release(update=None) if aborted else _released(mechanism, tally, receipt, noise)
+    rejected = (replies.completing if heard.arrived is None else heard.arrived) - tally.included
     state = replace(
         state,
         round=number,
@@ -97,8 +104,25 @@ def run_round(
         u_c_noised=u_c_noised,
         bytes_up=replies.bytes_up,
         bytes_down=replies.bytes_down,
-        details=replies.details,
+        details={**replies.details, **heard.details},
     )
+
+
+def _released(
+    mechanism: Mechanism, tally: Tally, receipt: Receipt | None, noise: Stream
+) -> Release:
+    """Scores and update are one vector to the mechanism."""
+    if not mechanism.bound.score_share:
+        return mechanism.release(tally, receipt, noise)
+    scores, scale = tally.scores, mechanism.bound.score_scale
+    scores = tally.total.new_zeros(SCORES) if scores is None else scores * scale
+    release = mechanism.release(
+        replace(tally, total=torch.cat([tally.total, scores])), receipt, noise
+    )
+    if release.update is None:
+        return release
+    scores = release.update[-SCORES:] * mechanism.denominator(tally) / scale
+    return replace(release, update=release.update[:-SCORES], scores=tuple(scores.tolist()))
 
 
 def _invite(plan: Plan, mechanism: Mechanism, state: State, roster: int) -> Cohort:
@@ -131,6 +155,8 @@ def _steered(
 ) -> State:
     """The next round's clip, cohort and noise. Only the release has a say in them."""
     spec = plan.spec
+    if spec.evaluation and release.scores:
+        state = replace(state, scores=(*state.scores, release.scores)[-spec.evaluation.window :])
     if state.clip and release.unclipped is not None:
         state = replace(
             state, clip=state.clip.after(release.unclipped, spec.aggregation.clip_quantile)

@@ -35,6 +35,8 @@ class State:
     controller: Controller | None = None
     spent: float = 0.0  # The share of a Rényi filter that these rounds took.
     correlation: Correlation | None = None
+    scores: tuple[tuple[float, ...], ...] = ()  # As released in the latest rounds.
+    best: tuple[int, float] | None = None  # For early stopping: a round and its loss.
 
     @property
     def next_charge(self) -> int:

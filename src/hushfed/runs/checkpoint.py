@@ -27,6 +27,8 @@ class Position(Struct, frozen=True, kw_only=True):
     controller: Controller | None = None
     spent: float = 0.0
     noise_position: int = 0
+    scores: tuple[tuple[float, ...], ...] = ()
+    best: tuple[int, float] | None = None
     cost: Cost
     ledger_head: str
     data_fingerprint: int

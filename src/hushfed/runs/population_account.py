@@ -64,6 +64,8 @@ class Account(Struct, frozen=True, kw_only=True):
             yield f"Against someone who does know the cohorts, ε = {known}, which has no cap."
         if any(run.trust == "central" for run in self.runs):
             yield "There is no guarantee against a central run's coordinator."
+        if any(run.trust == "distributed" for run in self.runs):
+            yield "Against a distributed run's coordinator it rests on secure aggregation."
 
 
 def account(books: Population) -> Account:

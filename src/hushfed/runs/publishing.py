@@ -61,6 +61,12 @@ def _refusals(run: VerifiedRun) -> Iterator[str]:
     resume = f"`hushfed simulate {folder.spec} --out {folder.path} --resume"
     if not folder.is_published and read_summary(folder.summary).stopped == "interrupted":
         yield f"The run was interrupted. Finish it with {resume}`."
+    if not folder.is_published and read_summary(folder.summary).aborts_belie_the_claim:
+        yield (
+            "Rounds aborted, which the amplified ε allows for only as a rare accident, so it "
+            "cannot be relied on. State the real population.dropout, or set "
+            "privacy.amplification = false, and train again."
+        )
     found = spec.data.encoding
     derived = found and (found.ranges or found.categories or found.classes or found.target_range)
     if found and derived and found.source != "public":

@@ -6,12 +6,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from hushfed.errors import RunError
+from hushfed.privacy.hiding import SecureFigures
 from hushfed.privacy.statement import Statement
 from hushfed.runs.folder import FORMAT
 from hushfed.runs.records import read_record, write_record
 
 OPERATOR_ONLY = "Exact counts, timings and test quality are outside the privacy guarantee."
-Stopped = Literal["rounds", "budget", "interrupted"]
+Stopped = Literal["rounds", "budget", "interrupted", "early"]
 
 
 class Rounds(Struct, frozen=True, kw_only=True):
@@ -41,7 +42,9 @@ class Summary(Struct, frozen=True, kw_only=True):
     rounds: Rounds
     clients: Clients
     quality: dict[str, Any] | None
+    client_quality: dict[str, float] | None = None  # From released scores, so within any ε.
     privacy: Statement | None
+    secure_aggregation: SecureFigures | None = None
     cost: Cost
     population: dict[str, Any] | None = None
     remedies: dict[str, Any] | None = None
@@ -49,6 +52,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...]
     ledger_head: str
     operator_only: str = OPERATOR_ONLY
+
+    @property
+    def aborts_belie_the_claim(self) -> bool:
+        return bool(self.privacy and self.privacy.amplified and self.rounds.aborted)
 
 
 def write_summary(path: Path, summary: Summary) -> None:

@@ -2,10 +2,11 @@
 
 import math
 
-from hushfed.privacy.claim import Claim
-from hushfed.privacy.events import BltGaussian, ExampleGaussian, LocalGaussian
+from hushfed.privacy.claim import Claim, claimed_min_cohort, trust_of
+from hushfed.privacy.events import BltGaussian, ExampleGaussian, LocalGaussian, SkellamSum
+from hushfed.privacy.hiding import Hiding
 from hushfed.runs.chain import Opened
-from hushfed.spec.schema import Privacy, Spec
+from hushfed.spec.schema import Privacy, Spec, Training
 
 
 def follows_spec(opened: Opened, spec: Spec) -> bool:
@@ -16,18 +17,19 @@ def follows_spec(opened: Opened, spec: Spec) -> bool:
         return False
     if claim is None or privacy is None:
         return claim is None and privacy is None
-    local = privacy.trust == "local" or privacy.unit == "example"
     return (
         (claim.delta, claim.budget) == (privacy.delta, privacy.epsilon)
-        and (claim.unit, claim.trust) == (privacy.unit, "local" if local else "central")
+        and (claim.unit, claim.trust) == (privacy.unit, trust_of(spec))
+        and claim.hiding == Hiding.of(spec)
         and claim.amplification == privacy.amplification
         and claim.max_participations == training.max_participations
-        and claim.min_cohort == (0 if local else training.min_cohort)
+        and claim.min_cohort == claimed_min_cohort(spec)
         and privacy.noise_multiplier in (None, claim.event.multiplier)
         and (claim.filter is None) == (spec.controller is None)
         and (claim.inherited and claim.inherited.ledger_head)
         == (opened.parent and opened.parent.ledger_head)
         and _is_the_mechanism(claim, privacy)
+        and _are_the_steps(claim, training)
         and _is_the_schedule(claim, spec)
     )
 
@@ -38,7 +40,22 @@ def _is_the_mechanism(claim: Claim, privacy: Privacy) -> bool:
     return (
         isinstance(event, ExampleGaussian) == by_example
         and isinstance(event, LocalGaussian) == (privacy.trust == "local" and not by_example)
+        and isinstance(event, SkellamSum) == (privacy.trust == "distributed" and not by_example)
         and separation == (privacy.min_separation if privacy.noise == "blt" else None)
+    )
+
+
+def _are_the_steps(claim: Claim, training: Training) -> bool:
+    """DP-SGD's rate gives the smallest client's rows, and with them the steps of its epochs."""
+    if not isinstance(event := claim.event, ExampleGaussian):
+        return True
+    if training.batch_size == "full" or event.batch_rate == 1:
+        return (event.batch_rate, event.steps) == (1, training.local_epochs)
+    rows = round(training.batch_size / event.batch_rate)
+    return (
+        rows >= training.min_examples
+        and event.batch_rate == training.batch_size / rows
+        and event.steps == training.local_epochs * math.ceil(rows / training.batch_size)
     )
 
 

@@ -11,9 +11,11 @@ from torch import nn
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.warm_start import plan_from
 from hushfed.data.federation import Federation
+from hushfed.privacy.hiding import SecureFigures
 from hushfed.privacy.mechanism import CentralGaussian, LocalNoise, PlainMean
 from hushfed.privacy.statement import Statement, state
 from hushfed.rounds.plan import Plan
+from hushfed.rounds.secure_forecast import secure_figures
 from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.folder import FORMAT
 from hushfed.runs.lineage import start_of
@@ -68,6 +70,7 @@ class Forecast(Struct, frozen=True, kw_only=True):
     engine_reason: str | None
     privacy: Statement | None
     budget: PlannedBudget | None
+    secure_aggregation: SecureFigures | None
     noise: NoiseLevel | None
     cost: PlannedCost
     notes: tuple[str, ...]
@@ -112,6 +115,10 @@ def _forecast(plan: Plan, setup: Setup | None, notes: Iterable[str]) -> Forecast
     received = round(sent * (1 - spec.population.dropout))
     layout = setup.learner.layout if setup else None
     size = layout.size * layout.dtype.itemsize if layout else None
+    hidden = secure_figures(plan, layout.size if layout else None)
+    up, down = size, size
+    if size and hidden:
+        up, down = hidden.client_bytes_up, size + (hidden.client_bytes_down or 0)
     return Forecast(
         name=spec.name,
         rounds=PlannedRounds(planned=rounds, limited_by_budget=rounds < spec.training.rounds),
@@ -123,11 +130,12 @@ def _forecast(plan: Plan, setup: Setup | None, notes: Iterable[str]) -> Forecast
         engine_reason=setup.choice.reason if setup else None,
         privacy=state(plan.claim, rounds, spec.seed is not None, None) if plan.claim else None,
         budget=budget,
+        secure_aggregation=hidden,
         noise=_noise_level(plan, layout.size) if layout else None,
         cost=PlannedCost(
             client_updates=received,
-            bytes_up=size and size * received,
-            bytes_down=size and size * sent,
+            bytes_up=up and up * received,
+            bytes_down=down and down * sent,
         ),
         notes=tuple(notes),
     )

@@ -88,7 +88,9 @@ def set_up(
     )
     if start:
         load_weights(start, learner.module, interface, spec)
-    facts = replace_fact(facts, learning_buffers=statistics, needs_batches=mixes)
+    facts = replace_fact(
+        facts, tested=dataset.test is not None, learning_buffers=statistics, needs_batches=mixes
+    )
     plan = plan_from(start, spec, facts)
     training = engine_training(spec)
     trained = eligible if training is spec.training else np.ones(1)

@@ -16,6 +16,7 @@ class Facts:
     clients: int | None = None
     eligible: int | None = None
     fewest_examples: int | None = None
+    tested: bool | None = None
     task: str | None = None
     learning_buffers: tuple[str, ...] = ()
     needs_batches: bool = False
@@ -23,6 +24,8 @@ class Facts:
     first_round_epsilon: float = 0.0
     filter_admits_a_round: bool = True
     abort_cost_fits: bool = True
+    group_hides: bool = True
+    words_fit: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

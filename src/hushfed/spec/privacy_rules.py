@@ -56,15 +56,20 @@ PRIVACY_RULES = (
         applies=lambda spec, _: (
             _amplified(spec)
             and spec.training.max_participations
-            and (spec.training.sampling == "fixed" or spec.training.min_cohort)
+            and (
+                spec.training.sampling == "fixed"
+                or spec.training.min_cohort
+                or spec.secure_aggregation
+            )
         ),
-        why="With a fixed or a minimum cohort, training.max_participations makes one client's "
+        why="With a fixed or a minimum cohort, or secure aggregation, training.max_participations "
+        "makes one client's "
         "rounds depend on the others', which the amplified ε does not allow for.",
         fix="Set privacy.amplification = false, or remove training.max_participations.",
     ),
     Rule(
         code="min-cohort-breaks-amplification",
-        applies=lambda _, facts: not facts.abort_cost_fits,
+        applies=lambda spec, facts: not (facts.abort_cost_fits or spec.secure_aggregation),
         why="Rounds would fall below training.min_cohort = {spec.training.min_cohort} too often: "
         "an abort tells who was sampled, and that risk does not fit in δ.",
         fix="Lower training.min_cohort (0 never aborts), or claim the unamplified ε, under which "
@@ -159,7 +164,8 @@ PRIVACY_RULES = (
         code="local-trust-hides-no-size",
         applies=lambda spec, _: (
             spec.privacy
-            and (spec.privacy.trust, spec.privacy.unit) == ("local", "client")
+            and spec.privacy.trust != "central"
+            and spec.privacy.unit != "example"
             and spec.training.min_examples > 1
         ),
         why="A client that stays silent for having few rows tells the coordinator so, unnoised.",
@@ -189,7 +195,7 @@ PRIVACY_RULES = (
         applies=lambda spec, _: (
             _is_blt(spec)
             and spec.privacy
-            and (spec.privacy.trust == "local" or spec.privacy.unit == "example")
+            and (spec.privacy.trust != "central" or spec.privacy.unit == "example")
         ),
         why="Correlated noise is kept and added by the coordinator.",
         fix='Remove privacy.noise, or remove privacy.trust and privacy.unit = "example".',
@@ -222,5 +228,44 @@ PRIVACY_RULES = (
         ),
         why="privacy.min_separation is a limit that only correlated noise uses.",
         fix='Set privacy.noise = "blt", or remove it.',
+    ),
+)
+
+SCORING_RULES = (
+    Rule(
+        code="evaluation-needs-own-rows",
+        applies=lambda spec, _: (
+            spec.evaluation and not (spec.data.holdout and spec.data.holdout_by != "clients")
+        ),
+        why="[evaluation] scores the model on rows that each training client has held out.",
+        fix='Set data.holdout, and data.holdout_by = "rows" or "time".',
+    ),
+    Rule(
+        code="controller-needs-updates-alone",
+        applies=lambda spec, _: spec.evaluation and spec.controller,
+        why="The controller would take the scores of [evaluation] for a part of the update.",
+        fix="Remove one of the two sections.",
+    ),
+    Rule(
+        code="stopping-needs-a-loss",
+        applies=lambda spec, facts: (
+            spec.early_stopping
+            and not {
+                "test": facts.tested is not False,
+                "public": spec.data.test_path or (facts.tested and not spec.data.holdout),
+                "clients": spec.evaluation,
+            }[spec.early_stopping.watch]
+        ),
+        why='early_stopping.watch = "{spec.early_stopping.watch}" has no loss to watch.',
+        fix='"test" needs test data, "public" data.test_path, and "clients" [evaluation].',
+    ),
+    Rule(
+        code="stopping-is-a-release",
+        applies=lambda spec, _: (
+            spec.privacy and spec.early_stopping and spec.early_stopping.watch == "test"
+        ),
+        why="Stopping on an exact loss would let people's test rows steer the model, unnoised.",
+        fix='Set early_stopping.watch = "clients" with [evaluation], or "public" if '
+        "data.test_path holds nobody's private data.",
     ),
 )

@@ -8,7 +8,7 @@ from hushfed.spec.sections.deployment import Deployment
 from hushfed.spec.sections.keys import Label, Section, Seed, Task, Text
 from hushfed.spec.sections.model import Model
 from hushfed.spec.sections.population import Population
-from hushfed.spec.sections.privacy import Evaluation, Privacy, SecureAggregation
+from hushfed.spec.sections.privacy import EarlyStopping, Evaluation, Privacy, SecureAggregation
 from hushfed.spec.sections.remedies import Compression, Gossip, Hostile, Personalisation
 from hushfed.spec.sections.training import Controller, Run, Schedule, Server, Training
 
@@ -18,6 +18,7 @@ __all__ = [
     "Controller",
     "Data",
     "Deployment",
+    "EarlyStopping",
     "Encoding",
     "Evaluation",
     "Gossip",
@@ -68,6 +69,7 @@ class Spec(Section, frozen=True, kw_only=True):
     privacy: Privacy | None = None
     secure_aggregation: SecureAggregation | None = None
     evaluation: Evaluation | None = None
+    early_stopping: EarlyStopping | None = None
     population: Population = Population()
     compression: Compression | None = None
     personalisation: Personalisation | None = None
@@ -80,3 +82,10 @@ class Spec(Section, frozen=True, kw_only=True):
     def setup_seed(self) -> int:
         """Seeds what is public and must outlast a restart: holdout, partition, first weights."""
         return self.seed or 0
+
+    @property
+    def has_bounded_uploads(self) -> bool:
+        """Whether what a client sends, times its weight, is within a known clip."""
+        privacy, options = self.privacy, self.aggregation
+        noised = privacy is not None and (privacy.trust == "local" or privacy.unit == "example")
+        return options.clip is not None and options.weighting != "examples" and not noised

@@ -36,9 +36,10 @@ class Privacy(Section, frozen=True, kw_only=True):
     """
     amplification: Flag = True
     """Takes credit for sampling. With `false`, ε also holds against those who know the cohorts."""
-    trust: Literal["central", "local"] = "central"
-    """The coordinator adds the noise, so there is no guarantee against it. With `"local"`, each
-    client adds its own.
+    trust: Literal["central", "distributed", "local"] = "central"
+    """The coordinator adds the noise, so there is no guarantee against it. With `"distributed"`,
+    each client adds a share of it under [secure aggregation](secure-aggregation.md). With
+    `"local"`, each adds all of it.
     """
     unit: Literal["client", "account", "person", "example"] = "client"
     """What ε protects: one `"client"`, all the clients of one `"account"` or `"person"`, or one
@@ -53,16 +54,49 @@ class Privacy(Section, frozen=True, kw_only=True):
 
 
 class SecureAggregation(Section, frozen=True, kw_only=True):
-    """The coordinator learns the sum of a round's updates, and no single one."""
+    """The coordinator learns the sum of a round's updates, and no single one: see
+    [Secure aggregation](secure-aggregation.md). Shares of a group are rounded down.
+    """
 
     max_dropout: Share = 0.2
-    """The share of a cohort that may drop out before the round is aborted."""
+    """The share of a round's clients that may drop out before it is aborted."""
     max_corrupt: Share = 0.05
-    """The share of a cohort that may side with the coordinator."""
+    """The share of a round's clients that may side with the coordinator."""
+    signed: Flag = False
+    """Also withstands a coordinator who lies about keys or dropouts. It is for a few clients who
+    have exchanged identities, and `max_corrupt` is then a share of them all.
+    """
+    bits: Literal[16, 32, 64] | None = None
+    """The width of a word. 16 halves the traffic, after a random rotation.
+
+    Default: `32`; `64` where an upload has no bound
+    """
+    masks: Flag = True
+    """With `false`, a simulation skips keys and masks, and keeps the sums, aborts and bytes.
+    `serve` refuses that.
+    """
 
 
 class Evaluation(Section, frozen=True, kw_only=True):
-    """Clients measure the model on their own rows."""
+    """Each client scores the model that it is sent on its own held-out rows. The scores travel
+    with its update, and under `[privacy]` are noised and charged with it: see
+    [Mechanisms](mechanisms.md#evaluation-on-the-clients).
+    """
 
-    max_loss: Positive = 10.0
-    """A client's loss counts as at most this."""
+    max_loss: Positive = 4.0
+    """A row's loss or error counts as at most this, on the scale that the model trains on."""
+    window: Annotated[int, Meta(ge=1, le=1000, description="1 to 1,000 rounds")] = 5
+    """How many of the latest rounds are pooled, which evens the noise out."""
+
+
+class EarlyStopping(Section, frozen=True, kw_only=True):
+    """Ends the run when a loss stops falling, and keeps the last model. Under `[privacy]` the
+    rounds that were not run are charged all the same.
+    """
+
+    patience: Count = 10
+    """The rounds to go on for after the best one."""
+    watch: Literal["test", "public", "clients"] = "test"
+    """Whose loss: the `"test"` data's, the same where you declare `data.test_path` to be
+    `"public"`, or the `"clients"`' under `[evaluation]`. Only the last two may steer a private run.
+    """

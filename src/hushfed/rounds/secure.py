@@ -1,0 +1,160 @@
+"""A plan's updates as words of a secure sum, and that sum as a tally."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hushfed.privacy.events import LEAST_SKELLAM_STEPS
+from hushfed.privacy.mechanism import LocalNoise, PlainMean, SharedSkellam
+from hushfed.randomness import Randomness
+from hushfed.rounds.fleet import Train
+from hushfed.rounds.plan import Plan
+from hushfed.rounds.secure_groups import most_clients, policy_of, worst_noise_surplus
+from hushfed.secagg.encoding import Encoding, PrecisionError, RangeError, clipped, unclipped
+from hushfed.secagg.group import Terms
+from hushfed.secagg.messages import Invite, PeerError
+from hushfed.secagg.outcome import Summed
+from hushfed.secagg.sizing import size_group
+from hushfed.secagg.vectors import Vector
+from hushfed.updates.bounding import Bound, Tally, Uploads
+
+SCORES = 3
+MOST_EXAMPLES = 2.0**32
+MOST_ROUNDING = 1.16  # How much longer than the clip any encoding's rounded vector can be.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecureSum:
+    """One group's sum in one round. The coordinator and each client build their own."""
+
+    plan: Plan
+    bound: Bound
+    terms: Terms
+    invite: Invite
+    encoding: Encoding
+    rotation: bytes
+
+    def vector(self, uploads: Uploads, place: int) -> Vector:
+        """One client's input to the protocol, with its share of any distributed noise."""
+        member, weight = int(uploads.members[place]), float(uploads.weights[place])
+        stream = Randomness(self.plan.spec.seed).stream(f"rounding/{member}", self.terms.round)
+        values = uploads.rows[place].numpy()
+        if weight != 1:
+            values = values * np.float64(weight)
+        if uploads.scores is not None:
+            values = np.r_[values, uploads.scores[place].numpy() * self.bound.score_scale]
+        # A simulated hostile client does not clip, and nobody can tell: its words simply wrap.
+        times = _clips_in(values, self.encoding.clip) if self.plan.spec.hostile else 1
+        try:
+            vector = self.encoding.encode(
+                values if times == 1 else values / np.float64(times),
+                self._scalars(uploads, place),
+                stream,
+                rotation=self.rotation,
+                variance=self.noise_share / times**2,
+            )
+        except RangeError:
+            if math.isfinite(self.encoding.clip):
+                raise
+            return self.terms.shape.zeros()  # Too large to sum: it shows as rejected.
+        if times > 1:
+            vector.words[:] *= vector.words.dtype.type(times % 2**self.terms.shape.bits)
+        return vector
+
+    def _scalars(self, uploads: Uploads, place: int) -> list[float]:
+        if not self.encoding.bounds:
+            return []
+        weight, clip = float(uploads.weights[place]), self.bound.clip
+        share = min(float(uploads.rows[place].norm()) / clip, 1.0) ** 2 if clip else 0.0
+        return [weight, uploads.counted[place], uploads.clipped[place], weight * share]
+
+    @property
+    def noise_share(self) -> float:
+        """The variance that each client adds, so that the fewest honest survivors add it all."""
+        mechanism = self.plan.mechanism
+        if not isinstance(mechanism, SharedSkellam):
+            return 0.0
+        sizing = size_group(len(self.invite.members), self.terms.policy)
+        assert sizing
+        return (mechanism.multiplier * self.encoding.l2) ** 2 / sizing.honest
+
+    def tally(self, summed: Summed) -> Tally:
+        values, scalars = self.encoding.decode(summed.total, rotation=self.rotation)
+        if self.encoding.conditional:
+            # Rounding lengthens an update. Shrinking the sum by as much keeps the clip its bound.
+            values *= self.encoding.scaled_clip / self.encoding.l2
+        total, scores, count = torch.from_numpy(values), None, len(summed.included)
+        if self.bound.score_share:
+            total, scores = total[:-SCORES], total[-SCORES:] / self.bound.score_scale
+        weight, included, over, shares = scalars if len(scalars) else (count, count, 0, math.nan)
+        return Tally(
+            total=total,
+            weight=float(weight),
+            included=round(included),
+            clipped=round(over),
+            squares=float(shares) * (self.bound.clip or math.nan) ** 2,
+            scores=scores,
+        )
+
+
+def secure_sum(plan: Plan, request: Train, invite: Invite) -> SecureSum:
+    """From what this side knows itself. Sides that differ in any of it share no key."""
+    bound = plan.mechanism.bound
+    if plan.spec.aggregation.clip == "adaptive" and request.clip:
+        bound = replace(bound, clip=request.clip)
+    encoding = encoding_of(plan, bound, len(request.params), len(invite.members))
+    if len(invite.members) > encoding.clients:
+        raise PeerError(f"a group of {len(invite.members)} is more than the words have room for")
+    digest = hashlib.sha256(msgspec.json.encode([plan.claim, bound, encoding.scale, request.key]))
+    digest.update(request.params.contiguous().numpy().data)
+    terms = Terms(
+        policy=policy_of(plan.spec, plan.population),
+        shape=encoding.shape,
+        run="",  # A deployment names it.
+        round=request.round,
+        context=digest.digest(),
+    )
+    rotation = hashlib.sha256(b"rotation" + request.key).digest()
+    return SecureSum(
+        plan=plan, bound=bound, terms=terms, invite=invite, encoding=encoding, rotation=rotation
+    )
+
+
+def encoding_of(plan: Plan, bound: Bound, parameters: int, group: int = 0) -> Encoding:
+    """Sampled rounds share one, since a scale that followed the group's size would reveal it."""
+    spec, mechanism = plan.spec, plan.mechanism
+    assert spec.secure_aggregation
+    clients = most_clients(spec, plan.population)
+    if spec.training.sampling == "all":
+        clients = max(clients, group)
+    dimension = parameters + SCORES * bool(bound.score_share)
+    heaviest = MOST_EXAMPLES if bound.weighting == "examples" else 1.0
+    # Where the coordinator is not trusted, nothing may travel without noise.
+    untrusted = isinstance(mechanism, LocalNoise | SharedSkellam)
+    bounds = () if untrusted else (heaviest, 1.0, 1.0, heaviest)
+    if not spec.has_bounded_uploads:
+        return unclipped(dimension, clients, bounds=bounds)
+    noise = 0.0
+    if isinstance(mechanism, SharedSkellam):
+        noise = mechanism.multiplier * MOST_ROUNDING * math.sqrt(worst_noise_surplus(spec, clients))
+    encoding = clipped(
+        dimension,
+        bound.sensitivity,
+        clients,
+        bits=spec.secure_aggregation.bits or 32,
+        noise=noise,
+        conditional=not isinstance(mechanism, PlainMean),
+        bounds=bounds,
+    )
+    if noise and encoding.l2 < LEAST_SKELLAM_STEPS:
+        raise PrecisionError("the words leave too few steps for the noise's accounting")
+    return encoding
+
+
+def _clips_in(values: NDArray[np.floating], clip: float) -> int:
+    return max(math.ceil(float(np.linalg.norm(values.astype(np.float64))) / clip - 1e-5), 1)
