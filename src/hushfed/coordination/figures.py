@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hushfed.coordination.subject import Subject
+from hushfed.learning.frozen import past_frozen
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.rounds.scoring import quality_of
 from hushfed.rounds.state import State
@@ -31,6 +32,8 @@ class Figures:
         self._encoding, self._every = spec.data.encoding or Encoding(), spec.run.evaluate_every
         self._tester = subject.learner.on(spec.run.device)
         self._plan, self._learner = subject.plan, subject.learner
+        if self._test is not None:
+            self._tester, self._test = past_frozen(self._tester, self._test)
         self._latest: Quality | None = None
 
     def for_log(self, state: State, last_round: int, is_last: bool) -> dict[str, object]:

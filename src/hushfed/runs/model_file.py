@@ -15,8 +15,8 @@ from hushfed.runs.folder import FORMAT, require_known_format
 class Interface(Struct, frozen=True, kw_only=True):
     """What it takes to rebuild the model and feed it."""
 
-    input_shape: tuple[int, ...]
-    outputs: int
+    input_shape: tuple[int, ...] | dict[str, tuple[int, ...]]  # The latter for named inputs.
+    outputs: int  # 0 for sequences whose classes the spec does not list.
     integer_inputs: bool
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
 from hushfed.data.dataset import Dataset, load_dataset, output_width
 from hushfed.data.federation import Federation
+from hushfed.data.fields import row_shape
 from hushfed.errors import DataError, InputError, ModelError
 from hushfed.learning.choice import Choice, choose_engine
 from hushfed.learning.inspection import inspect_model
@@ -72,19 +73,20 @@ def set_up(
         if reference and ":" in reference
     }
     x, y = dataset.sample()
-    classes, outputs = dataset.encoding.classes, output_width(dataset.encoding, y)
+    classes = len(dataset.encoding.classes or ()) if spec.data.task == "classification" else None
+    outputs = output_width(dataset.encoding, y) if classes is None else classes
     try:
         if module is None:
             factory = code.get("factory")
-            module = build_model(spec.model, factory, x.shape[1:], outputs, spec.setup_seed)
+            module = build_model(spec.model, factory, row_shape(x), outputs, spec.setup_seed)
         loss = make_loss(spec.model.loss or "", code.get("loss"))
-        learner = inspect_model(module, loss, x, y, outputs if classes else None, spec.setup_seed)
+        learner = inspect_model(module, loss, x, y, classes, spec.setup_seed)
     except ModelError:
         refuse(spec, facts)  # A refused spec is the likelier cause.
         raise
     statistics, mixes = learner.layout.statistics, learner.smallest_batch > 1
     interface = Interface(
-        input_shape=x.shape[1:], outputs=outputs, integer_inputs=learner.integer_inputs
+        input_shape=row_shape(x), outputs=outputs, integer_inputs=learner.integer_inputs
     )
     if start:
         load_weights(start, learner.module, interface, spec)
