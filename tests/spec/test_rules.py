@@ -8,11 +8,13 @@ from torch import nn
 from toys import blobs
 
 import hushfed
-from hushfed.spec.rules import RULES
+from hushfed.spec.facts import Facts
+from hushfed.spec.rules import RULES, broken
 
 FILES = [import_module(f"triggers.{file.name}") for file in iter_modules(triggers.__path__)]
 TRIGGERS = {code: settings for file in FILES for code, settings in file.TRIGGERS.items()}
 MODELS = {code: model for file in FILES for code, model in getattr(file, "MODELS", {}).items()}
+FACTS = {code: facts for file in FILES for code, facts in getattr(file, "FACTS", {}).items()}
 
 
 def refusals(settings, model=None, with_data=True):
@@ -29,6 +31,10 @@ def refusals(settings, model=None, with_data=True):
 
 @pytest.mark.parametrize("code", [rule.code for rule in RULES])
 def test_each_rule_has_a_spec_that_breaks_it_alone(code):
+    if code in FACTS:
+        spec = hushfed.load_spec({"training": {"rounds": 2}}, TRIGGERS[code])
+        assert [rule.code for rule in broken(spec, Facts(**FACTS[code]))] == [code]
+        return
     model = MODELS.get(code)
     assert refusals(TRIGGERS[code], model, with_data=code != "population-unknown") == [code]
 

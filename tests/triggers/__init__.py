@@ -1,6 +1,7 @@
 """For each rule, settings that break it alone. A file here goes with a file of rules.
 
-Each has `TRIGGERS`, by the rule's code. It may have `MODELS`, for rules that need a certain model.
+Each has `TRIGGERS`, by the rule's code. It may have `MODELS`, for rules that need a certain model,
+and `FACTS`, for those that `plan` cannot meet.
 """
 
 PRIVATE = {"privacy.delta": 1e-5, "privacy.noise_multiplier": 5.0, "aggregation.clip": 1.0}

@@ -2,6 +2,7 @@ from torch import nn
 
 from triggers import BLT, CONTROLLER, EXAMPLE, FIXED, LOCAL, PRIVATE, REPEAT, SCHEDULE
 
+OWN_ROWS = {"data.holdout": 0.3, "data.holdout_by": "rows"}
 TRIGGERS = {
     "privacy-needs-clip": PRIVATE | {"aggregation.clip": None},
     "privacy-needs-target": PRIVATE | {"privacy.noise_multiplier": None},
@@ -26,6 +27,10 @@ TRIGGERS = {
     "blt-never-aborts": BLT | {"training.min_cohort": 1},
     "blt-cohort-cannot-fill": BLT | FIXED | {"privacy.min_separation": 5},
     "separation-needs-blt": PRIVATE | {"privacy.min_separation": 2},
+    "evaluation-needs-own-rows": {"evaluation.window": 1},
+    "controller-needs-updates-alone": CONTROLLER | OWN_ROWS | {"evaluation.window": 1},
+    "stopping-needs-a-loss": {"early_stopping.patience": 1},
+    "stopping-is-a-release": PRIVATE | OWN_ROWS | {"early_stopping.patience": 1},
 }
 MODELS = {
     "privacy-needs-fixed-buffers": nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)),

@@ -22,7 +22,7 @@ from hushfed.spec.loading import as_raw, dump_spec
 from hushfed.spec.schema import Spec
 
 # Files are compared by their content, so they may move.
-MAY_CHANGE = ("training.rounds", "run.", "data.path", "data.test_path")
+MAY_CHANGE = ("training.rounds", "run.", "deployment.", "data.path", "data.test_path")
 
 
 @dataclass(frozen=True, kw_only=True)

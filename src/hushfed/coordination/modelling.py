@@ -1,0 +1,71 @@
+"""A spec's model and loss, built and tried on a few rows."""
+
+from dataclasses import dataclass
+from dataclasses import replace as replace_fact
+
+from msgspec.structs import replace
+from torch import nn
+
+from hushfed.data.clients import Array
+from hushfed.data.dataset import output_width
+from hushfed.data.fields import row_shape
+from hushfed.errors import ModelError
+from hushfed.learning.inspection import inspect_model
+from hushfed.learning.learner import Learner
+from hushfed.learning.losses import make_loss
+from hushfed.learning.models import build_model
+from hushfed.learning.usercode import UserCode
+from hushfed.runs.model_file import Interface
+from hushfed.spec.facts import Facts
+from hushfed.spec.rules import refuse
+from hushfed.spec.schema import Data, Encoding, Spec
+
+DEFAULT_LOSSES = {"classification": "cross_entropy", "regression": "mse"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Modelled:
+    learner: Learner
+    interface: Interface
+    code: dict[str, UserCode]
+    facts: Facts  # With what the model showed.
+
+
+def resolved(spec: Spec, options: Data, live_model: bool) -> Spec:
+    """The spec that the run stores. A model that was given live has neither kind nor factory."""
+    model = replace(spec.model, loss=spec.model.loss or DEFAULT_LOSSES[options.task or ""])
+    if live_model:
+        model = replace(model, kind=None, hidden=None, factory=None)
+    elif model.factory is None and model.kind is None:
+        model = replace(model, kind="mlp" if model.hidden else "linear")
+    return replace(spec, data=options, model=model)
+
+
+def modelled(spec: Spec, module: nn.Module | None, x: Array, y: Array, facts: Facts) -> Modelled:
+    """`spec` is resolved. The files that it names as factory and loss are run."""
+    code = {
+        role: UserCode.read(reference)
+        for role, reference in (("factory", spec.model.factory), ("loss", spec.model.loss))
+        if reference and ":" in reference
+    }
+    encoding = spec.data.encoding or Encoding()
+    classes = len(encoding.classes or ()) if spec.data.task == "classification" else None
+    outputs = output_width(encoding, y) if classes is None else classes
+    try:
+        if module is None:
+            factory = code.get("factory")
+            module = build_model(spec.model, factory, row_shape(x), outputs, spec.setup_seed)
+        loss = make_loss(spec.model.loss or "", code.get("loss"))
+        learner = inspect_model(module, loss, x, y, classes, spec.setup_seed)
+    except ModelError:
+        refuse(spec, facts)  # A refused spec is the likelier cause.
+        raise
+    statistics, mixes = learner.layout.statistics, learner.smallest_batch > 1
+    return Modelled(
+        learner=learner,
+        interface=Interface(
+            input_shape=row_shape(x), outputs=outputs, integer_inputs=learner.integer_inputs
+        ),
+        code=code,
+        facts=replace_fact(facts, learning_buffers=statistics, needs_batches=mixes),
+    )
