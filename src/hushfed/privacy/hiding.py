@@ -15,10 +15,9 @@ class Hiding(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @staticmethod
     def of(spec: Spec) -> "Hiding | None":
-        options = spec.secure_aggregation
-        return options and Hiding(
-            **{key: getattr(options, key) for key in Hiding.__struct_fields__}
-        )
+        if (options := spec.secure_aggregation) is None:
+            return None
+        return Hiding(**{key: getattr(options, key) for key in Hiding.__struct_fields__})
 
     @property
     def assumption(self) -> str:
