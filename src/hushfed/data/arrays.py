@@ -7,8 +7,10 @@ import numpy as np
 from hushfed.data import labels
 from hushfed.data.clients import Array, Codes, Groups
 from hushfed.data.disk import DiskRows
+from hushfed.data.fields import fields
 from hushfed.data.npz import Arrays
 from hushfed.data.rows import Rows, chunks, picked
+from hushfed.data.sequences import has_positions, position_targets
 from hushfed.errors import DataError
 from hushfed.spec.schema import Encoding, Label, Task
 
@@ -48,6 +50,9 @@ class ArraySource:
         return "regression" if self._arrays["y"].dtype.kind == "f" else "classification"
 
     def classes(self) -> Sequence[Label]:
+        if has_positions(self._arrays["y"]):  # A vocabulary is the model's, and too long to list.
+            position_targets(self.name, self._arrays["y"], Encoding())
+            return ()
         found = np.unique(self._labels())
         if found.dtype.kind in "iu" and found[0] >= 0 and found[-1] < labels.MAX_CLASSES:
             # Whole numbers are the model's output positions, whether or not each occurs.
@@ -67,11 +72,13 @@ class ArraySource:
         return x
 
     def targets(self, encoding: Encoding) -> Array:
-        if encoding.classes is None:
+        if not encoding.classes:
             y: Array = self._arrays["y"]
             if y.dtype.kind in "SU":
                 raise DataError(f'{self.name} has text targets. Set data.task = "classification".')
             return y
+        if has_positions(self._arrays["y"]):
+            return position_targets(self.name, self._arrays["y"], encoding)
         found = np.unique(self._labels())
         numbers = labels.class_numbers(found.tolist(), encoding.classes, self.name)
         if found.dtype.kind in "iu" and found.tolist() == numbers:
@@ -80,11 +87,8 @@ class ArraySource:
 
     def _labels(self) -> Array:
         y: Array = self._arrays["y"]
-        if y.size != len(y):
-            raise DataError(
-                f"{self.name}: y has shape {y.shape}, and classification takes one label a row. "
-                'Store class numbers, or set data.task = "regression".'
-            )
+        if not y.size:
+            raise DataError(f"{self.name}: y has shape {y.shape}. Give a label for each row.")
         return y.reshape(len(y))
 
 
@@ -92,6 +96,10 @@ def check_arrays(name: str, arrays: Arrays, needed: Sequence[str] = ("x", "y")) 
     for role in needed:
         if role not in arrays:
             raise DataError(f"{name} has no array {role!r}. Save it as {role} or {role}_train.")
+    if arrays["x"].dtype.names:
+        for key, part in fields(arrays["x"]).items():
+            check_arrays(f"{name}, input {key!r}", {**arrays, "x": part}, needed)
+        return
     x = arrays["x"]
     if not x.shape or x.dtype.kind not in "biuf" or 0 in x.shape[1:]:
         raise DataError(f"{name}: x is {x.dtype} of shape {x.shape}. Give rows of numbers.")

@@ -171,11 +171,12 @@ def with_classes(options: Data, task: Task, found: Iterable[Label]) -> Encoding:
     encoding = options.encoding or Encoding()
     if task == "regression":
         return replace(encoding, classes=None)
+    if not (classes := encoding.classes or labels.distinct(found)):  # Sequences need list none.
+        return replace(encoding, classes=None, target_range=None)
     if encoding.classes is None and encoding.source == "public":
         raise DataError(
             "The encoding is declared public, and lists no classes. Set data.encoding.classes."
         )
-    classes = encoding.classes or labels.distinct(found)
     if len(classes) > labels.MAX_CLASSES:
         raise DataError(
             f"The target has over {labels.MAX_CLASSES:,} different values, the limit for "
@@ -211,7 +212,7 @@ def held_out(
 
 
 def _form(x: Rows | Windows, y: Array) -> str:
-    kind = "uint8 " if x.dtype == np.uint8 else ""
+    kind = "uint8 " if x.dtype == np.uint8 else f"{x.dtype} " if x.dtype.names else ""
     return f"{kind}rows of shape {x.shape[1:]} with {math.prod(y.shape[1:])} target values"
 
 

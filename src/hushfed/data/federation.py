@@ -1,12 +1,13 @@
 """Clients' data, handed over from Python in place of a file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hushfed.data.disk import behind_memmap
+from hushfed.data.fields import packed
 from hushfed.data.npz import Arrays
 from hushfed.errors import DataError, first_line
 
@@ -63,7 +64,7 @@ class Federation:
     ) -> "Federation":
         """Tensors or arrays with one entry a row, read as an .npz is. `test` is (x, y).
 
-        A large `x` that is an `np.memmap` stays on disk.
+        `x` may be a dictionary of them. A large `x` that is an `np.memmap` stays on disk.
         """
         arrays = as_arrays(
             x=x, y=y, client=client, segment=segment, time=time, person=person, account=account
@@ -110,6 +111,12 @@ def as_arrays(**given: Any) -> Arrays:
     arrays = {}
     for role, values in given.items():
         if values is None:
+            continue
+        if role == "x" and isinstance(values, Mapping):
+            parts = {
+                k: a for k, v in values.items() for a in as_arrays(**{f"x[{k!r}]": v}).values()
+            }
+            arrays[role] = packed(parts)
             continue
         try:
             if hasattr(values, "detach"):

@@ -42,14 +42,15 @@ class Form:
 
     @property
     def outputs(self) -> int:
-        return len(self.encoding.classes or ()) or math.prod(self.target_shape)
+        return len(self.encoding.classes or ()) if self.classifies else math.prod(self.target_shape)
 
     def sample(self) -> tuple[Array, Array]:
         """Made-up rows to try a model on. Whole-number inputs are 0 and 1."""
         rng = np.random.default_rng(0)
         x = 2 * rng.random((SAMPLE_ROWS, *self.input_shape))
         if self.classifies:
-            return x.astype(self.input_type), np.arange(SAMPLE_ROWS) % self.outputs
+            y = np.arange(SAMPLE_ROWS * math.prod(self.target_shape)) % (self.outputs or 2)
+            return x.astype(self.input_type), y.reshape(SAMPLE_ROWS, *self.target_shape)
         return x.astype(self.input_type), rng.random((SAMPLE_ROWS, *self.target_shape))
 
     def require(self, name: str, x: Rows | Windows, y: Array) -> None:
@@ -140,22 +141,24 @@ def _array_form(options: Data) -> Form:
                 amounts = headers["y"][1].kind == "f"
                 options = replace(options, task="regression" if amounts else "classification")
             break
-    encoding = _with_outputs(options, [] if arrays else ["data.arrays.shape, the shape of a row"])
+    sequences = arrays is not None and math.prod(arrays.target_shape) > 1
+    lacking = [] if arrays else ["data.arrays.shape, the shape of a row"]
+    encoding = _with_outputs(options, lacking, sequences)
     assert arrays is not None
     return Form(
         options=replace(options, encoding=encoding, arrays=arrays),
         input_shape=arrays.shape,
         input_type=np.dtype(INPUT_TYPES[arrays.type]),
-        target_shape=() if encoding.classes else arrays.target_shape,
+        target_shape=() if encoding.classes and not sequences else arrays.target_shape,
     )
 
 
-def _with_outputs(options: Data, lacking: list[str]) -> Encoding:
+def _with_outputs(options: Data, lacking: list[str], sequences: bool = False) -> Encoding:
     """The encoding, once nothing is lacking."""
     if options.task is None:
         lacking = [*lacking, "data.task, with data.encoding.classes or target_range"]
     elif options.task == "classification" and not (options.encoding and options.encoding.classes):
-        lacking = [*lacking, "data.encoding.classes"]
+        lacking = lacking + ["data.encoding.classes"] * (not sequences)
     if lacking or options.task is None:
         more = f"; and {len(lacking) - 6:,} more" if len(lacking) > 6 else ""
         raise SpecError(

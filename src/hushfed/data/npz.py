@@ -12,6 +12,7 @@ from numpy.lib import format as npy
 
 from hushfed.data import disk
 from hushfed.data.disk import Descriptor, DiskRows
+from hushfed.data.fields import packed
 from hushfed.errors import DataError, first_line
 
 ROLES = ("x", "y", "client", "segment", "time", "person", "account")
@@ -25,11 +26,16 @@ LOCAL_HEADER = struct.Struct("<26xHH")  # The lengths of a member's name and ext
 def read_npz(path: Path) -> tuple[Arrays, Arrays]:
     """The file's training arrays and its test arrays."""
     parts: dict[str, Arrays] = {"train": {}, "test": {}}
+    named: dict[str, Arrays] = {"train": {}, "test": {}}  # From "x.name" and "x_test.name".
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
-                role, _, part = member.filename.removesuffix(".npy").partition("_")
-                if role in ROLES and (part := part or "train") in parts:
+                array, _, key = member.filename.removesuffix(".npy").partition(".")
+                role, _, part = array.partition("_")
+                if key and role == "x" and (part := part or "train") in named:
+                    with archive.open(member) as content:
+                        named[part][key] = npy.read_array(content, allow_pickle=False)
+                elif not key and role in ROLES and (part := part or "train") in parts:
                     with archive.open(member) as content:
                         large = _on_disk(file, member, content) if role == "x" else None
                         content.seek(0)
@@ -44,6 +50,9 @@ def read_npz(path: Path) -> tuple[Arrays, Arrays]:
             f"An array in {path} does not fit in memory. Only x may stay on disk, and only in "
             "C order: save numpy.ascontiguousarray(x)."
         ) from None
+    for part, inputs in named.items():
+        if inputs and "x" not in parts[part]:
+            parts[part]["x"] = packed(inputs, f"{path.name}: x")
     return parts["train"], parts["test"]
 
 

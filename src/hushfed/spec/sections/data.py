@@ -101,7 +101,7 @@ class ArrayForm(Section, frozen=True, kw_only=True):
     type: Literal["float", "uint8", "integer"] = "float"
     """The type of `x`: `"float"`, `"uint8"` or `"integer"`."""
     target_shape: Shape = ()
-    """The shape of one row of `y`, in regression."""
+    """The shape of one row of `y`, in regression and for [sequences](models.md#sequences)."""
 
 
 class Data(Section, frozen=True, kw_only=True):
