@@ -1,7 +1,7 @@
 """Real vectors as words that can be summed: scale, rotation, rounding, noise and headroom."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from hushfed.randomness import Stream
 from hushfed.secagg.skellam import MOST_RATE, skellam
 from hushfed.secagg.vectors import Shape, Vector
 
+Floats = NDArray[np.floating[Any]]
 Reals = NDArray[np.float64]
 
 WRAP = 2.0**-30
@@ -22,7 +23,7 @@ NOISED_SCALED_CLIP = 2.0**16
 # Squared norms up to here are exact in float64, so the test of a rounded norm is exact.
 MOST_SCALED_CLIP = 2.0**26
 _CLIP_SLACK = 1e-4  # A vector that was clipped in float32 may be this much too long.
-_STRETCH = 1 << 14
+_STRETCH = 1 << 15
 
 
 class RangeError(RunError):
@@ -76,7 +77,7 @@ class Encoding:
 
     def encode(
         self,
-        values: NDArray[np.floating[Any]],
+        values: Floats,
         scalars: Sequence[float],
         stream: Stream,
         *,
@@ -90,16 +91,17 @@ class Encoding:
         if values.shape != (self.dimension,):
             raise ValueError(f"Expected {self.dimension} values, not {values.shape}.")
         tail = self._encode_scalars(scalars)
-        scaled = self._scaled(values)
+        scale = self._scale_for(values)
         if self.rotated:
-            signed = scaled * self._signs(rotation)
-            scaled = fft.dct(signed, n=self.shape.words, norm="ortho", overwrite_x=True)
-        words, squared_norm = _round(scaled, stream, self.shape)
-        while self.conditional and squared_norm > self.l2**2:
-            words, squared_norm = _round(scaled, stream, self.shape)
+            signed = np.multiply(values, self._signs(rotation), dtype=np.float64)
+            values = fft.dct(signed, n=self.shape.words, norm="ortho", overwrite_x=True)
+        words = _round(values, scale, stream, self.shape.bits)
+        while self.conditional and _squared_norm(words) > self.l2**2:
+            words = _round(values, scale, stream, self.shape.bits)
         if variance:
-            words += skellam(stream, variance, len(words)).astype(words.dtype)
-        return Vector(words, tail)
+            words += skellam(stream, variance, len(words))
+        signed_words = words.astype(f"<i{self.shape.bits // 8}", copy=False)
+        return Vector(signed_words.view(self.shape.dtype), tail)
 
     def decode(self, total: Vector, *, rotation: bytes | None = None) -> tuple[Reals, Reals]:
         """The sum of the values, and of each scalar."""
@@ -108,23 +110,20 @@ class Encoding:
             values = fft.idct(values, norm="ortho")[: self.dimension] * self._signs(rotation)
         return values, total.scalars.view("<i8") / self._scalar_scales()
 
-    def _scaled(self, values: NDArray[np.floating[Any]]) -> Reals:
-        with np.errstate(over="ignore", invalid="ignore"):
-            scaled = np.multiply(values, self.scale, dtype=np.float64)
-            if math.isinf(self.clip):
-                if not np.abs(scaled).max(initial=0) <= _room(self.clients):
-                    raise RangeError(
-                        f"A weighted value is not finite or is past ±{self.limit:.3g}, the most "
-                        f"that a sum of {self.clients:,} clients has room for. "
-                        "Clip the updates, or use smaller weights."
-                    )
-                return scaled
-            length = math.sqrt(scaled @ scaled) / self.scaled_clip
+    def _scale_for(self, values: Floats) -> float:
+        """Refuse what is past the limit, and take off the slack of a clip made in float32."""
+        if math.isinf(self.clip):
+            if not float(np.abs(values).max(initial=0)) <= self.limit:
+                raise RangeError(
+                    f"A weighted value is not finite or is past ±{self.limit:.3g}, the most "
+                    f"that a sum of {self.clients:,} clients has room for. "
+                    "Clip the updates, or use smaller weights."
+                )
+            return self.scale
+        length = math.sqrt(_squared_norm(values)) / self.clip
         if not length <= 1 + _CLIP_SLACK:
             raise RangeError(f"An update is not finite or is longer than the clip, {self.clip:g}.")
-        if length > 1:
-            scaled /= length
-        return scaled
+        return self.scale / max(length, 1)
 
     def _encode_scalars(self, scalars: Sequence[float]) -> NDArray[np.uint64]:
         for at, (value, bound) in enumerate(zip(scalars, self.bounds, strict=True)):
@@ -206,15 +205,26 @@ def _room(clients: int) -> float:
     return 2.0 ** (63 - clients.bit_length())
 
 
-def _round(scaled: Reals, stream: Stream, shape: Shape) -> tuple[NDArray[Any], float]:
-    """Round up with the chance of the fraction, to within 2⁻³². Also gives the squared norm."""
-    words, squared_norm = np.empty(shape.words, f"<i{shape.bits // 8}"), 0.0
-    for start in range(0, len(scaled), _STRETCH):
-        stretch = scaled[start : start + _STRETCH]
-        draws = stream.words(-(-len(stretch) // 2)).view("<u4")[: len(stretch)]
-        rounded = np.floor(stretch)
-        rounded += (stretch - rounded) * 2.0**32 > draws
-        squared_norm += rounded @ rounded
-        # Through int64, since one word alone may wrap where a float's cast is undefined.
-        words[start : start + _STRETCH] = rounded.astype(np.int64)
-    return words.view(shape.dtype), squared_norm
+def _squared_norm(values: NDArray[Any]) -> float:
+    stretches = (values[at].astype(np.float64) for at in _stretches(len(values)))
+    with np.errstate(over="ignore"):
+        return float(sum(stretch @ stretch for stretch in stretches))
+
+
+def _round(values: Floats, scale: float, stream: Stream, bits: int) -> NDArray[Any]:
+    """Scale, then round up with the chance of the fraction, to 2⁻³² or float64's precision."""
+    # Rotated, one client's value may pass 16 bits, and its norm must be taken before it wraps.
+    words = np.empty(len(values), "<i8" if bits == 64 else "<i4")
+    for at in _stretches(len(values)):
+        scaled = values[at].astype(np.float64)
+        scaled *= scale
+        draws = stream.words(-(-len(scaled) // 2)).view("<i4")[: len(scaled)].astype(np.float64)
+        draws *= 2.0**-32  # From −½ to ½. Signed integers convert faster than unsigned ones.
+        scaled += draws
+        words[at] = np.rint(scaled, out=scaled)
+    return words
+
+
+def _stretches(length: int) -> Iterator[slice]:
+    """Pieces whose working arrays stay in the processor's cache."""
+    return (slice(start, start + _STRETCH) for start in range(0, length, _STRETCH))

@@ -126,14 +126,14 @@ def encode(message: Message) -> bytes:
 
 def decode_request(data: bytes) -> Request:
     try:
-        return msgspec.msgpack.decode(data, type=Request)  # type: ignore[no-any-return]
+        return msgspec.msgpack.decode(data, type=Request)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise PeerError(f"The request is malformed: {str(error)[:200]!r}.") from None
 
 
 def decode_reply(data: bytes) -> Reply:
     try:
-        return msgspec.msgpack.decode(data, type=Reply)  # type: ignore[no-any-return]
+        return msgspec.msgpack.decode(data, type=Reply)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise PeerError(f"The reply is malformed: {str(error)[:200]!r}.") from None
 
