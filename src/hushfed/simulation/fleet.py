@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from hushfed.data.clients import Indices
+from hushfed.data.clients import Array, Indices
 from hushfed.privacy.sampling import Cohort
-from hushfed.randomness import Randomness, client_words, unit_interval
 from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.fleet import Attendance, Train
 from hushfed.rounds.state import State
 from hushfed.runs.chain import Chain
 from hushfed.runs.checkpoint import Arrays
+from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
-from hushfed.spec.schema import Spec
+from hushfed.simulation.population.figures import with_population
+from hushfed.simulation.population.totals import Totals
+from hushfed.simulation.population.turnout import Clock, Turnout
+from hushfed.simulation.setup import Setup
 from hushfed.updates.bounding import Tally, Uploads
 
 
@@ -28,33 +32,51 @@ class Workers(Protocol):
         """Each block's, in order."""
 
 
-@dataclass(frozen=True)
 class SimulatedFleet:
-    spec: Spec
-    sizes: Indices
-    half: ClientHalf
-    workers: Workers
+    def __init__(
+        self, setup: Setup, clock: Clock, half: ClientHalf, workers: Workers, log: Path | None
+    ) -> None:
+        self.spec, self.sizes, self.half, self.workers = clock.spec, clock.sizes, half, workers
+        self._setup, self._clock, self._log = setup, clock, log
+        self._now, self._totals = clock.start, Totals.empty(setup.dataset.segments)
 
     @property
     def roster(self) -> int:
         return len(self.sizes)
 
     def begin(self, state: State, kept: Arrays, books: Callable[[], Chain]) -> None:
-        pass
+        if "clock" in kept:
+            self._now = float(kept["clock"][0])
+        if "totals" in kept and kept["totals"].shape == self._totals.sums.shape:
+            self._totals = replace(self._totals, sums=kept["totals"])
 
     def kept(self) -> Arrays:
-        return {}
+        return {"clock": np.array([self._now]), "totals": self._totals.sums}
 
     def conclude(self, summary: Summary, state: State) -> Summary:
-        return summary
+        log = read_round_log(self._log) if self._log else []
+        return with_population(summary, self._setup, state.params, self._totals, log)
 
     def call(self, request: Train, invited: Cohort) -> "SimulatedCall":
-        participating = invited[self.sizes[invited] >= self.spec.training.min_examples]
-        completing = participating
-        if dropout := self.spec.population.dropout:
-            key = Randomness(self.spec.seed).key("dropout", request.round)
-            completing = participating[unit_interval(client_words(key, participating)) > dropout]
-        return SimulatedCall(self, request, participating, completing)
+        size = request.params.nbytes
+        turnout = self._clock.turnout(request.round, invited, self._now, down=size, up=size)
+        return SimulatedCall(self, request, invited, turnout)
+
+    def close(self, call: "SimulatedCall") -> Attendance:
+        """Enter the round in the totals, and move the clock on."""
+        turnout, (included, norms) = call.turnout, call.included()
+        arrived = call.completing if self.spec.privacy else included
+        if len(arrived) < self.spec.training.min_cohort:  # The round is aborted.
+            included, norms = included[:0], norms[:0]
+        details = turnout.details(self._now)
+        self._totals = self._totals.after(call.invited, turnout, included, norms, call.request.clip)
+        self._now = self._clock.after(self._now, turnout)
+        return Attendance(
+            completing=len(call.completing),
+            bytes_up=turnout.bytes_up,
+            bytes_down=turnout.bytes_down,
+            details=details,
+        )
 
     def blocks(self, members: Indices) -> Iterator[Indices]:
         """Clients of like size together. The blocks do not depend on who trains them."""
@@ -74,19 +96,39 @@ class SimulatedFleet:
 class SimulatedCall:
     fleet: SimulatedFleet
     request: Train
-    participating: Cohort
-    completing: Cohort
+    invited: Cohort
+    turnout: Turnout
+    _norms: list[tuple[Indices, Array]] = field(default_factory=list)
+
+    @property
+    def participating(self) -> Cohort:
+        return self.turnout.participating
+
+    @property
+    def completing(self) -> Cohort:
+        return self.turnout.completing
 
     def tally(self) -> Tally:
-        return self.fleet.workers.train(self.request, list(self.fleet.blocks(self.completing)))
+        tally = self.fleet.workers.train(self.request, self._blocks())
+        if len(tally.norms):
+            self._norms.append((tally.members, tally.norms))
+        return tally
 
     def uploads(self) -> Iterator[Uploads]:
-        return self.fleet.workers.uploads(self.request, list(self.fleet.blocks(self.completing)))
+        for uploads in self.fleet.workers.uploads(self.request, self._blocks()):
+            if uploads.norms is not None:
+                self._norms.append((uploads.members, uploads.norms))
+            yield uploads
 
     def close(self) -> Attendance:
-        size = self.request.params.nbytes
-        return Attendance(
-            completing=len(self.completing),
-            bytes_up=len(self.completing) * size,
-            bytes_down=len(self.participating) * size,
-        )
+        return self.fleet.close(self)
+
+    def included(self) -> tuple[Indices, Array]:
+        """The clients whose updates counted, and their norms where those are known."""
+        if not self._norms:
+            return self.completing, np.empty(0)
+        members, norms = map(np.concatenate, zip(*self._norms, strict=True))
+        return members[np.isfinite(norms)], norms[np.isfinite(norms)]
+
+    def _blocks(self) -> list[Indices]:
+        return list(self.fleet.blocks(self.completing))

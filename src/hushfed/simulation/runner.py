@@ -1,7 +1,9 @@
 """A simulated run: the coordinator's work, over a fleet in this process or on Ray."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
 
 from torch import nn
 
@@ -15,6 +17,8 @@ from hushfed.runs.summary import Summary
 from hushfed.simulation.backends import open_workers
 from hushfed.simulation.fleet import SimulatedFleet
 from hushfed.simulation.notes import setup_notes
+from hushfed.simulation.population.outlook import device_notes, populated
+from hushfed.simulation.population.turnout import Clock
 from hushfed.simulation.setup import Setup
 
 __all__ = ["Observer", "Progress", "open_fleet", "run_simulation"]
@@ -23,18 +27,28 @@ __all__ = ["Observer", "Progress", "open_fleet", "run_simulation"]
 def run_simulation(
     setup: Setup, folder: RunFolder, resume: bool, observe: Observer | None = None
 ) -> tuple[nn.Module, Summary]:
-    return conduct(_subject(setup), folder, resume, lambda plan: open_fleet(setup, plan), observe)
+    setup, clock = populated(setup)
+    opening = partial(_fleet, setup, clock, folder.rounds)
+    return conduct(_subject(setup, clock), folder, resume, opening, observe)
+
+
+def open_fleet(setup: Setup, plan: Plan) -> AbstractContextManager[SimulatedFleet]:
+    """For rounds outside a run's folder."""
+    return _fleet(*populated(setup), None, plan)
 
 
 @contextmanager
-def open_fleet(setup: Setup, plan: Plan) -> Iterator[SimulatedFleet]:
+def _fleet(setup: Setup, clock: Clock, log: Path | None, plan: Plan) -> Iterator[SimulatedFleet]:
     clients = setup.choice.feeding(setup.dataset.clients)
     half = client_half(plan, setup.choice.engine, setup.dataset)
     with open_workers(plan.spec, half, clients) as workers:
-        yield SimulatedFleet(plan.spec, clients.sizes, half, workers)
+        yield SimulatedFleet(setup, clock, half, workers, log)
 
 
-def _subject(setup: Setup) -> Subject:
+def _subject(setup: Setup, clock: Clock) -> Subject:
+    fingerprint = setup.dataset.clients.fingerprint()
+    if trace := clock.devices and clock.devices.trace:
+        fingerprint = trace.fingerprint(fingerprint)
     return Subject(
         plan=setup.plan,
         learner=setup.learner,
@@ -43,8 +57,8 @@ def _subject(setup: Setup) -> Subject:
         start=setup.start,
         test=setup.dataset.test,
         clients=setup.clients,
-        data_fingerprint=setup.dataset.clients.fingerprint(),
+        data_fingerprint=fingerprint,
         engine=setup.choice.engine.name,
         engine_reason=setup.choice.reason,
-        notes=tuple(setup_notes(setup)),
+        notes=(*setup_notes(setup), *device_notes(clock)),
     )

@@ -1,6 +1,37 @@
 """The rows of the table of refusals on the population."""
 
 from hushfed.spec.facts import Rule, size_of
+from hushfed.spec.privacy_rules import _amplified
+from hushfed.spec.schema import Population
+from hushfed.spec.sections.population import DAILY, DROPOUTS, EVERYONE, RATES
+
+
+def _turns_away(population: Population) -> bool:
+    """Whether the model may keep an update from arriving. A trace may hold anything."""
+    return bool(
+        population.trace
+        or any(v != 1 for v in population.stated("availability", *(population.require or ())))
+        or (population.min_battery and population.stated("battery"))
+        or any(population.stated(*DROPOUTS))
+        or (population.deadline and population.stated(*RATES))
+    )
+
+
+def _clock_couples(population: Population) -> bool:
+    """Whether one client's slowness can move later rounds to a time when others answer."""
+    varies = any(isinstance(value, tuple) for value in population.stated(*DAILY))
+    punctual = population.deadline and population.deadline <= population.least_interval
+    return bool(population.trace or (varies and population.stated(*RATES))) and not punctual
+
+
+def _shares_misfit(population: Population) -> bool:
+    devices = population.devices or {}
+    shares = [device.share for name, device in devices.items() if name != EVERYONE]
+    if EVERYONE in devices and devices[EVERYONE].share is not None:
+        return True
+    stated = [share for share in shares if share is not None]
+    return bool(stated) and (None in shares or abs(sum(stated) - 1) > 1e-6)
+
 
 POPULATION_RULES: tuple[Rule, ...] = (
     Rule(
@@ -10,5 +41,49 @@ POPULATION_RULES: tuple[Rule, ...] = (
         ),
         why="The spec has no clients: it names no data and no population.",
         fix="Set data.path, or population.size to plan without data.",
+    ),
+    Rule(
+        code="shares-must-add-up",
+        applies=lambda spec, _: _shares_misfit(spec.population),
+        why="The shares under [population.devices] do not deal each client into one segment.",
+        fix="Give a share to each table but `all`, so that they add up to 1.",
+    ),
+    Rule(
+        code="absences-break-amplification",
+        applies=lambda spec, facts: (
+            not facts.serving
+            and _amplified(spec)
+            and (spec.training.min_cohort or spec.secure_aggregation)
+            and _turns_away(spec.population)
+        ),
+        why="An aborted round tells who was sampled. δ pays for that at population.dropout, and "
+        "devices that are absent, ineligible or late make it likelier.",
+        fix="Claim the unamplified ε, under which aborts are free, with privacy.amplification = "
+        "false; or remove training.min_cohort and [secure_aggregation].",
+    ),
+    Rule(
+        code="clock-couples-clients",
+        applies=lambda spec, facts: (
+            not facts.serving
+            and spec.privacy
+            and spec.privacy.trust != "local"
+            and spec.privacy.unit != "example"
+            and _clock_couples(spec.population)
+        ),
+        why="One slow client would delay the later rounds to a time of day when other clients "
+        "answer, and so move the model by more than the clip.",
+        fix="Set population.deadline, and a population.interval that is at least as long.",
+    ),
+    Rule(
+        code="local-trust-hides-no-lateness",
+        applies=lambda spec, facts: (
+            not facts.serving
+            and spec.privacy
+            and (spec.privacy.trust, spec.privacy.unit) == ("local", "client")
+            and (spec.population.trace or spec.population.stated("examples_per_second"))
+            and (spec.population.deadline or _clock_couples(spec.population))
+        ),
+        why="A client that is late for having many rows tells the coordinator so, unnoised.",
+        fix='Remove population.trace and examples_per_second, or set privacy.trust = "central".',
     ),
 )

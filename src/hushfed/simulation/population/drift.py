@@ -1,0 +1,71 @@
+"""How far each client's own optimum lies from that of all clients' rows together."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from hushfed.data.clients import Block, Codes, Groups, Indices
+from hushfed.learning.choice import choose_engine
+from hushfed.randomness import Randomness
+from hushfed.simulation.population.segments import names_of
+from hushfed.simulation.population.worst import finite
+from hushfed.simulation.setup import Setup
+from hushfed.spec.schema import Training
+
+MOST_CLIENTS = 1_000
+MOST_ROWS = 100_000  # They make one batch.
+
+
+def drift(setup: Setup, params: Tensor, steps: int, segments: Codes | None) -> dict[str, Any]:
+    """Both kinds of optimum are sought by the same full-batch steps from the trained model.
+
+    So identical clients have no drift, however few the steps.
+    """
+    spec, clients = setup.plan.spec, setup.dataset.clients
+    training = replace(spec.training, local_epochs=steps, batch_size="full", proximal=0.0)
+    chosen = sample_of(setup, MOST_CLIENTS)
+    chosen = chosen[: max(2, np.count_nonzero(np.cumsum(clients.sizes[chosen]) <= MOST_ROWS))]
+    block = clients.select(chosen)
+    pooled = Groups.consecutive(block.sizes.sum(keepdims=True), block.groups.rows())
+    [(_, shared)] = trained_alone(setup, training, params, Block(block.x, block.y, pooled))
+    distances = np.empty(len(chosen))
+    for client, own in trained_alone(setup, training, params, block):
+        distances[client] = torch.dist(own.double(), shared.double())
+    by_segment = {}
+    if segments is not None:
+        names, codes = names_of(segments), segments.codes[chosen]
+        by_segment = {names[code]: finite(distances[codes == code].mean()) for code in set(codes)}
+    return {
+        "clients": len(chosen),
+        "mean": finite(distances.mean()),
+        "most": finite(distances.max()),
+        "model_to_optimum": finite(float(torch.dist(params.double(), shared.double()))),
+        "segments": dict(sorted(by_segment.items())),
+    }
+
+
+def sample_of(setup: Setup, most: int) -> Indices:
+    """Clients that may train, in a random order that the spec fixes."""
+    spec = setup.plan.spec
+    able = np.flatnonzero(setup.dataset.clients.sizes >= spec.training.min_examples)
+    return Randomness(spec.setup_seed).generator("sample").permutation(able)[:most]
+
+
+def trained_alone(
+    setup: Setup, training: Training, params: Tensor, clients: Block
+) -> Iterator[tuple[int, Tensor]]:
+    """Each client's number and weights, after it has trained from `params` on its own rows."""
+    run, sizes = setup.plan.spec.run, clients.sizes
+    asked = "auto" if run.engine == "factored" else run.engine  # Factors pay for few steps.
+    x, y = setup.dataset.sample()
+    choice = choose_engine(setup.learner.on(run.device), training, asked, x, y, sizes)
+    fed, waiting = choice.feeding(clients), np.argsort(-sizes, kind="stable")
+    while len(waiting):
+        some, waiting = np.split(waiting, [choice.engine.block_size(int(sizes[waiting[0]]))])
+        seeds = np.full(len(some), setup.plan.spec.setup_seed, np.uint64)
+        changes = choice.engine.train(params, fed.select(some), seeds).matrix().cpu()
+        yield from zip(some.tolist(), params + changes, strict=True)

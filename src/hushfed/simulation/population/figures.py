@@ -1,0 +1,79 @@
+"""A summary's `population`. All of it is exact, and so outside the guarantee."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace as replace_field
+from torch import Tensor
+
+from hushfed.learning.metrics import evaluate
+from hushfed.runs.summary import Summary
+from hushfed.simulation.population.drift import drift
+from hushfed.simulation.population.segments import merging, too_small
+from hushfed.simulation.population.totals import Plain, Totals
+from hushfed.simulation.population.turnout import LOSSES
+from hushfed.simulation.population.worst import headline, quality_by_client, worst_tenth
+from hushfed.simulation.setup import Setup
+
+MOST_NAMED = 5
+
+
+def with_population(
+    summary: Summary, setup: Setup, params: Tensor, totals: Totals, log: Sequence[Plain]
+) -> Summary:
+    spec, dataset, quality = setup.plan.spec, setup.dataset, summary.quality
+    learner, least = setup.learner.on(spec.run.device), spec.population.min_segment
+    tested = (quality or {}).get("segments", {})
+    tested = {name: own["clients"] or own["examples"] for name, own in tested.items()}
+    if merged := too_small([totals.clients(dataset.clients.sizes), tested], least or 1):
+        totals = totals.merged(merged)
+        if dataset.test and dataset.test.segment:
+            test = replace(dataset.test, segment=merging(dataset.test.segment, merged))
+            quality = evaluate(learner, params, test, dataset.encoding, by_segment=True)
+    by_client = quality_by_client(learner, params, dataset)
+    steps = spec.population.drift_steps
+    population = totals.figures(dataset.clients.sizes, spec.aggregation.clip is not None) | {
+        "clock": clock_figures(log),
+        "merged_segments": len(merged),
+        "worst_tenth": None
+        if by_client is None
+        else worst_tenth(by_client, headline(learner), least),
+        "disagreement": _disagreement(log),
+        "drift": drift(setup, params, steps, totals.segments) if steps else None,
+    }
+    notes = (*summary.notes, *bias_notes(population))
+    return replace_field(summary, quality=quality, population=population, notes=notes)
+
+
+def clock_figures(log: Sequence[Mapping[str, Any]]) -> Plain | None:
+    """A percentile is a round's own time: the shortest that covers that share of the rounds."""
+    if not (log := [line for line in log if "round_seconds" in line]):
+        return None
+    seconds = [line["round_seconds"] for line in log]
+    marks = {f"p{n}": float(np.percentile(seconds, n, method="inverted_cdf")) for n in (50, 95, 99)}
+    return {
+        "round_seconds": marks,
+        "hours": log[-1]["hour"] - log[0]["hour"] + seconds[-1] / 3600,
+        "lost": {cause: sum(line[cause] for line in log) for cause in LOSSES},
+    }
+
+
+def bias_notes(population: Plain) -> Iterator[str]:
+    short = [item for item in population["segments"].items() if item[1]["under_represented"]]
+    short.sort(key=lambda item: item[1]["included_share"] - item[1]["population_share"])
+    for name, own in short[:MOST_NAMED]:
+        yield (
+            f"The segment {name!r} is under-represented: it has {own['population_share']:.1%} of "
+            f"the clients and {own['included_share']:.1%} of the included updates."
+        )
+    if len(short) > MOST_NAMED:
+        yield f"{len(short) - MOST_NAMED:,} more segments are under-represented."
+
+
+def _disagreement(log: Sequence[Plain]) -> float | None:
+    """The share of the updates' mean square that cancels in their mean, averaged over rounds."""
+    parts = [(line.get("v_c") or 0.0, line.get("u_c") or 0.0) for line in log]
+    shares = [v_c / (v_c + u_c) for v_c, u_c in parts if v_c + u_c]
+    return float(np.mean(shares)) if shares else None

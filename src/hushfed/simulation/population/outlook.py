@@ -1,0 +1,83 @@
+"""A population before any training: its clock, its notes, and what `plan` expects of it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from msgspec.structs import replace as replace_key
+
+from hushfed.randomness import Randomness
+from hushfed.simulation.population.devices import load_devices
+from hushfed.simulation.population.figures import bias_notes, clock_figures
+from hushfed.simulation.population.segments import too_small, with_dealt_segments
+from hushfed.simulation.population.totals import Plain, Totals
+from hushfed.simulation.population.turnout import Clock
+from hushfed.simulation.setup import Setup
+from hushfed.spec.sections.population import RATES
+
+MOST_ROUNDS = 2_000
+MOST_INVITATIONS = 5_000_000
+
+
+def populated(setup: Setup) -> tuple[Setup, Clock]:
+    """With any made-up segments. It refuses a trace or a segment that does not fit the data."""
+    spec = setup.plan.spec
+    dataset = with_dealt_segments(spec, setup.dataset)
+    clock = Clock(spec, dataset.clients.sizes, load_devices(spec, dataset))
+    return replace(setup, dataset=dataset), clock
+
+
+def device_notes(clock: Clock) -> Iterator[str]:
+    population, trace = clock.spec.population, clock.devices and clock.devices.trace
+    if trace and (missing := len(clock.sizes) - trace.traced):
+        yield (
+            f"{missing:,} of the {len(clock.sizes):,} clients are not in population.trace, and "
+            "take their figures from [population.devices]."
+        )
+
+    def known(*keys: str) -> bool:
+        return bool(population.stated(*keys) or (trace and trace.figures.keys() & keys))
+
+    if population.deadline and not known(*RATES):
+        yield "population.deadline cuts nobody, since no device has a speed or a bandwidth."
+    if population.min_battery and not known("battery"):
+        yield "population.min_battery has no effect, since no device has a battery level."
+    for condition in ("charging", "unmetered"):
+        if (required := condition in (population.require or ())) != known(condition):
+            lacking = "the devices' figures" if required else "population.require"
+            yield f"{condition!r} has no effect, since it is not in {lacking}."
+
+
+def outlook(setup: Setup, rounds: int, down: int, up: int) -> tuple[Plain | None, list[str]]:
+    """The clock run without training, as a summary's `population` has it, and its notes.
+
+    `down` and `up` are one client's bytes. A long run is judged by its first rounds.
+    """
+    setup, clock = populated(setup)
+    if clock.devices is None:
+        return None, list(device_notes(clock))
+    spec, totals, now = clock.spec, Totals.empty(setup.dataset.segments), clock.start
+    clock = replace(clock, spec=replace_key(spec, seed=spec.setup_seed))
+    invitations = np.zeros(len(clock.sizes), np.int32)
+    log, bytes_down, bytes_up = [], 0, 0
+    most = max(1, MOST_INVITATIONS // setup.plan.sampler_at(rounds).cohort)
+    for number in range(1, min(rounds, MOST_ROUNDS, most) + 1):
+        stream = Randomness(spec.setup_seed).stream("cohort", number)
+        invited = setup.plan.sampler_at(number).draw(len(clock.sizes), stream)
+        invited = invited[invitations[invited] < (spec.training.max_participations or rounds)]
+        invitations[invited] += 1
+        turnout = clock.turnout(number, invited, now, down, up)
+        aborted = len(turnout.completing) < spec.training.min_cohort
+        included = invited[:0] if aborted else turnout.completing
+        totals = totals.after(invited, turnout, included, np.empty(0), None)
+        log.append(turnout.details(now))
+        now = clock.after(now, turnout)
+        bytes_down, bytes_up = bytes_down + turnout.bytes_down, bytes_up + turnout.bytes_up
+    merged = too_small([totals.clients(clock.sizes)], spec.population.min_segment or 1)
+    figures = totals.merged(merged).figures(clock.sizes, clips=False) | {
+        "clock": clock_figures(log),
+        "rounds": len(log),
+        "bytes_down": bytes_down,
+        "bytes_up": bytes_up,
+    }
+    return figures, [*device_notes(clock), *bias_notes(figures)]

@@ -1,0 +1,95 @@
+"""A table of device figures by client, and optionally by hour."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from hushfed.data.clients import Array, Indices, checksum
+from hushfed.data.opening import existing
+from hushfed.data.readers import header_key, read_table
+from hushfed.data.table import Table
+from hushfed.errors import DataError, suggestion
+from hushfed.learning.metrics import label_text
+from hushfed.spec.schema import Data
+from hushfed.spec.sections.population import DAILY, DROPOUTS, RATES
+
+DAY = 86_400
+LIMITS = {
+    **dict.fromkeys((*DAILY, "battery", *DROPOUTS), (0.0, 1.0)),
+    **dict.fromkeys((*RATES, "battery_wh"), (1e-9, 1e12)),
+    **dict.fromkeys(("compute_watts", "radio_watts"), (0.0, 1e12)),
+    "hour": (0.0, 1e6),
+}
+WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A row holds until the client's next. After the last day, the first comes again."""
+
+    period: int  # In seconds.
+    starts: Indices  # Each row's client times the period, plus its second. They rise.
+    figures: dict[str, Array]  # NaN where a cell is empty.
+    traced: int  # Clients.
+
+    def at(self, clients: Indices, seconds: float) -> dict[str, Array]:
+        first = clients * self.period
+        begin, end = self.starts.searchsorted([first, first + self.period])
+        rows = self.starts.searchsorted(first + int(seconds % self.period), side="right") - 1
+        rows = np.where(rows < begin, end - 1, rows)
+        return {name: np.where(begin < end, v[rows], np.nan) for name, v in self.figures.items()}
+
+    def fingerprint(self, start: int) -> int:
+        return checksum(self.starts, *self.figures.values(), start=start)
+
+
+def read_trace(file: str, names: Array) -> Trace:
+    """`names` has the training clients' ids. Other clients' rows are left out."""
+    table = Table(read_table(existing(file), ["client", *LIMITS]), Data(client="client"))
+    ids = table.codes("client")
+    for header in filter(None, table.headers):
+        if (key := header_key(header)) != "client" and key not in LIMITS:
+            raise DataError(
+                f"{table.name} has the column {header!r}, which is no device figure. "
+                + suggestion(key, LIMITS, "figures")
+            )
+    figures = {name: _column(table, name) for name in LIMITS if table.has(name)}
+    hours = figures.pop("hour", np.zeros(len(table)))
+    if np.isnan(hours).any():
+        row, _ = table.first(table.number("hour").is_null(), table.raw("hour"))
+        raise DataError(f"{table.where('hour', row)} is empty. Fill it in, or remove the row.")
+    numbers = {label_text(name): number for number, name in enumerate(names.tolist())}
+    clients = np.array([numbers.get(label_text(name), -1) for name in ids.names], np.int64)
+    clients, seconds = clients[ids.codes], np.rint(hours * 3600).astype(np.int64)
+    if not (clients >= 0).any():
+        raise DataError(
+            f"{table.name} names none of the training clients, such as {next(iter(numbers))!r}. "
+            "Write their ids as the data does."
+        )
+    period = (int(seconds.max()) // DAY + 1) * DAY
+    starts = clients * period + seconds
+    rows = np.argsort(starts, kind="stable")[np.count_nonzero(clients < 0) :]
+    if len(twice := rows[1:][np.diff(starts[rows]) == 0]):
+        raise DataError(
+            f"{table.name} has two rows for the client {str(names[clients[twice[0]]])!r} at hour "
+            f"{hours[twice[0]]:g}. Remove one, or tell them apart in the column 'hour'."
+        )
+    figures = {name: values[rows] for name, values in figures.items()}
+    return Trace(period, starts[rows], figures, len(np.unique(clients[rows])))
+
+
+def _column(table: Table, name: str) -> Array:
+    values, (lowest, highest) = table.number(name), LIMITS[name]
+    if name in DAILY:
+        words = table.label(name).cast(pl.String).str.to_lowercase()
+        values = pl.coalesce(words.replace_strict(WORDS, default=None), values)
+    wrong = table.label(name).is_not_null() & ~values.is_between(lowest, highest).fill_null(False)
+    if table.series(wrong).any():
+        row, cell = table.first(wrong, table.raw(name))
+        also = ", or yes or no" if name in DAILY else ""
+        raise DataError(
+            f"{table.where(name, row)} is {str(cell)!r}. "
+            f"Give a number from {lowest:g} to {highest:g}{also}."
+        )
+    return table.array(values, np.float64)

@@ -1,0 +1,40 @@
+"""A plan's or a summary's `population`, as labelled lines for a person."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hushfed.report.wording import count, figure, headline_quality
+
+CAUSES = {
+    "unavailable": "offline",
+    "ineligible": "ineligible",
+    "left_download": "left while downloading",
+    "left_training": "left while training",
+    "left_upload": "left at the upload",
+    "late": "late",
+}
+
+
+def population_lines(population: Mapping[str, Any] | None) -> Iterator[tuple[str, str]]:
+    if population is None:
+        return
+    if clock := population["clock"]:
+        steps = ("invited", "participating", "completing", "included")
+        funnel = ", ".join(f"{population[step]:,} {step}" for step in steps)
+        lost = ", ".join(f"{n:,} {CAUSES[cause]}" for cause, n in clock["lost"].items() if n)
+        rounds = f" in {count(population['rounds'], 'round')}" if "rounds" in population else ""
+        yield "Turnout", f"{funnel}{rounds}; lost: {lost or 'none'}"
+        times = ", ".join(f"{p} {figure('', s)} s" for p, s in clock["round_seconds"].items())
+        yield "Clock", f"a round takes {times}; {figure('', clock['hours'])} simulated hours in all"
+        if energy := population["modelled_watt_hours"]:
+            share = population["modelled_battery_share"]
+            battery = f"; {100 * share:.2g}% of a battery for each round joined" if share else ""
+            yield "Energy", f"{figure('', energy)} Wh in all{battery} (modelled, not measured)"
+        if (bias := population["bias"]) is not None:
+            yield "Bias", f"{bias:.1%} of the included updates were due to other segments"
+    if (worst := population.get("worst_tenth")) and worst["of"] > 1:
+        clients = f"{worst['clients']:,} of {count(worst['of'], 'tested client')}"
+        yield "Worst", f"{headline_quality(worst)} for the worst {clients}"
+    if drift := population.get("drift"):
+        mean, most = figure("", drift["mean"]), figure("", drift["most"])
+        yield "Drift", f"a client's optimum is {mean} from the global one, and at most {most}"
