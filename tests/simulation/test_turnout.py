@@ -161,6 +161,19 @@ def test_an_aborted_round_includes_nobody():
     assert (found["completing"], found["included"], found["bias"]) == (2, 0, None)
 
 
+@pytest.mark.parametrize("stage", ["download", "training", "upload", "unmasking"])
+@pytest.mark.parametrize("leaving", [2, 15])
+def test_secure_aggregation_survives_a_few_leaving_at_any_stage(stage, leaving):
+    segments = ["gone"] * leaving + ["stays"] * (20 - leaving)
+    settings = {"secure_aggregation": {}, "aggregation.clip": 50.0}
+    settings |= {f"population.devices.gone.dropout_{stage}": 1.0}
+    result = run(np.arange(20), settings, segments=segments)
+    included = np.arange(0 if stage == "unmasking" else leaving, 20 if leaving == 2 else 0)
+    assert result.summary["population"]["included"] == len(included)
+    expected = included.mean() if len(included) else 0
+    assert flat(result.model).item() == pytest.approx(expected, abs=0.01)
+
+
 def test_the_worst_tenth():
     settings = {"data.holdout": 0.5, "data.holdout_by": "rows"}
     found = run(np.arange(20) ** 2 / 10, settings, sizes=2).summary["population"]["worst_tenth"]

@@ -1,7 +1,7 @@
 """Simulated clients: who answers an invitation, and in which blocks they train."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
@@ -12,14 +12,19 @@ from hushfed.data.clients import Array, Indices
 from hushfed.privacy.sampling import Cohort
 from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.fleet import Attendance, Train
+from hushfed.rounds.secure import SecureSum
 from hushfed.rounds.state import State
 from hushfed.runs.chain import Chain
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
+from hushfed.secagg.local import Drops
+from hushfed.secagg.messages import Phase
+from hushfed.secagg.outcome import Outcome, Summed
 from hushfed.simulation.population.figures import with_population
 from hushfed.simulation.population.totals import Totals
-from hushfed.simulation.population.turnout import Clock, Turnout
+from hushfed.simulation.population.turnout import DONE, DOWNLOAD, Clock, Turnout
+from hushfed.simulation.secure import before_upload, hidden_sums, traffic_of
 from hushfed.simulation.setup import Setup
 from hushfed.updates.bounding import Tally, Uploads
 
@@ -58,8 +63,7 @@ class SimulatedFleet:
         return with_population(summary, self._setup, state.params, self._totals, log)
 
     def call(self, request: Train, invited: Cohort) -> "SimulatedCall":
-        size = request.params.nbytes
-        turnout = self._clock.turnout(request.round, invited, self._now, down=size, up=size)
+        turnout = self._clock.turnout(request.round, invited, self._now)
         return SimulatedCall(self, request, invited, turnout)
 
     def close(self, call: "SimulatedCall") -> Attendance:
@@ -71,10 +75,14 @@ class SimulatedFleet:
         details = turnout.details(self._now)
         self._totals = self._totals.after(call.invited, turnout, included, norms, call.request.clip)
         self._now = self._clock.after(self._now, turnout)
+        down, up = turnout.downloads * call.request.params.nbytes, turnout.uploads * self._clock.up
+        if self.spec.secure_aggregation:  # The protocol counts its own messages.
+            traffic = traffic_of(call.outcomes)
+            down, up = down + traffic.down, traffic.up
         return Attendance(
             completing=len(call.completing),
-            bytes_up=turnout.bytes_up,
-            bytes_down=turnout.bytes_down,
+            bytes_up=round(up),
+            bytes_down=round(down),
             details=details,
         )
 
@@ -98,6 +106,7 @@ class SimulatedCall:
     request: Train
     invited: Cohort
     turnout: Turnout
+    outcomes: list[Outcome] = field(default_factory=list)
     _norms: list[tuple[Indices, Array]] = field(default_factory=list)
 
     @property
@@ -109,26 +118,45 @@ class SimulatedCall:
         return self.turnout.completing
 
     def tally(self) -> Tally:
-        tally = self.fleet.workers.train(self.request, self._blocks())
+        tally = self.fleet.workers.train(self.request, list(self.fleet.blocks(self.completing)))
         if len(tally.norms):
             self._norms.append((tally.members, tally.norms))
         return tally
 
     def uploads(self) -> Iterator[Uploads]:
-        for uploads in self.fleet.workers.uploads(self.request, self._blocks()):
-            if uploads.norms is not None:
-                self._norms.append((uploads.members, uploads.norms))
-            yield uploads
+        return self._uploads_of(self.completing)
+
+    def hidden(self, sums: Sequence[SecureSum]) -> list[Outcome]:
+        self.outcomes.extend(hidden_sums(sums, self._uploads_of, self._drops()))
+        return self.outcomes
 
     def close(self) -> Attendance:
         return self.fleet.close(self)
 
     def included(self) -> tuple[Indices, Array]:
         """The clients whose updates counted, and their norms where those are known."""
-        if not self._norms:
-            return self.completing, np.empty(0)
-        members, norms = map(np.concatenate, zip(*self._norms, strict=True))
-        return members[np.isfinite(norms)], norms[np.isfinite(norms)]
+        members, norms = self.completing, np.empty(0)
+        if self._norms:
+            members, norms = map(np.concatenate, zip(*self._norms, strict=True))
+        counted = np.isfinite(norms) if self._norms else np.ones(len(members), bool)
+        if self.fleet.spec.secure_aggregation:
+            summed = [m for o in self.outcomes if isinstance(o, Summed) for m in o.included]
+            counted &= np.isin(members, summed)
+        return members[counted], norms[counted[: len(norms)]]
 
-    def _blocks(self) -> list[Indices]:
-        return list(self.fleet.blocks(self.completing))
+    def _uploads_of(self, members: Indices) -> Iterator[Uploads]:
+        for uploads in self.fleet.workers.uploads(self.request, list(self.fleet.blocks(members))):
+            if uploads.norms is not None:
+                self._norms.append((uploads.members, uploads.norms))
+            yield uploads
+
+    def _drops(self) -> Drops:
+        """A modelled device exchanges its keys and shares between the download and training."""
+        members, reached, modelled = self.participating, self.turnout.reached, self.turnout.modelled
+        if modelled is None:
+            return before_upload(members[reached != DONE], self.fleet.spec.seed, self.request.round)
+        return (
+            dict.fromkeys(members[modelled.miss_unmasking].tolist(), Phase.UNMASK)
+            | dict.fromkeys(members[reached != DONE].tolist(), Phase.UPLOAD)
+            | dict.fromkeys(members[reached == DOWNLOAD].tolist(), Phase.KEYS)
+        )

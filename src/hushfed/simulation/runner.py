@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hushfed.coordination.figures import Observer, Progress
 from hushfed.coordination.subject import Subject
 from hushfed.rounds.halves import client_half
 from hushfed.rounds.plan import Plan
+from hushfed.rounds.scoring import scorer_for
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.summary import Summary
 from hushfed.simulation.backends import open_workers
@@ -41,6 +43,7 @@ def open_fleet(setup: Setup, plan: Plan) -> AbstractContextManager[SimulatedFlee
 def _fleet(setup: Setup, clock: Clock, log: Path | None, plan: Plan) -> Iterator[SimulatedFleet]:
     clients = setup.choice.feeding(setup.dataset.clients)
     half = client_half(plan, setup.choice.engine, setup.dataset)
+    half = replace(half, scorer=scorer_for(plan, setup.learner, setup.dataset.own_test))
     with open_workers(plan.spec, half, clients) as workers:
         yield SimulatedFleet(setup, clock, half, workers, log)
 

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace as replace_key
 
 from hushfed.randomness import Randomness
+from hushfed.rounds.secure_forecast import secure_figures
 from hushfed.simulation.population.devices import load_devices
 from hushfed.simulation.population.figures import bias_notes, clock_figures
 from hushfed.simulation.population.segments import too_small, with_dealt_segments
@@ -23,7 +24,11 @@ def populated(setup: Setup) -> tuple[Setup, Clock]:
     """With any made-up segments. It refuses a trace or a segment that does not fit the data."""
     spec = setup.plan.spec
     dataset = with_dealt_segments(spec, setup.dataset)
-    clock = Clock(spec, dataset.clients.sizes, load_devices(spec, dataset))
+    layout = setup.learner.layout
+    down = up = layout.size * layout.dtype.itemsize
+    if secure := secure_figures(setup.plan, layout.size):
+        down, up = down + (secure.client_bytes_down or 0), secure.client_bytes_up or 0
+    clock = Clock(spec, dataset.clients.sizes, load_devices(spec, dataset), down, up)
     return replace(setup, dataset=dataset), clock
 
 
@@ -48,10 +53,10 @@ def device_notes(clock: Clock) -> Iterator[str]:
             yield f"{condition!r} has no effect, since it is not in {lacking}."
 
 
-def outlook(setup: Setup, rounds: int, down: int, up: int) -> tuple[Plain | None, list[str]]:
+def outlook(setup: Setup, rounds: int) -> tuple[Plain | None, list[str]]:
     """The clock run without training, as a summary's `population` has it, and its notes.
 
-    `down` and `up` are one client's bytes. A long run is judged by its first rounds.
+    A long run is judged by its first rounds.
     """
     setup, clock = populated(setup)
     if clock.devices is None:
@@ -59,25 +64,25 @@ def outlook(setup: Setup, rounds: int, down: int, up: int) -> tuple[Plain | None
     spec, totals, now = clock.spec, Totals.empty(setup.dataset.segments), clock.start
     clock = replace(clock, spec=replace_key(spec, seed=spec.setup_seed))
     invitations = np.zeros(len(clock.sizes), np.int32)
-    log, bytes_down, bytes_up = [], 0, 0
+    log, downloads, uploads = [], 0.0, 0.0
     most = max(1, MOST_INVITATIONS // setup.plan.sampler_at(rounds).cohort)
     for number in range(1, min(rounds, MOST_ROUNDS, most) + 1):
         stream = Randomness(spec.setup_seed).stream("cohort", number)
         invited = setup.plan.sampler_at(number).draw(len(clock.sizes), stream)
         invited = invited[invitations[invited] < (spec.training.max_participations or rounds)]
         invitations[invited] += 1
-        turnout = clock.turnout(number, invited, now, down, up)
+        turnout = clock.turnout(number, invited, now)
         aborted = len(turnout.completing) < spec.training.min_cohort
         included = invited[:0] if aborted else turnout.completing
         totals = totals.after(invited, turnout, included, np.empty(0), None)
         log.append(turnout.details(now))
         now = clock.after(now, turnout)
-        bytes_down, bytes_up = bytes_down + turnout.bytes_down, bytes_up + turnout.bytes_up
+        downloads, uploads = downloads + turnout.downloads, uploads + turnout.uploads
     merged = too_small([totals.clients(clock.sizes)], spec.population.min_segment or 1)
     figures = totals.merged(merged).figures(clock.sizes, clips=False) | {
         "clock": clock_figures(log),
         "rounds": len(log),
-        "bytes_down": bytes_down,
-        "bytes_up": bytes_up,
+        "bytes_down": round(downloads * clock.down),
+        "bytes_up": round(uploads * clock.up),
     }
     return figures, [*device_notes(clock), *bias_notes(figures)]

@@ -22,14 +22,15 @@ class Modelled:
     losses: dict[str, int]  # Each invited client that did not complete, under its first cause.
     watt_hours: Array  # For each participating client.
     battery_shares: Array
+    miss_unmasking: Array
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turnout:
     participating: Indices
     reached: Array  # For each of them: the stage in which it left or was cut off, or DONE.
-    bytes_down: int
-    bytes_up: int
+    downloads: float  # One that was broken off counts in part.
+    uploads: float
     modelled: Modelled | None = None
 
     @property
@@ -50,17 +51,19 @@ class Clock:
     spec: Spec
     sizes: Indices
     devices: Devices | None
+    down: int  # One client's bytes in a round.
+    up: int
 
-    def turnout(self, number: int, invited: Indices, now: float, down: int, up: int) -> Turnout:
-        """`now` is in simulated seconds; `down` and `up` are one client's bytes."""
+    def turnout(self, number: int, invited: Indices, now: float) -> Turnout:
+        """`now` is in simulated seconds."""
         enough = self.sizes[invited] >= self.spec.training.min_examples
         if self.devices is None:
             silent = self._silent(number, participating := invited[enough])
             return Turnout(
                 participating=participating,
                 reached=np.where(silent, UPLOAD, DONE),
-                bytes_down=down * len(participating),
-                bytes_up=up * int(np.count_nonzero(~silent)),
+                downloads=len(participating),
+                uploads=int(np.count_nonzero(~silent)),
             )
         figures, draws = self.devices.at(invited, now), self._draws(number, invited)
         online = draws["availability"] <= figures["availability"]
@@ -72,10 +75,11 @@ class Clock:
 
         # Each of these has a line a stage, and a column a participating client.
         work = np.empty((3, len(participating)))
-        work[DOWNLOAD], work[UPLOAD] = down * 8e-6, up * 8e-6
+        work[DOWNLOAD], work[UPLOAD] = self.down * 8e-6, self.up * 8e-6
         work[TRAINING] = self.sizes[participating] * self.spec.training.local_epochs
         needed = work / by_stage(figures, RATES)
-        done = np.where(by_stage(draws, DROPOUTS) <= by_stage(figures, DROPOUTS), 0.5, 1.0)
+        leaves = by_stage(draws, DROPOUTS) <= by_stage(figures, DROPOUTS)
+        done = np.where(leaves[:DONE], 0.5, 1.0)
         done[UPLOAD, self._silent(number, participating)] = 0
         done[1:] *= np.minimum.accumulate(done[:-1]) == 1
         done, late, seconds = self._closed(needed, done)
@@ -88,13 +92,14 @@ class Clock:
         return Turnout(
             participating=participating,
             reached=reached,
-            bytes_down=round(down * done[DOWNLOAD].sum()),
-            bytes_up=round(up * done[UPLOAD].sum()),
+            downloads=float(done[DOWNLOAD].sum()),
+            uploads=float(done[UPLOAD].sum()),
             modelled=Modelled(
                 seconds=seconds,
                 losses=dict(zip(LOSSES, map(int, losses), strict=True)),
                 watt_hours=watt_hours,
                 battery_shares=watt_hours / figures["battery_wh"][takes_part],
+                miss_unmasking=leaves[DONE],
             ),
         )
 

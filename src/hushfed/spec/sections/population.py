@@ -8,7 +8,7 @@ from hushfed.spec.sections.keys import Count, File, Section
 
 EVERYONE = "all"
 DAILY = ("availability", "charging", "unmetered")
-DROPOUTS = ("dropout_download", "dropout_training", "dropout_upload")
+DROPOUTS = ("dropout_download", "dropout_training", "dropout_upload", "dropout_unmasking")
 RATES = ("download_mbps", "examples_per_second", "upload_mbps")
 
 Chance = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
@@ -86,6 +86,11 @@ class Device(Section, frozen=True, kw_only=True):
     """
     dropout_upload: Chance | None = None
     """The same for the upload.
+
+    Default: `0.0`
+    """
+    dropout_unmasking: Chance | None = None
+    """Under secure aggregation, the chance of leaving after the upload. The update still counts.
 
     Default: `0.0`
     """
