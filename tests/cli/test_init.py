@@ -90,7 +90,7 @@ def test_repeated_rows_are_not_held_out(cli):
         (["homes.csv", "--client", "home"], "with --target"),
         (["homes.csv", "--client", "house", "--target", "kind"], "Did you mean 'home'"),
         (["gone.csv", *ROLES], "does not exist"),
-        ([".", *ROLES], "Join its files into one"),
+        (["..", *ROLES], "has no data"),
     ],
 )
 def test_bad_input_writes_nothing(cli, arguments, words):

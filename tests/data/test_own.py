@@ -72,6 +72,15 @@ def test_init_describes_arrays_and_other_shapes_are_refused(cli, tmp_path):
         load_own(spec, Federation.from_tensors(np.zeros((2, 5)), [0, 1]), "11")
 
 
+def test_named_inputs_have_a_form_too(tmp_path):
+    arrays = {"x.mask": np.ones((4, 3), bool), "x.ids": np.ones((4, 3), "i2"), "y": np.ones(4)}
+    np.savez(path := tmp_path / "rows.npz", **arrays)
+    spec = load_spec({"data": form_of(load_spec({"data": {"path": path}})).options})
+    x, _ = form_of(spec).sample()
+    assert (x["ids"].dtype, x["mask"].shape) == (np.int64, (12, 3))
+    assert load_own(spec, path, "a").clients.sizes.tolist() == [4]
+
+
 def test_the_public_test_file_is_read_by_itself(spec_of, tmp_path):
     ROWS.head(9).drop("id").write_csv(path := tmp_path / "test.csv")
     alone = load_public_test(spec_of(test_path=path, path="absent.csv"), [])

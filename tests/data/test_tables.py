@@ -22,6 +22,11 @@ SPELLINGS = {
     "padded": PLAIN.replace(",", ", "),
     "letter case": PLAIN.replace("id,size", "ID, Size").replace("a,,red", "a,,RED"),
     "signed nan": PLAIN.replace("a,,", "a,-nan,"),
+    "totals": PLAIN + "Total,12.5,,110\nAverage:,4.17,,27.5\n",
+    "subtotals": "id,size,colour,y\nb,0,red,10\nb,10,,30\nb Total,10,,40\na,2.5,blue,20\n"
+    "a,,red,50\na Total,2.5,,70\nGrand Total,12.5,,110\n",
+    "header twice": PLAIN.replace("b,10", "id,size,colour,y\nb,10"),
+    "wrapped header": PLAIN.replace("size", '"size\nin m"'),
     "marks": PLAIN.replace("a,,", "a,NaN,").replace("10,,", "10,N/A,"),
 }
 
@@ -46,8 +51,10 @@ def test_ids_stay_as_written(load):
     assert "'007' and '7' count as two clients" in dataset.notes[0]
 
 
-def test_a_totals_row_is_pointed_out(load):
-    assert "'Total' counts as a client" in load(PLAIN + "Total,12.5,,110\n").notes[0]
+def test_a_totals_row_that_does_not_add_up_is_pointed_out(load):
+    dataset = load(PLAIN + "Total,3,,110\n")
+    assert dataset.names.tolist() == ["a", "b", "Total"]
+    assert "rows.csv, row 5 begins with 'Total'" in dataset.notes[0]
 
 
 def test_one_label_in_two_unicode_forms(load):
@@ -123,7 +130,8 @@ CLASSES = {"task": "classification"}
         (PLAIN, {"encoding": {"categories": {"colour": ["red", "Red"]}}}, "twice"),
         (PLAIN, {"encoding": {"ranges": {"size": [0, 1]}, "categories": {"size": [1]}}}, "both"),
         (PLAIN, {**CLASSES, "encoding": {"classes": [10, 20, 30]}}, "50.* not among"),
-        (PLAIN, {"name": "rows.xlsx"}, "save it as .csv"),
+        (PLAIN, {"name": "rows.json"}, "save it as .csv"),
+        (PLAIN, {"name": "rows.xlsx"}, "save it again as .xlsx"),
         (PLAIN, {"name": "rows.parquet"}, "Cannot read"),
     ],
 )

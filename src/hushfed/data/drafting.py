@@ -12,15 +12,17 @@ from tomlkit.items import Table as TomlTable
 
 from hushfed.data import labels
 from hushfed.data.dataset import Dataset, load_dataset
+from hushfed.data.doubts import doubtful_numbers
+from hushfed.data.files import existing, is_npz
 from hushfed.data.form import array_form
-from hushfed.data.opening import existing, is_npz, open_table
-from hushfed.data.readers import header_key
+from hushfed.data.opening import open_table
+from hushfed.data.raw import header_key
 from hushfed.data.table import Table
 from hushfed.errors import DataError
 from hushfed.spec.facts import Facts
 from hushfed.spec.loading import Raw, as_raw, assign, load_spec
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
-from hushfed.spec.schema import Data, Task, Training
+from hushfed.spec.schema import Task, Training
 
 HOLDOUT = 0.1
 CLIENTS_FOR_HOLDOUT = 10
@@ -59,13 +61,17 @@ class Draft:
 def draft_spec(data: Path, columns: Raw, overrides: Mapping[str, Any], out: Path) -> Draft:
     """`columns` names the client, target and segment. Paths are written relative to `out`."""
     path = existing(data).absolute()
-    raw: Raw = {"name": data.stem, "seed": 0, "data": {"path": str(path), **columns}}
+    raw: Raw = {
+        "name": path.resolve().stem if path.is_dir() else data.stem,
+        "seed": 0,
+        "data": {"path": str(path), **columns},
+    }
     notes: list[str] = []
     spec = load_spec(raw, overrides)
     if broken(spec, Facts(), SOURCE_RULES):
         refuse(spec, Facts())
     if not is_npz(path):
-        notes += _choose_columns(raw["data"], open_table(path, spec.data), spec.data)
+        notes += _choose_columns(raw["data"], open_table(path, spec.data))
     dataset = load_dataset(load_spec(raw, overrides))
     if holdout := {} if "data.holdout" in overrides else _holdout(dataset, overrides, notes):
         raw["data"] |= holdout
@@ -76,7 +82,7 @@ def draft_spec(data: Path, columns: Raw, overrides: Mapping[str, Any], out: Path
     if is_npz(path):
         x, y = dataset.sample()
         arrays = as_raw(array_form((x.shape, x.dtype), (y.shape, y.dtype)))
-        raw["data"]["arrays"] = {k: v for k, v in arrays.items() if v or k == "shape"}
+        raw["data"]["arrays"] = {k: v for k, v in arrays.items() if v}
     clients = len(dataset.clients.sizes)
     long_windows = spec.data.window and spec.data.window.length >= SHORTEST_SEQ2POINT
     model = {"kind": "seq2point"} if long_windows else {"kind": "mlp", "hidden": [32]}
@@ -98,16 +104,20 @@ def draft_spec(data: Path, columns: Raw, overrides: Mapping[str, Any], out: Path
     return Draft(text, notes + list(dataset.notes))
 
 
-def _choose_columns(raw: Raw, table: Table, options: Data) -> Iterator[str]:
+def _choose_columns(raw: Raw, table: Table) -> Iterator[str]:
+    options = table.options
     if options.client is None and options.partition is None:
-        raise DataError("Say which column names each row's client, with --client.")
+        raise DataError(
+            "Say which column names each row's client, with --client; or make clients up, "
+            "with --set data.partition.clients=10."
+        )
     if options.target is None:
         raise DataError("Say which column to predict, with --target.")
     if options.task is None and (task := _guessed_task(table, options.target)):
         raw["task"] = task
         yield f"{options.target!r} holds whole numbers, and the task is a guess: {task}."
     if options.features is None:
-        roles = (*options.id_columns, options.target, options.time, "")
+        roles = (*options.id_columns, options.target, *options.time_columns, "")
         taken = {header_key(role) for role in roles if role is not None}
         raw["features"] = []
         for column in (name for name in table.headers if header_key(name) not in taken):
@@ -115,6 +125,7 @@ def _choose_columns(raw: Raw, table: Table, options: Data) -> Iterator[str]:
                 yield f"{column!r} {flaw}, and is left out of data.features."
             else:
                 raw["features"].append(column)
+    yield from doubtful_numbers(table, [options.target, *(options.features or raw["features"])])
 
 
 def _guessed_task(table: Table, target: str) -> Task | None:

@@ -12,15 +12,17 @@ from msgspec.structs import replace
 
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.dataset import LOSS_TASKS, SAMPLE_ROWS, held_out, resolved, with_classes
+from hushfed.data.fields import fields
+from hushfed.data.files import TABLES, files_in
 from hushfed.data.labels import folded
 from hushfed.data.npz import Header, read_headers
-from hushfed.data.opening import is_npz, open_table, open_test, refuse_windows
+from hushfed.data.opening import open_table, open_test, refuse_windows
 from hushfed.data.rows import Rows
 from hushfed.data.scaling import check_encoding, input_width
 from hushfed.data.windows import Windows
 from hushfed.errors import DataError, SpecError
 from hushfed.spec.schema import Data, Encoding, Spec
-from hushfed.spec.sections.data import ArrayForm
+from hushfed.spec.sections.data import ArrayForm, NamedInput
 
 INPUT_TYPES = {"float": np.float32, "uint8": np.uint8, "integer": np.int64}
 
@@ -47,11 +49,13 @@ class Form:
     def sample(self) -> tuple[Array, Array]:
         """Made-up rows to try a model on. Whole-number inputs are 0 and 1."""
         rng = np.random.default_rng(0)
-        x = 2 * rng.random((SAMPLE_ROWS, *self.input_shape))
+        x = np.empty((SAMPLE_ROWS, *self.input_shape), self.input_type)
+        for values in fields(x).values() or [x]:
+            values[...] = 2 * rng.random(values.shape)
         if self.classifies:
             y = np.arange(SAMPLE_ROWS * math.prod(self.target_shape)) % (self.outputs or 2)
-            return x.astype(self.input_type), y.reshape(SAMPLE_ROWS, *self.target_shape)
-        return x.astype(self.input_type), rng.random((SAMPLE_ROWS, *self.target_shape))
+            return x, y.reshape(SAMPLE_ROWS, *self.target_shape)
+        return x, rng.random((SAMPLE_ROWS, *self.target_shape))
 
     def require(self, name: str, x: Rows | Windows, y: Array) -> None:
         found = x.shape[1:], input_type(x.dtype), math.prod(y.shape[1:])
@@ -73,9 +77,9 @@ def form_of(spec: Spec) -> Form:
         options = replace(options, task="classification")
     elif options.task is None and (encoding.target_range or encoding.source == "public"):
         options = replace(options, task="regression")
-    named = options.path or options.test_path
-    of_arrays = options.arrays or (is_npz(Path(named)) if named else not options.target)
-    if of_arrays:
+    named = Path(options.path or options.test_path or "-").suffix.lower()
+    has_columns = options.target or options.features or encoding.ranges or encoding.categories
+    if options.arrays or named == ".npz" or not (has_columns or named in TABLES):
         return _array_form(options)
     return _table_form(options, own_loss=spec.model.loss not in (None, *LOSS_TASKS))
 
@@ -92,10 +96,15 @@ def load_public_test(spec: Spec, notes: list[str]) -> HeldOut | None:
 
 
 def input_type(dtype: np.dtype[Any]) -> Any:
+    if dtype.names:
+        return {name: (input_type(dtype[name].base), dtype[name].shape) for name in dtype.names}
     return "uint8" if dtype == np.uint8 else "integer" if dtype.kind in "iu" else "float"
 
 
 def array_form(x: Header, y: Header) -> ArrayForm:
+    if x[1].names:
+        inputs = {k: NamedInput(shape=s, type=t) for k, (t, s) in input_type(x[1]).items()}
+        return ArrayForm(inputs=inputs, target_shape=y[0][1:])
     return ArrayForm(shape=x[0][1:], type=input_type(x[1]), target_shape=y[0][1:])
 
 
@@ -145,10 +154,11 @@ def _array_form(options: Data) -> Form:
     lacking = [] if arrays else ["data.arrays.shape, the shape of a row"]
     encoding = _with_outputs(options, lacking, sequences)
     assert arrays is not None
+    named = [(k, INPUT_TYPES[i.type], i.shape) for k, i in sorted((arrays.inputs or {}).items())]
     return Form(
         options=replace(options, encoding=encoding, arrays=arrays),
         input_shape=arrays.shape,
-        input_type=np.dtype(INPUT_TYPES[arrays.type]),
+        input_type=np.dtype(named or INPUT_TYPES[arrays.type]),
         target_shape=() if encoding.classes and not sequences else arrays.target_shape,
     )
 
@@ -180,5 +190,6 @@ def _in_header_order(options: Data, stated: Encoding) -> list[str]:
 
 
 def _files_at_hand(options: Data) -> Iterator[Path]:
-    named = (Path(name) for name in (options.test_path, options.path) if name)
-    return filter(Path.exists, named)
+    for path in (Path(name) for name in (options.test_path, options.path) if name):
+        if path.exists():
+            yield files_in(path)[0][0] if path.is_dir() else path

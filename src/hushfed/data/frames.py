@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from hushfed.data.readers import RawTable
+from hushfed.data.raw import Part, RawTable
 from hushfed.errors import DataError, first_line
 
 FIX = "Give a polars or pandas data frame."
@@ -28,7 +28,9 @@ def _from_pandas(name: str, frame: Any) -> RawTable:
     levels = [level for level in frame.index.names if level not in (None, *frame.columns)]
     frame = frame.reset_index(levels) if levels else frame
     columns = [_series(str(i), frame.iloc[:, i]) for i in range(frame.shape[1])]
-    return RawTable(name, tuple(map(str, frame.columns)), pl.DataFrame(columns).lazy())
+    return RawTable(
+        name, tuple(map(str, frame.columns)), pl.DataFrame(columns).lazy(), (Part(name),)
+    )
 
 
 def _series(name: str, column: Any) -> pl.Series:

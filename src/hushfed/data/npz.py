@@ -58,18 +58,22 @@ def read_npz(path: Path) -> tuple[Arrays, Arrays]:
 
 def read_headers(path: Path) -> dict[str, Header]:
     """The shape and type of each array, by role. No row is read."""
-    headers = {}
+    headers, named = {}, {}
     try:
         with zipfile.ZipFile(path) as archive:
             for name in archive.namelist():
-                role, _, part = name.removesuffix(".npy").partition("_")
+                array, _, key = name.removesuffix(".npy").partition(".")
+                role, _, part = array.partition("_")
                 if role in ROLES and part in ("", "train", "test"):
                     with archive.open(name) as content:
                         shape, _, dtype = _header(content)
-                    headers[role] = shape, dtype
+                    if not key:
+                        headers[role] = shape, dtype
+                    elif role == "x":
+                        named[key] = key, dtype, shape[1:]
     except UNREADABLE as error:
         raise DataError(f"Cannot read {path} ({first_line(error)}). Save it again.") from None
-    return headers
+    return ({"x": ((0,), np.dtype(sorted(named.values())))} if named else {}) | headers
 
 
 def _header(content: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

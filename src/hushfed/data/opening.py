@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from hushfed.data.arrays import ArraySource
 from hushfed.data.federation import Federation, GivenArrays, GivenFrame
-from hushfed.data.npz import ROLES, Arrays, read_npz
+from hushfed.data.files import existing, is_npz
+from hushfed.data.npz import ROLES, Arrays
+from hushfed.data.npz_folder import read_arrays
 from hushfed.data.source import Source
 from hushfed.data.window_source import WindowSource
 from hushfed.errors import DataError
@@ -20,19 +22,19 @@ if TYPE_CHECKING:
 def open_sources(options: Data, given: Federation | None) -> tuple[Source, Source | None]:
     held = given._given if given else None
     if isinstance(held, GivenFrame):
-        training = _table_source(_frame_table("The frame", held.frame, options), options)
+        training = _table_source(_frame_table("The frame", held.frame, options))
         if held.test is None:
             return training, open_test(options, {})
         test = _frame_table("The test frame", held.test, options)
-        return training, _table_source(test, options, needs_client=False)
+        return training, _table_source(test, needs_client=False)
     if given and isinstance(held, GivenArrays):
         return ArraySource("The tensors", held.training), open_test(options, given._test)
     path = existing(options.path or "")
     if is_npz(path):
-        arrays, test_arrays = read_npz(path)
+        arrays, test_arrays = read_arrays(path, name_clients=options.partition is None)
         _refuse_column_keys(options, path)
-        return ArraySource(path.name, arrays), open_test(options, test_arrays)
-    return _table_source(open_table(path, options), options), open_test(options, {})
+        return _array_source(path, arrays), open_test(options, test_arrays)
+    return _table_source(open_table(path, options)), open_test(options, {})
 
 
 def open_test(options: Data, bundled: Arrays) -> Source | None:
@@ -41,9 +43,10 @@ def open_test(options: Data, bundled: Arrays) -> Source | None:
         return ArraySource("The test data", bundled) if bundled and not options.holdout else None
     path = existing(options.test_path)
     if is_npz(path):
-        arrays, test_arrays = read_npz(path)
+        refuse_windows(options)
+        arrays, test_arrays = read_arrays(path)
         return ArraySource(path.name, test_arrays or arrays)
-    return _table_source(open_table(path, options), options, needs_client=False)
+    return _table_source(open_table(path, options), needs_client=False)
 
 
 def open_own(options: Data, data: Path | Federation) -> Source:
@@ -53,52 +56,41 @@ def open_own(options: Data, data: Path | Federation) -> Source:
         if options.features:
             raise DataError("The spec is for a table, not for arrays. Give one with its columns.")
         if isinstance(given, Path):
-            return ArraySource(given.name, read_npz(given)[0])
+            return _array_source(given, read_arrays(given)[0])
         return ArraySource("The tensors", given.training)
     if not options.features:
         raise DataError("The spec is for arrays, not for a table. Give an .npz with x and y.")
     if isinstance(given, GivenFrame):
-        options = replace(options, **given.columns)
-        table = _frame_table("The frame", given.frame, options)
+        table = _frame_table("The frame", given.frame, replace(options, **given.columns))
     elif isinstance(given, Path):
         table = open_table(given, options)
     else:
         raise DataError("One client's data is a file, or Federation.from_tensors or from_frame.")
-    if options.segment and not table.has(options.segment):
-        options = replace(options, segment=None)
-    return _table_source(table, options, needs_client=False)
+    return _table_source(table, needs_client=False, needs_segment=False)
 
 
 def open_table(path: Path, options: Data) -> "Table":
     # Polars is imported only where there is a table, which spares array runs half a second.
+    from hushfed.data.joining import FILE_COLUMN
     from hushfed.data.readers import read_table
     from hushfed.data.table import Table
 
-    named = (*options.id_columns, options.target, *(options.features or ()))
-    return Table(read_table(path, [name for name in named if name]), options)
+    if path.is_dir() and options.client is None and options.partition is None:
+        options = replace(options, client=FILE_COLUMN)
+    return Table(read_table(path, options), options)
 
 
-def existing(file: str | Path) -> Path:
-    if (path := Path(file)).is_dir():
-        raise DataError(
-            f"{path} is a folder. Join its files into one .csv, .tsv or .parquet, with a column "
-            "that names each row's client."
-        )
-    if not path.is_file():
-        problem = "is not a plain file" if path.exists() else "does not exist"
-        raise DataError(f"{path} {problem}. Give the path of a .csv, .tsv, .parquet or .npz file.")
-    return path
+def _array_source(path: Path, arrays: Arrays) -> Source:
+    source = ArraySource(path.name, arrays)
+    source.stands_alone = path.is_dir()
+    return source
 
 
-def is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
-
-
-def _table_source(table: "Table", options: Data, needs_client: bool = True) -> Source:
+def _table_source(table: "Table", **needs: bool) -> Source:
     from hushfed.data.table_source import TableSource
 
-    source = TableSource(table, options, needs_client=needs_client)
-    return WindowSource(source, options.window) if options.window and len(source) else source
+    source, window = TableSource(table, **needs), table.options.window
+    return WindowSource(source, window) if window and len(source) else source
 
 
 def _frame_table(name: str, frame: Any, options: Data) -> "Table":

@@ -1,110 +1,68 @@
-"""Numbers, times and missing values as people write them."""
+"""Numbers and missing values as people write them."""
+
+from collections.abc import Sequence
 
 import polars as pl
 
+from hushfed.data.raw import PART, Part
 from hushfed.errors import DataError
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?")
 # Among numbers these mean missing too; among labels they can be real.
 MISSING_NUMBER = ("none", "-", "--", "–", "—", ".")
 
+NEGATIVE = r"^(?:\((\d[\d.,'\s]*)\)|(\d[\d.,'\s]*)-)$"  # As in accounts: (0.3) or 0.3-.
 NUMBER_LIKE = r"^[(+\-−]?\s*[$€£]?\s*[+\-−]?[\d.,]*\d[\d.,]*\s*[%$€£)]?$"
 DATE_LIKE = (
     r"^(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/. ](\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{2,4}"
     r"|[A-Za-z]{3,9} \d{1,2},? \d{4})([T ,].*)?$"
 )
-_DAYS = (
-    *(f"%Y{mark}%m{mark}%d" for mark in "-/."),
-    *(f"%d{mark}%m{mark}%{year}" for mark in "-/." for year in "yY"),
-    *(f"%m{mark}%d{mark}%{year}" for mark in "-/" for year in "yY"),
-    *("%d-%b-%y", "%d-%b-%Y", "%d %B %Y", "%B %d, %Y", "%B %d %Y"),
-)
-_CLOCKS = (
-    *(f"{gap}%H:%M{rest}" for gap in " T" for rest in ("", ":%S%.f", ":%S%.f%#z")),
-    *(" %I:%M %p", " %I:%M:%S %p", ""),
-)
 
 
 def as_number(text: pl.Expr, decimal: str) -> pl.Expr:
     """Null where the text is no number under this decimal mark."""
-    grouping = "[" + ("," if decimal == "." else ".") + "'\\s]"
+    grouping = "[" + ("," if decimal == "." else ".") + "'\u2019\\s]"
     grouped = rf"^[+-]?[1-9]\d{{0,2}}({grouping}\d{{3}})+([{decimal}]\d*)?$"
-    text = text.str.replace("−", "-", literal=True)
+    text = text.str.replace("−", "-", literal=True).str.replace(NEGATIVE, "-${1}${2}")
     bare = pl.when(text.str.contains(grouped)).then(text.str.replace_all(grouping, ""))
     text = bare.otherwise(text)
     if decimal == ",":
-        text = pl.when(~text.str.contains(".", literal=True)).then(text.str.replace(",", "."))
+        fits = ~text.str.contains(".", literal=True) | text.str.contains("e", literal=True)
+        text = pl.when(fits).then(text.str.replace(",", "."))
     return text.cast(pl.Float64, strict=False)
 
 
-def decimal_mark(name: str, cells: pl.Series, separator: str | None) -> str:
-    """The one decimal mark that fits these cells."""
-    point, comma = as_number(pl.col("text"), "."), as_number(pl.col("text"), ",")
-    only_point, only_comma, either = (
-        cells.to_frame("text")
-        .select(
-            pl.col("text").filter(condition).first().alias(str(i))
-            for i, condition in enumerate(
-                (
-                    point.is_not_null() & comma.is_null(),
-                    comma.is_not_null() & point.is_null(),
-                    (point != comma) & (pl.col("text").str.contains(",") | (separator == ";")),
-                )
-            )
-        )
-        .row(0)
+def exact_text(numbers: pl.Expr) -> pl.Expr:
+    """Stored numbers as text that means the same under either mark: 1.234e0 is no thousand."""
+    text = numbers.cast(pl.String).str.strip_suffix(".0")
+    return text.str.replace(r"^(-?\d+\.\d+)$", "${1}e0")
+
+
+def decimal_commas(cells: pl.DataFrame, parts: Sequence[Part]) -> list[int]:
+    """The parts whose decimal mark is a comma. `cells` has a `text` and the number of its part."""
+    text = pl.col("text")
+    point, comma = pl.col("point"), pl.col("comma")
+    wary = pl.col(PART).is_in([i for i, part in enumerate(parts) if part.may_group_with_points])
+    signs = (
+        point.is_not_null() & comma.is_null(),
+        comma.is_not_null() & point.is_null(),
+        (point != comma) & (text.str.contains(",") | wary),
     )
-    if only_point and only_comma:
-        raise DataError(
-            f"{name} has both {only_point!r} and {only_comma!r}. Write its numbers with one "
-            'decimal mark, and name it with data.decimal = "." or ",".'
-        )
-    if either and not (only_point or only_comma):
-        raise DataError(
-            f"{name}: {either!r} could have a decimal mark or a thousands mark. "
-            'Set data.decimal = "." or ",".'
-        )
-    return "," if only_comma else "."
-
-
-def read_times(column: str, text: pl.Series, stated_format: str | None, spaced: bool) -> pl.Series:
-    """Several spellings may fit, if they agree on the order, or when `spaced` on the distances."""
-    times = text.unique().sort()
-    days = [stated_format] if stated_format else _DAYS
-    clocks = [""] if stated_format else _CLOCKS
-    readings = {}
-    for day in days:
-        # Spreadsheets leave the clock out at midnight, so each value takes the clock that fits.
-        if (parsed := _parsed(times, [day + clock for clock in clocks])) is not None:
-            readings[day] = parsed
-    if not readings:
-        raise DataError(
-            f"Cannot read all of {column} as times in one spelling (one is {times[0]!r}). "
-            'Mend them, or set data.time_format, such as "%d/%m/%Y %H:%M".'
-        )
-    (day, first), *others = readings.items()
-    for other_day, other in others:
-        ours, theirs = (t - t.min() if spaced else t.rank() for t in (first, other))
-        if not ours.equals(theirs):
+    found = (
+        cells.with_columns(point=as_number(text, "."), comma=as_number(text, ","))
+        .group_by(PART)
+        .agg(text.filter(sign).min().alias(str(i)) for i, sign in enumerate(signs))
+        .sort(PART)
+    )
+    for part, only_point, only_comma, either in found.rows():
+        if only_point and only_comma:
             raise DataError(
-                f"{column}: {times.filter(ours != theirs)[0]!r} could be {day} or {other_day}, "
-                f"and the {'gaps between' if spaced else 'order of'} the rows would differ. "
-                "Set data.time_format."
+                f"{parts[part].name} has both {only_point!r} and {only_comma!r}. Write its numbers "
+                'with one decimal mark, and name it with data.decimal = "." or ",".'
             )
-    return text.replace_strict(times, first).cast(pl.Datetime("us"))
-
-
-def _parsed(times: pl.Series, formats: list[str]) -> pl.Series | None:
-    text = pl.col(times.name)
-    attempts = (text.str.to_datetime(f, time_unit="us", strict=False).dt.epoch() for f in formats)
-    # %Y also takes "24", and would read 01/02/24 as a day in the year 1.
-    earliest = pl.datetime(1000, 1, 1).dt.epoch()
-    expression = pl.coalesce(attempts).alias("time")
-    try:
-        for sample in (times.head(1), times):
-            parsed = sample.to_frame().select(expression).filter(pl.col("time") > earliest)
-            if len(parsed) < len(sample):
-                return None
-    except pl.exceptions.PolarsError:
-        return None
-    return parsed["time"]
+        if either and not (only_point or only_comma):
+            raise DataError(
+                f"{parts[part].name}: {either!r} could have a decimal mark or a thousands mark. "
+                'Set data.decimal = "." or ",".'
+            )
+    return [part for part, _, only_comma, _ in found.rows() if only_comma]

@@ -9,7 +9,8 @@ import polars as pl
 
 from hushfed.data import labels, spelling
 from hushfed.data.clients import Array, Codes
-from hushfed.data.readers import RawTable, header_key
+from hushfed.data.raw import PART, RawTable, header_key
+from hushfed.data.summaries import leave_out_summaries
 from hushfed.errors import DataError, first_line, suggestion
 from hushfed.spec.schema import Data
 
@@ -21,23 +22,37 @@ class Table:
     """Columns are found whatever their letter case and spacing; empty rows are left out."""
 
     def __init__(self, raw: RawTable, options: Data) -> None:
-        self.name = raw.name
+        self.name, self.parts, self.by_file, self.options = (
+            raw.name,
+            raw.parts,
+            raw.by_file,
+            options,
+        )
         self.headers = tuple(header.strip() for header in raw.headers)
-        self._options = options
-        self._separator = raw.separator
+        self.notes = list(raw.notes)
+        self.empty_rows = 0  # Of those before the last that is filled.
         self._types = raw.frame.collect_schema()
         self._kinds: dict[str, Kind] = {}
+        self._plain: dict[str, bool] = {}
         self._slots: dict[str, list[str]] = {}
-        for slot, header in enumerate(raw.headers):
-            self._slots.setdefault(header_key(header), []).append(str(slot))
-        self._source, self._tidied = raw.frame, [self._cells(slot) for slot in self._types]
+        slots = [str(slot) for slot in range(len(raw.headers))]
+        for slot, header in zip(slots, raw.headers, strict=True):
+            self._slots.setdefault(header_key(header), []).append(slot)
+        self._source = raw.frame
+        self._tidied = [_tidied(slot, self._types[slot], raw.by_hand) for slot in slots]
         self._kept: list[pl.Expr] = []
-        if raw.separator:
-            self._source, self._tidied = self.collect(self._source.select(self._tidied)).lazy(), []
+        if raw.by_hand:
+            self._source = self.collect(self._source.with_columns(self._tidied)).lazy()
+            self._tidied = []
         self._height: int = self.collect(self._source.select(pl.len())).item()
         self._count: int = self._height
-        if raw.separator:
-            self.keep(pl.any_horizontal(pl.col(list(self._types)).is_not_null()))
+        if raw.by_hand:
+            # A client's column may have been filled in from a file's name.
+            client = self._slots.get(header_key(options.client or "")) if raw.by_file else None
+            filled = [slot for slot in slots if slot not in (client or ())] or slots
+            self.keep(pl.any_horizontal(pl.col(filled).is_not_null()))
+            self.empty_rows = (self.series(pl.max("row")).item() or 0) - len(self)
+            leave_out_summaries(self)
 
     def __len__(self) -> int:
         return self._count
@@ -60,22 +75,31 @@ class Table:
     def label(self, column: str) -> pl.Expr:
         """The column as it stands, with null for each mark of a missing value."""
         cells = self.raw(column)
-        stated = self._options.missing
-        if self._is_text(column):
+        stated = self.options.missing
+        if self.is_text(column):
             marks = [*spelling.MISSING, *(str(mark).lower() for mark in stated)]
             return pl.when(~cells.str.to_lowercase().is_in(marks)).then(cells)
         return self._without_marks(cells) if self._type(column).is_numeric() else cells
 
     def number(self, column: str) -> pl.Expr:
         """The column as float64, with null for what is missing or is no number."""
-        if self._is_text(column):
-            numbers = spelling.as_number(self.label(column), self.decimal).fill_nan(None)
-            return self._without_marks(numbers)
-        return self.label(column).cast(pl.Float64)
+        if not self.is_text(column):
+            return self.label(column).cast(pl.Float64)
+        if self._is_plain(column):
+            numbers = self.raw(column).cast(pl.Float64, strict=False)
+            return self._without_marks(pl.when(numbers.is_finite()).then(numbers))
+        return self._without_marks(self.parsed(self.label(column)).fill_nan(None))
+
+    def parsed(self, text: pl.Expr) -> pl.Expr:
+        """Text as numbers, under the decimal mark of the file that it is from."""
+        point, comma = (spelling.as_number(text, mark) for mark in ".,")
+        if len(self._commas) in (0, len(self.parts)):
+            return comma if self._commas else point
+        return pl.when(pl.col(PART).is_in(self._commas)).then(comma).otherwise(point)
 
     def category(self, column: str) -> pl.Expr:
         """The column as labels: numbers where it holds only numbers, and text otherwise."""
-        spelt_numbers = self._is_text(column) and self.kind(column) == "number"
+        spelt_numbers = self.is_text(column) and self.kind(column) == "number"
         return self.number(column) if spelt_numbers else self.label(column)
 
     def kind(self, column: str) -> Kind:
@@ -86,13 +110,13 @@ class Table:
     def require_numbers(self, column: str, fix: str) -> None:
         if self.kind(column) in ("number", "empty") or self._type(column) == pl.Boolean:
             return
-        if self._is_text(column):
+        if self.is_text(column):
             row, value = self.first_non_number(column)
             raise DataError(f"{self.where(column, row)} is {value!r}, not a number. {fix}")
         raise DataError(f"{self.name}: {column!r} holds {self._type(column)}, not numbers. {fix}")
 
     def first_non_number(self, column: str) -> tuple[Any, ...]:
-        unread = spelling.as_number(self.raw(column), self.decimal).is_null()
+        unread = self.parsed(self.raw(column)).is_null()
         return self.first(self._present(column) & unread, self.raw(column))
 
     def codes(self, column: str, missing: str | None = None) -> Codes:
@@ -116,27 +140,6 @@ class Table:
             names = self.distinct(cells).to_frame().sort(by_value, nulls_last=True).to_series()
         codes = cells.replace_strict(names, pl.Series(np.arange(len(names), dtype=np.int32)))
         return Codes(names.to_numpy(), self.array(codes, np.int32))
-
-    def times(self, column: str, spaced: bool = False) -> Array:
-        """Numbers in the rows' time order. If `spaced`, as far apart too: dates in seconds."""
-        spelt = self._is_text(column) and (
-            self.kind(column) != "number" or bool(self._options.time_format)
-        )
-        cells = self.label(column) if spelt else self.category(column)
-        if (values := self.series(cells)).null_count():
-            row, _ = self.first(cells.is_null(), cells)
-            raise DataError(
-                f"{self.where(column, row)} has no time. Fill it in, or remove the row."
-            )
-        if spelt:
-            where = f"{self.name}'s column {column!r}"
-            values = spelling.read_times(where, values, self._options.time_format, spaced)
-        if spaced and values.dtype.is_temporal():
-            values = values.cast(pl.Duration("us")) if values.dtype == pl.Time else values
-            return ((values - values[0]).dt.total_microseconds() / 1e6).to_numpy()
-        if spaced:
-            return values.cast(pl.Int64 if values.dtype.is_integer() else pl.Float64).to_numpy()
-        return values.to_physical().to_numpy()
 
     def series(self, cells: pl.Expr) -> pl.Series:
         return self.collect(self.frame.select(cells)).to_series()
@@ -181,25 +184,53 @@ class Table:
             ) from None
 
     def where(self, column: str, row: int) -> str:
-        return f"{self.name}: {column!r} in row {row:,}"
+        name, row = self._place(row)
+        return f"{name}: {column!r} in row {row:,}"
+
+    def row_name(self, row: int) -> str:
+        return "{}, row {:,}".format(*self._place(row))
+
+    def _place(self, row: int) -> tuple[str, int]:
+        for part in self.parts[:-1]:
+            if row <= part.rows:
+                return part.name, row
+            row -= part.rows
+        return self.parts[-1].name, row
 
     @cached_property
-    def decimal(self) -> str:
-        options = self._options
+    def _commas(self) -> list[int]:
+        """The parts whose decimal mark is a comma."""
+        options = self.options
         if options.decimal:
-            return options.decimal
+            return list(range(len(self.parts))) if options.decimal == "," else []
         used = [*options.features, options.target or ""] if options.features else self.headers
-        skipped = {header_key(name or "") for name in options.id_columns}
-        slots = [
-            s for key in set(map(header_key, used)) - skipped for s in self._slots.get(key, [])
-        ]
-        marked = [
-            self.series(pl.col(slot).filter(pl.col(slot).str.contains(r"\d[.,]")).unique()).sort()
-            for slot in sorted(slots)
-            if _is_textual(self._types[slot])
-        ]
-        cells = pl.concat([pl.Series(dtype=pl.String), *marked])
-        return spelling.decimal_mark(self.name, cells, self._separator)
+        keys = (
+            set(map(header_key, used))
+            - {""}
+            - {header_key(name or "") for name in options.id_columns}
+        )
+        slots = [s for key in keys for s in self._slots.get(key, []) if _is_textual(self._types[s])]
+        part = pl.col(PART) if len(self.parts) > 1 else pl.lit(0)
+        doubt = r"\d[.,]" if any(p.may_group_with_points for p in self.parts) else r"\d,"
+
+        def marked(slot: str, pattern: str) -> pl.LazyFrame:
+            cells = self.frame.select(part.alias(PART), text=pl.col(slot))
+            return cells.filter(pl.col("text").str.contains(pattern))
+
+        if not any(len(self.collect(marked(slot, doubt).head(1))) for slot in slots):
+            return []
+        cells = pl.concat(self.collect(marked(slot, r"\d[.,]").unique()) for slot in slots)
+        return spelling.decimal_commas(cells, self.parts)
+
+    def _is_plain(self, column: str) -> bool:
+        """Whether a cast reads all of a column of text, which is several times as fast."""
+        if (slot := self._slot(column)) not in self._plain:
+            read = pl.col(slot).cast(pl.Float64, strict=False).is_finite().fill_null(False)
+            if self._commas:
+                read &= ~pl.col(slot).str.contains(".", literal=True)
+            others = self.frame.filter(pl.col(slot).is_not_null() & ~read)
+            self._plain[slot] = not len(self.collect(others.filter(self._present(column)).head(1)))
+        return self._plain[slot]
 
     def _slice(self, start: int, count: int) -> pl.LazyFrame:
         # Numbered after slicing: polars would otherwise read the file from its start.
@@ -218,10 +249,14 @@ class Table:
             if not any(self.collect(rows.select(present.any())).item() for rows in places):
                 return "empty"
             return "text" if dtype == pl.Boolean else "number"
-        if not self._is_text(column):
+        if not self.is_text(column):
             return "empty" if dtype == pl.Null else "other"
+        if self._is_plain(column):
+            numbers = self.raw(column).cast(pl.Float64, strict=False)
+            if self.series(self._without_marks(numbers).is_finite().any()).item():
+                return "number"
         text = self.raw(column)
-        number = spelling.as_number(text, self.decimal).is_not_null()
+        number = self.parsed(text).is_not_null()
         counts = self.frame.filter(self._present(column)).select(
             count=pl.len(),
             numbers=number.sum(),
@@ -239,26 +274,15 @@ class Table:
         return ~self.label(column).str.to_lowercase().is_in(spelling.MISSING_NUMBER)
 
     def _without_marks(self, numbers: pl.Expr) -> pl.Expr:
-        marks = [labels.tidy(mark) for mark in self._options.missing]
+        marks = [labels.tidy(mark) for mark in self.options.missing]
         if numeric := [float(mark) for mark in marks if not isinstance(mark, str)]:
             return pl.when(~numbers.cast(pl.Float64).is_in(numeric)).then(numbers)
         return numbers
 
-    def _cells(self, slot: str) -> pl.Expr:
-        cells, dtype = pl.col(slot), self._types[slot]
-        if _is_textual(dtype):
-            text = cells.cast(pl.String).str.strip_chars()
-            if self._separator:
-                # After a separator and a space, the reader leaves a value's quotes on.
-                quoted = pl.when(cells.str.contains(r'^\s+".*"\s*$'))
-                text = quoted.then(text.str.strip_chars('"')).otherwise(text)
-            return text.replace("", None)
-        return cells.fill_nan(None) if dtype.is_float() else cells
-
     def _type(self, column: str) -> pl.DataType:
         return self._types[self._slot(column)]
 
-    def _is_text(self, column: str) -> bool:
+    def is_text(self, column: str) -> bool:
         return _is_textual(self._type(column))
 
     def _slot(self, column: str) -> str:
@@ -270,6 +294,18 @@ class Table:
         if len(exact) != 1:
             raise DataError(f"{self.name} has {len(slots)} columns named {column!r}. Rename one.")
         return exact[0]
+
+
+def _tidied(slot: str, dtype: pl.DataType, by_hand: bool) -> pl.Expr:
+    cells = pl.col(slot)
+    if not _is_textual(dtype):
+        return cells.fill_nan(None) if dtype.is_float() else cells
+    text = cells.cast(pl.String).str.strip_chars()
+    if by_hand:
+        # After a separator and a space, the reader leaves a value's quotes on.
+        quoted = pl.when(cells.str.contains(r'^\s+".*"\s*$'))
+        text = quoted.then(text.str.strip_chars('"')).otherwise(text)
+    return text.replace("", None)
 
 
 def _is_textual(dtype: pl.DataType) -> bool:

@@ -8,31 +8,37 @@ from msgspec.structs import replace
 
 from hushfed.data import labels
 from hushfed.data.clients import Array, Codes, Groups
+from hushfed.data.doubts import doubtful_ids, doubtful_labels
 from hushfed.data.encoding import (
     complete_encoding,
     encode_features,
     observed_ranges,
     require_finite,
 )
-from hushfed.data.readers import header_key
+from hushfed.data.raw import header_key
 from hushfed.data.rows import Rows
 from hushfed.data.scaling import centre_and_radius
 from hushfed.data.table import Table
+from hushfed.data.times import row_times
 from hushfed.errors import DataError, suggestion
-from hushfed.spec.schema import Data, Encoding, Label, Task
+from hushfed.spec.schema import Encoding, Label, Task
 
 NO_SEGMENT = "(none)"
-SUMMARY_ROWS = ("total", "totals", "grand total", "subtotal", "sum", "average")
 TARGET_FIX = 'Mend it, list it in data.missing, or set data.task = "classification".'
 
 
 class TableSource:
-    def __init__(self, table: Table, options: Data, *, needs_client: bool = True) -> None:
+    def __init__(
+        self, table: Table, *, needs_client: bool = True, needs_segment: bool = True
+    ) -> None:
+        options = table.options
+        if not (needs_segment or table.has(options.segment or "")):
+            options = replace(options, segment=None)
         if options.target is None:
             hint = suggestion("", filter(None, table.headers), "columns")
             raise DataError(f"data.target must name the column to predict. {hint}")
-        self.name, self.table, self.stands_alone = table.name, table, False
-        self.notes: list[str] = []
+        self.name, self.table, self.stands_alone = table.name, table, table.by_file
+        self.notes = table.notes
         self._options, self._target, self._needs_client = options, options.target, needs_client
         if table.kind(self._target) in ("date", "other"):
             raise DataError(
@@ -63,10 +69,10 @@ class TableSource:
         return self.table.codes(column, missing=NO_SEGMENT) if column else None
 
     def time(self) -> Array:
-        return self.table.times(self._options.time or "time")
+        return row_times(self.table)
 
     def instants(self) -> Array:
-        return self.table.times(self._options.time or "time", spaced=True)
+        return row_times(self.table, spaced=True)
 
     def labelled(self) -> Array:
         return self.table.array(self.table.category(self._target).is_not_null(), np.bool_)
@@ -90,6 +96,10 @@ class TableSource:
             rows = np.zeros(len(self), dtype=bool)
             rows[training.rows()] = True
         encoding = complete_encoding(self.table, rows, self.feature_columns(), stated)
+        listed = {**encoding.categories, self._target: encoding.classes or ()}
+        for column, found in listed.items():
+            if column not in stated.categories and stated.source != "public":
+                self.notes += doubtful_labels(self.name, column, found)
         if scale_target and stated.target_range is None and stated.source != "public":
             self.table.require_numbers(self._target, TARGET_FIX)
             [(bounds, _)] = observed_ranges(self.table, rows, [self._target])
@@ -128,7 +138,7 @@ class TableSource:
                     "its answer. Remove it from data.features."
                 )
         else:
-            roles = (*options.id_columns, options.target, options.time, "")
+            roles = (*options.id_columns, options.target, *options.time_columns, "")
             taken = {header_key(role) for role in roles if role is not None}
             others = (name for name in self.table.headers if header_key(name) not in taken)
             features = [name for name in others if self._is_usable(name)]
@@ -145,18 +155,5 @@ class TableSource:
     def _ids(self, column: str) -> Codes:
         ids = self.table.codes(column)
         if ids.names.dtype == object:
-            self._note_doubtful_ids(pl.Series(ids.names, dtype=pl.String))
+            self.notes += doubtful_ids(self.name, pl.Series(ids.names, dtype=pl.String))
         return ids
-
-    def _note_doubtful_ids(self, ids: pl.Series) -> None:
-        plain = ids.str.normalize("NFKC").str.to_lowercase().str.replace(r"^0*(\d+)(\.0+)?$", "$1")
-        for name in ids.filter(plain.is_in(SUMMARY_ROWS)):
-            self.notes.append(
-                f"{self.name}: {name!r} counts as a client. If its row sums up others, remove it."
-            )
-        if len(twins := plain.filter(plain.is_duplicated())):
-            first, second = ids.filter(plain == twins[0]).head(2)
-            self.notes.append(
-                f"{self.name}: {first!r} and {second!r} count as two clients. If they are one, "
-                "spell them alike: a guarantee covers one id at a time."
-            )

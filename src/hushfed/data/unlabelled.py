@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from hushfed.data.arrays import check_arrays
 from hushfed.data.clients import Array
 from hushfed.data.encoding import encode_features
-from hushfed.data.npz import read_npz
-from hushfed.data.opening import existing, is_npz, open_table
+from hushfed.data.files import existing, is_npz
+from hushfed.data.npz_folder import read_arrays
+from hushfed.data.opening import open_table
 from hushfed.data.rows import as_array
+from hushfed.data.times import row_times
 from hushfed.data.windows import cut
 from hushfed.errors import DataError
 from hushfed.spec.schema import Data, Encoding
@@ -23,7 +25,7 @@ class Inputs:
     x: Array
     client: Array | pl.Series | None
     notes: list[str]
-    time: pl.Series | None = None
+    times: tuple[pl.Series, ...] = ()
     line_rows: Array | None = None  # For each line to write, its row of `x`, or -1 for none.
 
     def lines(self, columns: dict[str, Array | pl.Series], options: Data) -> pl.DataFrame:
@@ -31,10 +33,11 @@ class Inputs:
         table = pl.DataFrame(columns)
         if self.line_rows is not None:
             table = table.select(pl.all().gather(pl.Series(self.line_rows).replace(-1, None)))
-        for role, values in (("time", self.time), ("client", self.client)):
-            if values is not None:
-                name = getattr(options, role) or role
-                table.insert_column(0, pl.Series(role if name in table else name, values))
+        for time in reversed(self.times):
+            table.insert_column(0, time.alias("time") if time.name in table else time)
+        if self.client is not None:
+            name = options.client or "client"
+            table.insert_column(0, pl.Series("client" if name in table else name, self.client))
         return table
 
 
@@ -50,7 +53,7 @@ def read_inputs(file: Path, options: Data) -> Inputs:
 
 
 def _from_arrays(path: Path) -> Inputs:
-    training, test = read_npz(path)
+    training, test = read_arrays(path)
     arrays = {role: a for role, a in (test or training).items() if role in ("x", "client")}
     check_arrays(path.name, arrays, needed=("x",))
     notes = [f"{path.name}: these are the predictions for x_test."] if test and training else []
@@ -59,15 +62,15 @@ def _from_arrays(path: Path) -> Inputs:
 
 def _from_table(path: Path, options: Data) -> Inputs:
     table = open_table(path, replace(options, target=None))
-    notes: list[str] = []
+    notes, options = table.notes, table.options
     x = as_array(encode_features(table, options.encoding or Encoding(), notes))
-    if skipped := (table.collect(table.frame.select(pl.max("row"))).item() or 0) - len(table):
+    if skipped := table.empty_rows:
         notes.append(f"{path.name}: empty rows among the others get no prediction ({skipped:,}).")
     named = options.client if options.client and table.has(options.client) else None
     client = table.series(table.raw(named)) if named else None
     if not (options.window and options.time and len(x)):
         return Inputs(x, client, notes)
-    codes, time = table.codes(named) if named else None, table.times(options.time, spaced=True)
+    codes, time = table.codes(named) if named else None, row_times(table, spaced=True)
     cuts = cut(table.name, codes, time, replace(options.window, stride=1), notes)
     line_rows = np.full(len(x), -1)
     line_rows[cuts.midpoints] = cuts.starts
@@ -75,4 +78,5 @@ def _from_table(path: Path, options: Data) -> Inputs:
         notes.append(
             f"{path.name}: {without:,} rows near an end or a gap have an empty prediction."
         )
-    return Inputs(cuts.of(x).every, client, notes, table.series(table.raw(options.time)), line_rows)
+    times = tuple(table.series(table.raw(name)).alias(name) for name in options.time_columns)
+    return Inputs(cuts.of(x).every, client, notes, times, line_rows)

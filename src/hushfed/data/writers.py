@@ -8,7 +8,7 @@ import polars as pl
 from hushfed.errors import InputError
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
-FORMULA_START = r"^[=+\-@\t\r]"
+FORMULA_START = r"^([\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])"
 
 
 def require_table_suffix(path: Path) -> None:
@@ -32,8 +32,9 @@ def table_bytes(table: pl.DataFrame, path: Path) -> bytes:
 
 def _as_text(cells: pl.Series) -> pl.Series:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    if cells.dtype not in (pl.String, pl.Binary):
+    if cells.dtype not in (pl.String, pl.Binary, pl.Categorical, pl.Enum):
         return cells
     text = cells.cast(pl.String)
-    formula = text.str.contains(FORMULA_START) & text.cast(pl.Float64, strict=False).is_null()
+    number = text.cast(pl.Float64, strict=False).is_finite().fill_null(False)
+    formula = text.str.contains(FORMULA_START) & ~number
     return ("'" + text).zip_with(formula.fill_null(False), text)

@@ -19,6 +19,11 @@ from hushfed.spec.sections.keys import (
     Text,
 )
 
+# Not tuple[str, str]: in a union with constrained text, that crashes msgspec's garbage collection.
+DateAndClock = Annotated[
+    tuple[str, ...], Meta(min_length=2, max_length=2, description="two column names")
+]
+InputType = Literal["float", "uint8", "integer"]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=8, description="a list of sizes")]
 
 
@@ -93,15 +98,26 @@ class Window(Section, frozen=True, kw_only=True):
     """
 
 
+class NamedInput(Section, frozen=True, kw_only=True):
+    """One of several inputs by name, such as the array `x.input_ids`."""
+
+    shape: Shape
+    """The shape of one of its rows."""
+    type: InputType = "float"
+    """`"float"`, `"uint8"` or `"integer"`."""
+
+
 class ArrayForm(Section, frozen=True, kw_only=True):
     """What the rows of an `.npz` are like, for a coordinator that has none. `init` writes it."""
 
-    shape: Shape
+    shape: Shape = ()
     """The shape of one row of `x`."""
-    type: Literal["float", "uint8", "integer"] = "float"
+    type: InputType = "float"
     """The type of `x`: `"float"`, `"uint8"` or `"integer"`."""
     target_shape: Shape = ()
     """The shape of one row of `y`, in regression and for [sequences](models.md#sequences)."""
+    inputs: dict[str, NamedInput] | None = None
+    """In place of `shape` and `type`, where the inputs have names."""
 
 
 class Data(Section, frozen=True, kw_only=True):
@@ -110,7 +126,9 @@ class Data(Section, frozen=True, kw_only=True):
     """
 
     path: File | None = None
-    """A `.csv`, `.tsv`, `.parquet` or `.npz` file."""
+    """A `.csv`, `.tsv`, `.xlsx`, `.xls`, `.parquet` or `.npz` file, or a folder of them, such as
+    one a client.
+    """
     test_path: File | None = None
     """Test data of the same form."""
     holdout: Share = 0.0
@@ -123,7 +141,7 @@ class Data(Section, frozen=True, kw_only=True):
     Default: from the loss or the target
     """
     client: Column | None = None
-    """The column that says whose row it is."""
+    """The column that says whose row it is. In a folder, a file without it is one client."""
     target: Column | None = None
     """The column to predict. Rows without a target are dropped and counted."""
     features: Columns | None = None
@@ -137,8 +155,10 @@ class Data(Section, frozen=True, kw_only=True):
     """The column that says which person is behind a client, for `privacy.unit = "person"`."""
     account: Column | None = None
     """The same for `privacy.unit = "account"`."""
-    time: Column | None = None
-    """The column that orders rows for `holdout_by = "time"` and for windows."""
+    time: Column | DateAndClock | None = None
+    """The column that orders rows for `holdout_by = "time"` and for windows; or two, as in
+    `["Date", "Time"]`.
+    """
     time_format: Text | None = None
     """A strftime pattern, such as `"%d/%m/%Y %H:%M"`.
 
@@ -148,6 +168,16 @@ class Data(Section, frozen=True, kw_only=True):
     """The decimal mark, `"."` or `","`.
 
     Default: detected
+    """
+    charset: Text | None = None
+    """The character set of a text file, such as `"cp1252"` or `"utf-16"`.
+
+    Default: UTF-8
+    """
+    sheet: Text | None = None
+    """The sheet of a workbook.
+
+    Default: the one that has the columns
     """
     missing: Labels = ()
     """Further values that mean "missing", such as `-999`."""
@@ -159,3 +189,7 @@ class Data(Section, frozen=True, kw_only=True):
     @property
     def id_columns(self) -> tuple[str | None, ...]:
         return self.client, self.segment, self.person, self.account
+
+    @property
+    def time_columns(self) -> tuple[str, ...]:
+        return (self.time,) if isinstance(self.time, str) else self.time or ()

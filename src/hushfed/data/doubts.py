@@ -1,0 +1,71 @@
+"""Notes on values that are taken as written, and may have been meant otherwise."""
+
+from collections.abc import Iterator, Sequence
+
+import polars as pl
+
+from hushfed.data.table import Table
+
+SUMMARY_ROWS = ("total", "totals", "grand total", "subtotal", "sum", "average")
+WITH_UNIT = r"^[+\-−]?[\d.,]*\d\s*([^\d\s+\-][^\d]{0,11}\d?)$"
+HIGH_MARKS = (999, 9999, 99999, 999999)
+
+
+def doubtful_ids(name: str, ids: pl.Series) -> Iterator[str]:
+    plain = _overlooked(ids).str.replace(r"^0*(\d+)(\.0+)?$", "$1")
+    for total in ids.filter(plain.is_in(SUMMARY_ROWS)):
+        yield f"{name}: {total!r} counts as a client. If its row sums up others, remove it."
+    if twins := _twins(ids, plain):
+        yield (
+            f"{name}: {twins} count as two clients. If they are one, "
+            "spell them alike: a guarantee covers one id at a time."
+        )
+    elif ids.str.contains(r"^\d+\.0+$").all():
+        yield f"{name}: ids such as {ids[0]!r} are taken as text, and not as whole numbers."
+
+
+def doubtful_labels(name: str, column: str, found: Sequence[object]) -> Iterator[str]:
+    """`found` is a column's categories or classes."""
+    text = pl.Series([label for label in found if isinstance(label, str)], dtype=pl.String)
+    if twins := _twins(text, _overlooked(text)):
+        yield f"{name}: in {column!r}, {twins} count as two values. If one, spell them alike."
+    units = text.str.extract(WITH_UNIT).drop_nulls()
+    if len(units) > max(2, len(found) / 2) and units.n_unique() == 1:
+        yield (
+            f"{name}: {column!r} has labels such as {text[0]!r}, which are not read as numbers. "
+            f"If they are amounts, remove the {units[0]!r}."
+        )
+
+
+def doubtful_numbers(table: Table, columns: Sequence[str]) -> Iterator[str]:
+    """A whole number such as -200 or 9999 that recurs, far from all others, stands for a gap."""
+    marks: dict[int, list[str]] = {}
+    for column in (name for name in columns if table.kind(name) == "number"):
+        cells = table.number(column)
+        counts = table.collect(table.frame.group_by(value=cells).len().drop_nulls().sort("value"))
+        if len(counts) < 3:
+            continue
+        (low, lows), (above, _), (below, _), (high, highs) = counts[[0, 1, -2, -1]].rows()
+        if low <= -9 and low % 1 == 0 and lows > 1 and above > low / 2:
+            marks.setdefault(int(low), []).append(column)
+        if high in HIGH_MARKS and highs > 1 and below < high / 2:
+            marks.setdefault(int(high), []).append(column)
+    for mark, (column, *others) in marks.items():
+        more = f" and {len(others):,} more columns" if others else ""
+        yield (
+            f"{mark} recurs in {column!r}{more}, far from the other values, and counts as a "
+            f"number. If it means missing, run init again with --set 'data.missing=[{mark}]'."
+        )
+
+
+def _overlooked(text: pl.Series) -> pl.Series:
+    """Without what slips in unseen: letter case, a full stop, curly quotes, control characters."""
+    plain = text.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"\p{C}|\.$", "")
+    return plain.str.replace_all("[\u2018\u2019]", "'").str.replace_all("[–—]", "-")
+
+
+def _twins(text: pl.Series, plain: pl.Series) -> str | None:
+    if not len(twins := plain.filter(plain.is_duplicated())):
+        return None
+    first, second = text.filter(plain == twins[0]).head(2)
+    return f"{first!r} and {second!r}"
