@@ -77,7 +77,8 @@ def _render(template: str, spec: Spec, check: Verification, **values: object) ->
 def _counts(log: Sequence[Line]) -> dict[str, tuple[int, float, int]]:
     """The least, the mean and the most in a round."""
     columns = {name: [line[name] for line in log] for name in wording.COUNTS if log}
-    return {name: (min(c), sum(c) / len(c), max(c)) for name, c in columns.items()}
+    known = {name: column for name, column in columns.items() if None not in column}
+    return {name: (min(c), sum(c) / len(c), max(c)) for name, c in known.items()}
 
 
 def _charts(log: Sequence[Line], spec: Spec, summary: Summary) -> dict[str, Markup]:

@@ -9,6 +9,7 @@ NO_GUARANTEE = "No privacy is claimed: this run has no [privacy] section."
 STOPS = {
     "rounds": "all planned rounds ran",
     "budget": "stopped before the budget was passed",
+    "early": "stopped early, since the loss no longer fell",
     "interrupted": "interrupted; continue it with --resume",
 }
 VERDICTS = {
@@ -40,6 +41,7 @@ def headline_quality(quality: Mapping[str, Any], most: int | None = None) -> str
 
 def noise_in_words(privacy: Statement) -> str:
     where = "each client's update" if privacy.trust == "local" else "each round's sum"
+    where += ", in shares that the clients add" if privacy.trust == "distributed" else ""
     where = "each local step's sum of gradients" if privacy.unit == "example" else where
     how = ", correlated between rounds" if privacy.noise == "blt" else ""
     later = " at first, then as scheduled" if privacy.changes == "schedule" else ""
