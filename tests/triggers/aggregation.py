@@ -26,3 +26,4 @@ TRIGGERS = {
     "only-in-simulation": GOSSIP,
     "ray-keeps-only-sums": MEDIAN | {"run.backend": "ray"},
 }
+FACTS = {"only-in-simulation": {"serving": True, "clients": 10}}

@@ -1,7 +1,7 @@
 """The client half of a round. The unit of work is a block; a real client is a block of one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -13,8 +13,11 @@ from hushfed.learning.engine import Engine
 from hushfed.privacy.noise import add_noise
 from hushfed.randomness import Randomness, client_words
 from hushfed.rounds.fleet import Train
+from hushfed.rounds.memory import Memory
 from hushfed.updates.bounding import Bound, Tally, Uploads
 from hushfed.updates.updates import Updates
+
+BLOCK_VALUES = 1 << 21
 
 # For each member, how the request's model does on its held-out rows: a line of norm at most 1.
 Scorer = Callable[[Train, Indices], Tensor]
@@ -45,11 +48,28 @@ class LocalTraining:
         return self.engine.train(request.params, block, seeds), block.sizes
 
 
+@dataclass(frozen=True)
+class FewAtOnce:
+    """Blocks that stay small when each client's update is written out."""
+
+    trainer: Trainer
+    dimension: int
+
+    def block_size(self, longest: int) -> int:
+        return max(1, min(self.trainer.block_size(longest), BLOCK_VALUES // self.dimension))
+
+    def updates(
+        self, request: Train, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
+        return self.trainer.updates(request, clients, members)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ClientHalf:
     trainer: Trainer
     bound: Bound
     scorer: Scorer | None = None
+    memory: Memory = field(default_factory=Memory)  # The trainer's. Each round changes it.
 
     def block_size(self, longest: int) -> int:
         return self.trainer.block_size(longest)

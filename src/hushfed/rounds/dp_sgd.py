@@ -37,17 +37,19 @@ class PrivateSgd:
     def updates(
         self, request: Train, clients: Clients, members: Indices
     ) -> tuple[Updates, Indices]:
-        block = clients.select(members)
+        block, starts = clients.select(members), request.params.expand(len(members), -1)
         rows = [
-            self._update(request, block.select(slice(place, place + 1)), member)
+            self._update(
+                request.round, starts[place], block.select(slice(place, place + 1)), member
+            )
             for place, member in enumerate(members.tolist())
         ]
         return DenseUpdates(torch.stack(rows)), block.sizes
 
-    def _update(self, request: Train, client: Block, member: int) -> Tensor:
+    def _update(self, number: int, start: Tensor, client: Block, member: int) -> Tensor:
         mechanism = self.mechanism
-        stream = self.randomness.stream(f"dp-sgd/{member}", request.round)
-        params, rows = request.params.clone(), client.groups.rows()
+        stream = self.randomness.stream(f"dp-sgd/{member}", number)
+        params, rows = start.clone(), client.groups.rows()
         optimizer = LocalOptimizer(self.training, [params[None]])
         for _ in range(mechanism.steps):
             batch = rows[poisson_sample(len(rows), mechanism.batch_rate, stream)]
@@ -55,7 +57,7 @@ class PrivateSgd:
             noised = add_noise(total, mechanism.multiplier * mechanism.clip, stream)
             gradient = noised.div_(-mechanism.batch_rate * len(rows))
             optimizer.step(slice(None), [gradient.to(params.dtype)[None]])
-        return params - request.params
+        return params - start
 
     def _clipped_sum(self, params: Tensor, client: Block, batch: Indices, stream: Stream) -> Tensor:
         bound, total = (

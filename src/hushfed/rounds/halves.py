@@ -1,13 +1,19 @@
 """Which client half a plan calls for."""
 
+from dataclasses import replace
+
 from hushfed.data.dataset import Dataset
 from hushfed.learning.engine import Engine
 from hushfed.privacy.mechanism import ExampleLevel, LocalNoise
 from hushfed.randomness import Randomness
-from hushfed.rounds.client import ClientHalf, LocallyNoised, LocalTraining, Trainer
+from hushfed.rounds.client import ClientHalf, FewAtOnce, LocallyNoised, LocalTraining, Trainer
+from hushfed.rounds.compressing import Compressing, codec_for
 from hushfed.rounds.dp_sgd import ONE_GRADIENT, PrivateSgd
+from hushfed.rounds.memory import Memory
+from hushfed.rounds.personal import KeepingLayers, OwnLayers, shared_layout
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.units import CombinedDevices
+from hushfed.spec.aggregation_rules import feeds_errors_back, has_personal_layers
 from hushfed.spec.schema import Spec, Training
 
 
@@ -15,16 +21,25 @@ def engine_training(spec: Spec) -> Training:
     return ONE_GRADIENT if spec.privacy and spec.privacy.unit == "example" else spec.training
 
 
+def own_starts(spec: Spec) -> bool:
+    """Whether the engine is given other weights for each client."""
+    apart = has_personal_layers(spec) or spec.gossip is not None
+    return apart and engine_training(spec) is spec.training
+
+
 def client_half(plan: Plan, engine: Engine, dataset: Dataset) -> ClientHalf:
-    mechanism, trainer = plan.mechanism, _trainer(plan, engine, dataset)
+    """`engine` trains the whole model. Requests and uploads hold its shared part alone."""
+    mechanism, memory = plan.mechanism, Memory()
+    trainer = _remedied(plan.spec, engine, _trainer(plan, engine, dataset), memory)
+    half = ClientHalf(trainer=trainer, bound=mechanism.bound)
     if isinstance(mechanism, LocalNoise):
-        return LocallyNoised(
+        half = LocallyNoised(
             trainer=trainer,
             bound=mechanism.bound,
             multiplier=mechanism.multiplier,
             randomness=Randomness(plan.spec.seed),
         )
-    return ClientHalf(trainer=trainer, bound=mechanism.bound)
+    return replace(half, memory=memory)
 
 
 def _trainer(plan: Plan, engine: Engine, dataset: Dataset) -> Trainer:
@@ -33,3 +48,14 @@ def _trainer(plan: Plan, engine: Engine, dataset: Dataset) -> Trainer:
     if dataset.devices:
         return CombinedDevices(engine, dataset.devices, engine.learner.layout.size)
     return LocalTraining(engine)
+
+
+def _remedied(spec: Spec, engine: Engine, trainer: Trainer, memory: Memory) -> Trainer:
+    whole = engine.learner
+    if has_personal_layers(spec):
+        trainer = KeepingLayers(trainer, OwnLayers.of(spec, whole, memory))
+    if spec.compression:
+        codec = codec_for(spec, shared_layout(spec, whole))
+        trainer = Compressing(trainer, codec, memory if feeds_errors_back(spec) else None)
+    single = spec.aggregation.robust or spec.secure_aggregation or spec.compression or spec.hostile
+    return FewAtOnce(trainer, whole.layout.size) if single or own_starts(spec) else trainer

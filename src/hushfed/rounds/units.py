@@ -9,10 +9,9 @@ from hushfed.data.clients import Clients, Indices
 from hushfed.data.units import Devices
 from hushfed.learning.engine import Engine
 from hushfed.randomness import client_words
+from hushfed.rounds.client import BLOCK_VALUES
 from hushfed.rounds.fleet import Train
 from hushfed.updates.updates import DenseUpdates, Updates
-
-BLOCK_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,23 @@ def has_personal_layers(spec: Spec) -> bool:
     return bool(spec.personalisation and spec.personalisation.layers)
 
 
+def feeds_errors_back(spec: Spec) -> bool:
+    return bool(spec.compression and spec.compression.top_k and spec.compression.error_feedback)
+
+
 def clients_remember(spec: Spec) -> bool:
     """Whether a client's update depends on the rounds that it joined before."""
-    options = spec.compression
-    return has_personal_layers(spec) or bool(options and options.top_k and options.error_feedback)
+    return has_personal_layers(spec) or feeds_errors_back(spec)
 
 
 def nobody_checks_the_clip(spec: Spec) -> bool:
     """Whether updates are hidden by masks or noise, or never pass a coordinator."""
     return bool(spec.secure_aggregation or spec.gossip) or _trust(spec) == "local"
+
+
+def escapes_the_clip(spec: Spec) -> bool:
+    """Whether some clients' updates are longer than a claim's noise can hide."""
+    return bool(spec.hostile and _trust(spec) and nobody_checks_the_clip(spec))
 
 
 def _trust(spec: Spec) -> str | None:
@@ -142,9 +150,7 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
     ),
     Rule(
         code="unclipped-clients-need-a-seed",
-        applies=lambda spec, _: (
-            spec.hostile and _trust(spec) and nobody_checks_the_clip(spec) and spec.seed is None
-        ),
+        applies=lambda spec, _: escapes_the_clip(spec) and spec.seed is None,
         why="Hostile clients do not clip themselves, and here nobody else can, so ε does not "
         "cover their rows.",
         fix="Set seed, which makes the run a rehearsal, or remove [hostile].",

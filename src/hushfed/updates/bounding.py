@@ -118,7 +118,7 @@ class Bound:
         measured = updates.norms()
         norms = measured.cpu().numpy()
         finite, over, shrink = self._clipping(norms)
-        weights = self._weights(examples.astype(np.float64)) * finite
+        weights = self.weights(examples) * finite
         narrow = _toward_zero(weights * shrink, updates.dtype).to(measured.device)
         counted = None if finite.all() else torch.from_numpy(finite).to(measured.device)
         return Tally(
@@ -141,7 +141,7 @@ class Bound:
         finite, over, shrink = self._clipping(norms)
         rows = rows * _toward_zero(shrink, rows.dtype)[:, None]
         rows[torch.from_numpy(~finite)] = 0
-        weights = self._weights(examples.astype(np.float64)) * finite
+        weights = self.weights(examples) * finite
         return Uploads(
             members=members, rows=rows, weights=weights, counted=finite, clipped=over, norms=norms
         )
@@ -153,12 +153,12 @@ class Bound:
         shrink[over] = (self.clip or 0.0) / norms[over]
         return finite, over, shrink
 
-    def _weights(self, examples: NDArray[np.float64]) -> NDArray[np.float64]:
+    def weights(self, examples: NDArray[np.int64]) -> Floats:
         if self.weighting == "examples":
-            return examples
+            return examples.astype(np.float64)
         if self.weighting == "capped" and self.cap is not None:
             return (examples / self.cap).clip(0, 1)
-        return np.ones_like(examples)
+        return np.ones(len(examples))
 
 
 def _toward_zero(weights: NDArray[np.float64], dtype: torch.dtype) -> Tensor:

@@ -4,9 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from hushfed.spec.sections.keys import Flag, Section
-
-Epochs = Annotated[int, Meta(ge=0, le=100_000, description="a whole number from 0 to 100,000")]
+from hushfed.spec.sections.keys import Count, Flag, Section
 
 
 class Compression(Section, frozen=True, kw_only=True):
@@ -30,14 +28,14 @@ class Personalisation(Section, frozen=True, kw_only=True):
         Meta(description='a list of layers, such as ["head"], or [-1] for the last'),
     ] = ()
     """Layers that stay on the client, by their name in the module or counted from its end."""
-    epochs: Epochs = 1
+    epochs: Annotated[int, Meta(ge=0, description="a whole number of at least 0")] = 1
     """Passes of fine-tuning over a client's rows, after the last round."""
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] | None = None
     """The learning rate of fine-tuning.
 
     Default: `training.lr`
     """
-    alone_epochs: Epochs | None = None
+    alone_epochs: Count | None = None
     """Passes for the model that each simulated client trains alone, to compare with.
 
     Default: as many as the mean client made in the run, and at least 10
@@ -61,7 +59,7 @@ class Hostile(Section, frozen=True, kw_only=True):
 
 
 class Gossip(Section, frozen=True, kw_only=True):
-    """Simulated clients [average with their neighbours](remedies.md#gossip), without a coordinator."""
+    """Simulated clients [average with their neighbours](remedies.md#gossip): no coordinator."""
 
     graph: Literal["ring", "random", "complete"] = "ring"
     """Or `"random"` or `"complete"`."""
