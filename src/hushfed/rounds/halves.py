@@ -46,7 +46,8 @@ def _trainer(plan: Plan, engine: Engine, dataset: Dataset) -> Trainer:
     if isinstance(mechanism := plan.mechanism, ExampleLevel):
         return PrivateSgd(engine, mechanism, plan.spec.training, Randomness(plan.spec.seed))
     if dataset.devices:
-        return CombinedDevices(engine, dataset.devices, engine.learner.layout.size)
+        masked = plan.spec.secure_aggregation is not None
+        return CombinedDevices(engine, dataset.devices, engine.learner.layout.size, masked)
     return LocalTraining(engine)
 
 

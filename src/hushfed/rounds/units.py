@@ -18,12 +18,14 @@ from hushfed.updates.updates import DenseUpdates, Updates
 class CombinedDevices:
     """Each device trains alone. A unit's update is their mean, which is clipped once.
 
-    However many devices a unit has, it moves the sum by at most the clip.
+    However many devices a unit has, it moves the sum by at most the clip. Masked updates cannot be
+    combined before the clip, so there one device, drawn anew each round, trains for the unit.
     """
 
     engine: Engine
     devices: Devices
     dimension: int
+    one_a_round: bool = False
 
     def block_size(self, longest: int) -> int:
         return max(1, min(self.engine.block_size(longest), BLOCK_VALUES // self.dimension))
@@ -35,10 +37,18 @@ class CombinedDevices:
         block, owners = devices.within(units), devices.of_unit.owners()
         seeds = client_words(request.key, devices.of_unit.rows())
         sums = request.params.new_zeros(len(members), self.dimension)
-        waiting = np.argsort(-block.sizes, kind="stable")
+        counts, training, examples = devices.of_unit.sizes, np.arange(len(owners)), units.sizes
+        if self.one_a_round:
+            training = np.cumsum(counts) - counts + device_drawn(request, members, counts)
+            counts, examples = np.ones_like(counts), block.sizes[training]
+        waiting = training[np.argsort(-block.sizes[training], kind="stable")]
         while len(waiting):
             some, waiting = np.split(waiting, [self.block_size(int(block.sizes[waiting[0]]))])
             updates = self.engine.train(request.params, block.select(some), seeds[some])
             sums.index_add_(0, torch.from_numpy(owners[some]), updates.matrix().cpu())
-        means = sums.div_(torch.from_numpy(devices.of_unit.sizes)[:, None])
-        return DenseUpdates(means), units.sizes
+        return DenseUpdates(sums.div_(torch.from_numpy(counts)[:, None])), examples
+
+
+def device_drawn(request: Train, units: Indices, counts: Indices) -> Indices:
+    """Which of each unit's so many devices trains, counted from 0."""
+    return (client_words(request.key, units) % counts.astype(np.uint64)).astype(np.int64)

@@ -5,7 +5,7 @@ messages alone, and its rows move its next message by no more than they move a c
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +19,8 @@ from hushfed.rounds.client import Trainer
 from hushfed.rounds.fleet import Attendance, Call, Train
 from hushfed.rounds.memory import Memory
 from hushfed.rounds.plan import Plan
+from hushfed.rounds.secure import SecureSum
+from hushfed.secagg.outcome import Outcome
 from hushfed.simulation.gossip_graph import Links, among, link_count, links_of, mixed, weighted_mean
 from hushfed.updates.bounding import Floats, Tally, Uploads
 from hushfed.updates.updates import Updates
@@ -107,6 +109,9 @@ class GossipCall:
 
     def uploads(self) -> Iterator[Uploads]:
         raise ValueError("no coordinator gathers a gossip's updates")
+
+    def hidden(self, sums: Sequence[SecureSum]) -> list[Outcome]:
+        raise ValueError("no coordinator unmasks a gossip's updates")
 
     def close(self) -> Attendance:
         heard, size = self.call.close(), self.messages * self.request.params.nbytes

@@ -112,7 +112,8 @@ class PartlyHonest(ClientHalf):
         parts = [send(request, clients, members[side]) for send, side in sides if side.any()]
         back = np.argsort(np.argsort(hostile, kind="stable"))
         lines = {f.name: [getattr(part, f.name) for part in parts] for f in fields(Uploads)}
-        return Uploads(**{name: _joined(pieces, back) for name, pieces in lines.items()})
+        uploads = Uploads(**{name: _joined(pieces, back) for name, pieces in lines.items()})
+        return replace(uploads, norms=None) if isinstance(self.honest, LocallyNoised) else uploads
 
 
 def _joined(pieces: list[Any], order: Indices) -> Any:

@@ -40,7 +40,8 @@ def _needs_a_coordinator(spec: Spec) -> bool:
     server, steered = spec.server, spec.schedule or spec.aggregation.clip == "adaptive"
     averages = server == Server(beta2=server.beta2, tau=server.tau) and not spec.aggregation.robust
     invites = is_sampled(spec) or spec.training.min_cohort > 1
-    return bool(steered or invites or spec.secure_aggregation or spec.evaluation or not averages)
+    gathers = spec.secure_aggregation or spec.evaluation or spec.early_stopping
+    return bool(steered or invites or gathers or not averages)
 
 
 AGGREGATION_RULES: tuple[Rule, ...] = (
@@ -160,8 +161,8 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
         applies=lambda spec, _: spec.gossip and _needs_a_coordinator(spec),
         why="Under [gossip] there is nobody to draw a cohort, to gather or unmask updates, or to "
         "steer the training.",
-        fix="Remove [server], [schedule], [secure_aggregation], [evaluation], training.cohort, "
-        "training.min_cohort, aggregation.rule and an adaptive clip.",
+        fix="Remove [server], [schedule], [secure_aggregation], [evaluation], [early_stopping], "
+        "training.cohort, training.min_cohort, aggregation.rule and an adaptive clip.",
     ),
     Rule(
         code="gossip-needs-local-noise",
