@@ -17,7 +17,9 @@ def _keys_from(incomplete: str) -> list[str]:
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The spec, a TOML file.")]
 RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
-DataFile = Annotated[Path, typer.Argument(metavar="DATA", help="A .csv, .tsv, .parquet or .npz.")]
+DataFile = Annotated[
+    Path, typer.Argument(metavar="DATA", help="A .csv, .tsv, .xlsx, .parquet or .npz; or a folder.")
+]
 OutFolder = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder for the run.")]
 Settings = Annotated[
     list[str] | None,
