@@ -22,6 +22,7 @@ HUGE, OVERFLOWING = 1e9, 3e38
 
 CONTROLLED = {"controller.max_cohort": 9, "privacy.epsilon": 30.0}
 BLT = {"privacy.noise": "blt", "privacy.min_separation": 2, "training.max_participations": 2}
+SECURE = {"training.sampling": "all", "secure_aggregation.max_dropout": 0.5}
 # For ten clients and a cohort of four.
 MECHANISMS = {
     "poisson": {},
@@ -34,6 +35,8 @@ MECHANISMS = {
     "local": {"privacy.trust": "local"},
     "dp-sgd": {"privacy.unit": "example"},
     "blt": BLT,
+    "secure": SECURE,
+    "distributed": SECURE | {"privacy.trust": "distributed", "secure_aggregation.max_corrupt": 0.1},
 }
 
 
