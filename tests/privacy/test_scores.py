@@ -65,8 +65,8 @@ def test_under_dp_sgd_each_client_noises_its_scores_as_it_does_its_steps(tmp_pat
 
 
 def test_a_run_stops_its_patience_after_its_best_round(tmp_path):
-    settings = {"data.holdout": 0.3, "training.rounds": 200, "training.lr": 30.0}
-    settings |= {"early_stopping.patience": 3, "run.evaluate_every": 1}
+    settings = {"data.holdout": 0.3, "training.rounds": 200, "training.cohort": 3}
+    settings |= {"training.lr": 3.0, "early_stopping.patience": 3, "run.evaluate_every": 1}
     summary = simulate(settings, tmp_path)
     losses = [line["quality"]["loss"] for line in round_log(tmp_path)]
     assert summary["stopped"] == "early" and len(losses) == np.argmin(losses) + 1 + 3 < 200

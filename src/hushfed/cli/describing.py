@@ -18,6 +18,7 @@ from hushfed.report.wording import (
 )
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.summary import Summary
+from hushfed.simulation.population.wording import population_lines
 
 if TYPE_CHECKING:
     from hushfed.simulation.planning import Forecast
@@ -33,7 +34,13 @@ def plan_lines(plan: "Forecast") -> Iterator[str]:
         yield line("Model", count(plan.parameters, "trained value"))
         yield line("Engine", f"{plan.engine}: {plan.engine_reason}")
     if plan.cost.bytes_up is not None and plan.cost.bytes_down is not None:
-        yield line("Traffic", f"{size(plan.cost.bytes_up)} up, {size(plan.cost.bytes_down)} down")
+        up, down, data = plan.cost.bytes_up, plan.cost.bytes_down, plan.cost.bytes_of_data or 1
+        yield line(
+            "Traffic",
+            f"{size(up)} up, {size(down)} down: {(up + down) / data:,.1f} times the {size(data)} "
+            "of shipping the data once",
+        )
+    yield from (line(*pair) for pair in population_lines(plan.turnout))
     if level := plan.noise:
         yield line(
             "Signal",
@@ -66,6 +73,7 @@ def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
     if summary.client_quality:
         noised = ", noised and charged" if summary.privacy else ""
         yield quality_line("Scores", summary.client_quality, f"; from the clients{noised}")
+    yield from (line(*pair) for pair in population_lines(summary.population))
     yield from secure_lines(summary.secure_aggregation)
     yield from privacy_lines(summary.privacy)
     yield from note_lines(summary.notes)

@@ -15,6 +15,7 @@ PLACES = {
     b"[data]": (b"path", b"test_path"),
     b"[model]": (b"init",),
     b"[privacy]": (b"ledger",),
+    b"[population]": (b"trace",),
     b"[run]": (b"address",),
 }
 _TEXT = re.compile(rb'(\w+) = "((?:[^"\\]|\\.)*)"')

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 from torch import nn
@@ -22,7 +22,9 @@ from hushfed.runs.lineage import start_of
 from hushfed.runs.reserving import allowance, population_of
 from hushfed.runs.summary import Clients
 from hushfed.simulation.notes import setup_notes
+from hushfed.simulation.population.outlook import outlook
 from hushfed.simulation.setup import Setup, set_up
+from hushfed.simulation.traffic import PlannedCost, planned_cost
 from hushfed.spec.facts import Facts
 from hushfed.spec.schema import Spec
 
@@ -30,14 +32,6 @@ from hushfed.spec.schema import Spec
 class PlannedRounds(Struct, frozen=True, kw_only=True):
     planned: int
     limited_by_budget: bool
-
-
-class PlannedCost(Struct, frozen=True, kw_only=True):
-    """Expected values. The bytes are unknown where there is no data to size the model by."""
-
-    client_updates: int
-    bytes_up: int | None
-    bytes_down: int | None
 
 
 class NoiseLevel(Struct, frozen=True, kw_only=True):
@@ -72,6 +66,7 @@ class Forecast(Struct, frozen=True, kw_only=True):
     budget: PlannedBudget | None
     secure_aggregation: SecureFigures | None
     noise: NoiseLevel | None
+    turnout: dict[str, Any] | None  # What a population model expects.
     cost: PlannedCost
     notes: tuple[str, ...]
 
@@ -86,6 +81,8 @@ def forecast(
     plan = plan_from(start_of(spec), spec, Facts())
     absent = f"{spec.data.path} does not exist" if spec.data.path else "The spec names no data"
     unseen = f"{absent}, so the model and its traffic were not checked."
+    if spec.population.is_modelled:
+        unseen += " Nor was the population model."
     return _forecast(plan, None, (unseen, *plan_notes(plan)))
 
 
@@ -106,19 +103,9 @@ def _forecast(plan: Plan, setup: Setup | None, notes: Iterable[str]) -> Forecast
             after=books.epsilon(plan.claim.cost(rounds)),
             rounds_left=rounds,
         )
-    eligible = (setup and setup.clients.eligible) or sampler.population
-    phases = plan.spec.schedule.from_round if plan.spec.schedule else ()
-    edges = [1, *(first for first in phases if first <= rounds), rounds + 1]
-    joined = sum(plan.sampler_at(first).rate * (end - first) for first, end in pairwise(edges))
-    joined = min(joined, spec.training.max_participations or rounds)
-    sent = round(eligible * joined)
-    received = round(sent * (1 - spec.population.dropout))
     layout = setup.learner.layout if setup else None
-    size = layout.size * layout.dtype.itemsize if layout else None
     hidden = secure_figures(plan, layout.size if layout else None)
-    up, down = size, size
-    if size and hidden:
-        up, down = hidden.client_bytes_up, size + (hidden.client_bytes_down or 0)
+    turnout, modelled = outlook(setup, rounds) if setup and rounds else (None, [])
     return Forecast(
         name=spec.name,
         rounds=PlannedRounds(planned=rounds, limited_by_budget=rounds < spec.training.rounds),
@@ -132,12 +119,9 @@ def _forecast(plan: Plan, setup: Setup | None, notes: Iterable[str]) -> Forecast
         budget=budget,
         secure_aggregation=hidden,
         noise=_noise_level(plan, layout.size) if layout else None,
-        cost=PlannedCost(
-            client_updates=received,
-            bytes_up=up and up * received,
-            bytes_down=down and down * sent,
-        ),
-        notes=tuple(notes),
+        turnout=turnout,
+        cost=planned_cost(plan, setup, rounds, hidden, turnout),
+        notes=(*notes, *modelled),
     )
 
 
