@@ -15,6 +15,7 @@ from hushfed.learning.learner import Learner
 from hushfed.learning.losses import make_loss
 from hushfed.learning.models import build_model
 from hushfed.learning.usercode import UserCode
+from hushfed.rounds.personal import shared_part
 from hushfed.runs.model_file import Interface
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
@@ -25,7 +26,8 @@ DEFAULT_LOSSES = {"classification": "cross_entropy", "regression": "mse"}
 
 @dataclass(frozen=True, kw_only=True)
 class Modelled:
-    learner: Learner
+    learner: Learner  # Its layout leaves out the layers that stay on a client.
+    whole: Learner
     interface: Interface
     code: dict[str, UserCode]
     facts: Facts  # With what the model showed.
@@ -56,13 +58,15 @@ def modelled(spec: Spec, module: nn.Module | None, x: Array, y: Array, facts: Fa
             factory = code.get("factory")
             module = build_model(spec.model, factory, row_shape(x), outputs, spec.setup_seed)
         loss = make_loss(spec.model.loss or "", code.get("loss"))
-        learner = inspect_model(module, loss, x, y, classes, spec.setup_seed)
+        whole = inspect_model(module, loss, x, y, classes, spec.setup_seed)
+        learner = shared_part(spec, whole)
     except ModelError:
         refuse(spec, facts)  # A refused spec is the likelier cause.
         raise
     statistics, mixes = learner.layout.statistics, learner.smallest_batch > 1
     return Modelled(
         learner=learner,
+        whole=whole,
         interface=Interface(
             input_shape=row_shape(x), outputs=outputs, integer_inputs=learner.integer_inputs
         ),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hushfed.coordination.notes import plan_notes
+from hushfed.simulation.remedy_notes import remedy_notes
 from hushfed.simulation.setup import Setup
 
 
@@ -23,6 +24,7 @@ def setup_notes(setup: Setup) -> Iterator[str]:
         yield f"Training runs on the {setup.choice.engine.name} engine: {setup.choice.reason}."
     if spec.privacy is not None:
         yield from _outside_the_guarantee(setup)
+    yield from remedy_notes(setup)
     yield from plan_notes(setup.plan, clients.examples)
 
 

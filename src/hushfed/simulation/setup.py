@@ -13,7 +13,7 @@ from hushfed.errors import DataError, InputError, ModelError
 from hushfed.learning.choice import Choice, choose_engine
 from hushfed.learning.learner import Learner
 from hushfed.learning.usercode import UserCode
-from hushfed.rounds.halves import engine_training
+from hushfed.rounds.halves import engine_training, own_starts
 from hushfed.rounds.plan import Plan
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.lineage import Start, start_of
@@ -68,12 +68,16 @@ def set_up(
     plan = plan_from(start, spec, model.facts)
     training = engine_training(spec)
     trained = eligible if training is spec.training else np.ones(1)
+    whole = model.whole.on(spec.run.device)
+    choice = choose_engine(
+        whole, training, spec.run.engine, x, y, trained, own_starts=own_starts(spec)
+    )
     return Setup(
         plan=plan,
         dataset=dataset,
         clients=clients,
         learner=learner,
-        choice=choose_engine(learner.on(spec.run.device), training, spec.run.engine, x, y, trained),
+        choice=choice,
         interface=model.interface,
         code=model.code,
         start=start,

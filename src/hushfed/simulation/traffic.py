@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from hushfed.privacy.hiding import SecureFigures
 from hushfed.rounds.plan import Plan
+from hushfed.simulation.remedy_notes import client_traffic
 from hushfed.simulation.setup import Setup
 
 
@@ -36,7 +37,7 @@ def planned_cost(
     received = round(sent * (1 - spec.population.dropout))
     if setup is None:
         return PlannedCost(client_updates=received)
-    down = up = setup.learner.layout.size * setup.learner.layout.dtype.itemsize
+    up, down = client_traffic(setup)
     if hidden:
         down, up = down + (hidden.client_bytes_down or 0), hidden.client_bytes_up or 0
     down, up = down * sent, up * received
