@@ -145,12 +145,12 @@ def test_the_slack_of_a_float32_clip_is_taken_off():
     assert steps(encoding.encode(np.array([1.00005]), [], Stream(KEY))) == [encoding.scaled_clip]
 
 
-@pytest.mark.parametrize("clients", [2, 1023, 1024])
+@pytest.mark.parametrize("clients", [2, 511, 512, 1023, 1024])
 def test_scalars_keep_64_bits_beside_narrow_words(clients):
     bounds = [2.0**30, 1e9, 0.5, 1e6]
-    encoding = clipped(4, 1.0, clients, bits=16, bounds=bounds)
+    encoding = clipped(1, 1.0, clients, bits=16, conditional=clients < 1000, bounds=bounds)
     sent = [2.0**30, 999_999_937, -0.5, -0.123456]
-    one = encoding.encode(np.zeros(4), sent, Stream(KEY), rotation=KEY)
+    one = encoding.encode(np.zeros(1), sent, Stream(KEY), rotation=KEY)
     _, scalars = encoding.decode(Vector(one.words, one.scalars * clients), rotation=KEY)
     assert (scalars[:3] / clients).tolist() == sent[:3]
     assert scalars[3] / clients == pytest.approx(sent[3], abs=1e-9)
@@ -163,3 +163,21 @@ def test_one_stream_key_gives_the_same_integers():
         for key in (KEY, KEY, bytes([1] * 32))
     )
     assert first == again != other
+
+
+@pytest.mark.parametrize("bits", [16, 32])
+@pytest.mark.parametrize("quarters", range(4))
+def test_a_lying_client_cannot_widen_what_an_honest_one_moves(bits, quarters):
+    """It pushes the sum to an edge of the words, where noise added later would not hide a jump."""
+
+    def moved(encoding):
+        total = encoding.shape.zeros()
+        total.words[:], total.scalars[:] = quarters << (bits - 2), quarters << 62
+        before = encoding.decode(total, rotation=KEY)
+        total.add(encoding.encode(unit(500), [-1], Stream(KEY), rotation=KEY))
+        after = encoding.decode(total, rotation=KEY)
+        values, scalars = (np.linalg.norm(a - b) for a, b in zip(after, before, strict=True))
+        return max(values * encoding.scale / encoding.l2, scalars)
+
+    assert moved(clipped(500, 1.0, 10, bits=bits, conditional=True, bounds=[1])) <= 1
+    assert (moved(clipped(500, 1.0, 10, bits=bits, bounds=[1])) > 100) == (quarters == 2)

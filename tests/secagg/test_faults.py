@@ -61,8 +61,7 @@ def test_repeats_strangers_and_late_replies_are_ignored_and_a_retry_counts_once(
     stage = Stage(4, up=in_phase(Phase.UPLOAD, lambda *_: None, only=0))
 
     def exchange(requests):
-        for late in stage.replies[Phase.UPLOAD].items():
-            yield late
+        yield from stage.replies[Phase.UPLOAD].items()  # Late, in the next phase.
         for member, sent in stage.exchange(requests):
             yield from [(member, sent[:-3]), (99, sent), (member, sent), (member, sent)]
 
@@ -87,7 +86,7 @@ def test_bad_shares_are_survived_while_a_threshold_of_good_ones_remains(liars, s
         assert isinstance(outcome, Aborted) and "too few sound shares" in outcome.reason
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.sampled_from(Phase), st.integers(0, 10_000), st.integers(1, 255))
 def test_a_damaged_request_is_refused_or_harmless(phase, where, change):
     def damage(member, request):

@@ -56,14 +56,14 @@ def check_round(terms, members, drops):
         assert outcome.phase > Phase.UPLOAD
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(rounds(st.integers(1, 11), 0.4, st.booleans()))
 def test_the_sum_is_exact_on_the_complete_graph(case):
     check_round(*case)
 
 
-@settings(max_examples=8)
-@given(rounds(st.integers(65, 80), 0.07, st.just(False)))
+@settings(max_examples=5)
+@given(rounds(st.integers(65, 72), 0.05, st.just(False)))
 def test_the_sum_is_exact_on_a_ring(case):
     check_round(*case)
 

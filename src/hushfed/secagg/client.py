@@ -28,7 +28,7 @@ from hushfed.secagg.messages import (
     records,
 )
 from hushfed.secagg.shamir import SECRET_BYTES
-from hushfed.secagg.vectors import Mask, Vector, apply_masks
+from hushfed.secagg.vectors import Mask, Shape, Vector, apply_masks
 
 R = TypeVar("R", bound=Request)
 
@@ -107,7 +107,7 @@ class Client:
         if group.sizing.complete:
             held[seat] = seed_shares[seat] + key_shares[seat]
         # No local names the upload, so a waiting client holds no vector.
-        request = yield _masked(self._inputs.pop(), masks)
+        request = yield _masked(self._terms.shape, self._inputs.pop(), masks)
 
         if identity:
             listed = _expect(request, Confirm).present
@@ -161,10 +161,10 @@ class Client:
         return public
 
 
-def _masked(vector: Vector, masks: list[Mask]) -> Upload:
-    masked = Vector(vector.words.copy(), vector.scalars.copy())
-    apply_masks(masked, masks)
-    return Upload(masked.to_bytes())
+def _masked(shape: Shape, vector: Vector, masks: list[Mask]) -> Upload:
+    upload = Upload(vector.to_bytes())
+    apply_masks(shape.read(upload.masked), masks)
+    return upload
 
 
 def _check_agreement(

@@ -48,8 +48,10 @@ class Encoding:
     """The largest magnitude of each trailing scalar."""
     clip: float = math.inf
     conditional: bool = False
+    folded: bool = False
+    """For noise that is added after decoding: see `_fold`."""
     wrap_probability: float = 0.0
-    """A bound on the chance that any word of one sum wraps. A wrap costs accuracy, not privacy."""
+    """A bound on the chance that a word of one sum leaves its range, which costs only accuracy."""
 
     @property
     def rotated(self) -> bool:
@@ -105,10 +107,11 @@ class Encoding:
 
     def decode(self, total: Vector, *, rotation: bytes | None = None) -> tuple[Reals, Reals]:
         """The sum of the values, and of each scalar."""
-        values = self.shape.check(total).words.view(f"<i{self.shape.bits // 8}") / self.scale
+        words, scalars = map(_fold, self.shape.check(total)) if self.folded else total
+        values = words.view(f"<i{self.shape.bits // 8}") / self.scale
         if self.rotated:
             values = fft.idct(values, norm="ortho")[: self.dimension] * self._signs(rotation)
-        return values, total.scalars.view("<i8") / self._scalar_scales()
+        return values, scalars.view("<i8") / self._scalar_scales()
 
     def _scale_for(self, values: Floats) -> float:
         """Refuse what is past the limit, and take off the slack of a clip made in float32."""
@@ -133,7 +136,8 @@ class Encoding:
 
     def _scalar_scales(self) -> Reals:
         """Powers of two, so that counts come out exact."""
-        return np.exp2(np.floor(np.log2(_room(self.clients) / np.array(self.bounds, np.float64))))
+        room = _room(self.clients) / (1 + self.folded)
+        return np.exp2(np.floor(np.log2(room / np.array(self.bounds, np.float64))))
 
     def _signs(self, rotation: bytes | None) -> NDArray[np.int8]:
         if rotation is None:
@@ -154,8 +158,9 @@ def clipped(
 ) -> Encoding:
     """For vectors no longer than `clip`. The scaled clip D does not depend on `clip`.
 
-    `noise` is the largest deviation of all the clients' noise together, in clips. `conditional`
-    rounds again until the norm is at most `l2`, which tightens it and leaves a slight bias.
+    `noise` is the largest deviation of all the clients' noise together, in clips. `conditional` is
+    for differential privacy. It rounds again until the norm is at most `l2`, which leaves a slight
+    bias. Without `noise`, a client moves the decoded sum by at most `l2` whatever others send.
 
     Headroom: in one word, rounding adds less than 1 a client and the vectors at most clients × D.
     A rotation has random signs and entries of at most √(2 / words), so Hoeffding's bound shrinks
@@ -168,7 +173,8 @@ def clipped(
     exponent = math.log(4 * words / WRAP)
     deviations = math.sqrt(2 * exponent)
     spread = min(1.0, deviations * math.sqrt(2 / words)) if bits == 16 else 1.0
-    room = 2.0 ** (bits - 1) - 1 - clients - (2 * exponent / 3 if noise else 0)
+    folded = conditional and not noise
+    room = 2.0 ** (bits - 1 - folded) - 1 - clients - (2 * exponent / 3 if noise else 0)
     scaled_clip = min(room / (clients * spread + deviations * noise), MOST_SCALED_CLIP)
     if noise:
         # At least two clients share the noise, and each draws it as two Poisson variables.
@@ -187,6 +193,7 @@ def clipped(
         bounds=tuple(bounds),
         clip=clip,
         conditional=conditional,
+        folded=folded,
         wrap_probability=WRAP if noise or spread < 1 else 0.0,
     )
 
@@ -203,6 +210,16 @@ def unclipped(dimension: int, clients: int, *, bounds: Sequence[float] = ()) -> 
 def _room(clients: int) -> float:
     """A power of two such that this many integers up to it sum to less than 2⁶³."""
     return 2.0 ** (63 - clients.bit_length())
+
+
+def _fold(words: NDArray[Any]) -> NDArray[Any]:
+    """Keep the middle half of the range, and reflect the rest into it.
+
+    Read plainly, a word jumps from its top to its bottom. A lying client could push the sum to
+    that edge, and the jump would show the sign of the honest sum through any later noise.
+    """
+    half = words.dtype.type(1 << (8 * words.itemsize - 1))
+    return np.where(words + half // 2 < half, words, half - words)
 
 
 def _squared_norm(values: NDArray[Any]) -> float:

@@ -91,7 +91,7 @@ class Inbox(Message, frozen=True, tag="inbox/1"):
 
 class Upload(Message, frozen=True, tag="upload/1"):
     phase = Phase.UPLOAD
-    masked: bytes
+    masked: bytearray  # So that it is masked where it lies.
 
 
 class Confirm(Message, frozen=True, tag="confirm/1"):
@@ -150,7 +150,7 @@ def encoded_size(message: Message) -> int:
     return framed_size(type(message), *map(len, msgspec.structs.astuple(message)))
 
 
-def expect_size(data: bytes, size: int, what: str) -> None:
+def expect_size(data: bytes | bytearray, size: int, what: str) -> None:
     if len(data) != size:
         raise PeerError(f"{what} has {len(data):,} bytes, not {size:,}.")
 

@@ -26,8 +26,8 @@ class Vector(NamedTuple):
         for mine, theirs in zip(self, other, strict=True):
             np.add(mine, theirs, out=mine)
 
-    def to_bytes(self) -> bytes:
-        return b"".join(part.data for part in self)
+    def to_bytes(self) -> bytearray:
+        return bytearray().join(np.ascontiguousarray(part).data for part in self)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Shape:
             raise ValueError(f"A vector of {found} does not have {self}.")
         return vector
 
-    def read(self, data: bytes) -> Vector:
+    def read(self, data: bytes | bytearray) -> Vector:
         expect_size(data, self.size, "The upload")
         words = np.frombuffer(data, self.dtype, self.words)
         return Vector(words, np.frombuffer(data, "<u8", self.scalars, words.nbytes))
