@@ -1,5 +1,5 @@
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,20 +39,27 @@ def sweep(
     grid = parse_grid(axes, overrides, folds)
     folder.refuse_overwrite(resume)  # Before the wait for torch.
     if sys.stderr.isatty():
-        _say("Planning every point")
+        say("Planning every point")
 
     from hushfed.studies.planning import plan_search
     from hushfed.studies.sweep import run_search
 
     with prints_to_stderr():
-        results = run_search(plan_search(spec, overrides, grid, folds), folder, resume, _say)
+        results = run_search(plan_search(spec, overrides, grid, folds), folder, resume, say)
     show(results, _lines(results, folder), as_json)
     if results.best is None:
         raise typer.Exit(FAILED)
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    yield ""
+    yield from ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+    yield ""
 
 
 def _lines(results: "Results", folder: "SweepFolder") -> Iterator[str]:
@@ -65,11 +72,7 @@ def _lines(results: "Results", folder: "SweepFolder") -> Iterator[str]:
     yield line("Search", f"{results.name}: {points} (mean ± deviation over {folds})")
     headers = [*results.grid, *(METRICS[name] for name in results.metrics or ["loss"])]
     headers += ["ε of one run"] if results.privacy else []
-    table = [headers, *(list(_cells(row, results)) for row in results.rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    yield ""
-    yield from ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
-    yield ""
+    yield from aligned([headers, *(list(_cells(row, results)) for row in results.rows)])
     if results.best is None:
         yield line("Best", "none: every point diverged. Try lower rates, or aggregation.clip.")
     else:

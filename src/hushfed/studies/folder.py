@@ -1,4 +1,4 @@
-"""The files of a search."""
+"""The files of a search, and of a comparison."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,9 +7,36 @@ from hushfed.errors import InputError
 
 
 @dataclass(frozen=True)
-class SweepFolder:
+class StudyFolder:
     path: Path
 
+    def make(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make {self.path}: {error.strerror}. Change --out.") from None
+
+
+class CompareFolder(StudyFolder):
+    @property
+    def table(self) -> Path:
+        return self.path / "compare.csv"
+
+    @property
+    def page(self) -> Path:
+        return self.path / "compare.html"
+
+    @property
+    def record(self) -> Path:
+        return self.path / "compare.json"
+
+    def refuse_overwrite(self) -> None:
+        for file in (self.record, self.table, self.page):
+            if file.exists():
+                raise InputError(f"{self.path} already has a {file.name}. Choose another --out.")
+
+
+class SweepFolder(StudyFolder):
     @property
     def journal(self) -> Path:
         return self.path / "trials.sqlite"
@@ -44,9 +71,3 @@ class SweepFolder:
                     f"{self.path} has a {file.name} and no {self.journal.name}, so there is no "
                     "search to resume and a file to lose. Choose another --out."
                 )
-
-    def make(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot make {self.path}: {error.strerror}. Change --out.") from None

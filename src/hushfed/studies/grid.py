@@ -1,20 +1,22 @@
-"""From `--grid KEY=A,B,C` to the points of a search."""
+"""From `--grid KEY=A,B,C` to the points of a search, and likewise from `--vary`."""
 
 import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from hushfed.errors import SpecError
-from hushfed.spec.checking import keys, removal_problems
+from hushfed.spec.checking import is_key, removal_problems
 from hushfed.spec.loading import parse_overrides
 
 Grid = dict[str, list[Any]]
 Settings = dict[str, Any]
 
 MOST_TRIALS = 2_000
+NO_RESULT = {"changes no result": ("run", "format", "name", "purpose", "authorization")}
 FIXED = {
     "changes the data or its folds": ("data", "seed", "population.size"),
     "changes what the scores measure": ("model.loss",),
@@ -24,33 +26,56 @@ FIXED = {
         "privacy.ledger",
         "privacy.trust",
         "privacy.unit",
+        "secure_aggregation",
     ),
-    "changes no result": ("run", "format", "name", "purpose", "authorization"),
+    **NO_RESULT,
 }
 TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'[^']*'|.""", re.DOTALL)
 
 
-def parse_grid(axes: Sequence[str], overrides: Mapping[str, Any], folds: int) -> Grid:
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    repeats: str  # What each point is run for.
+    fixed: Mapping[str, tuple[str, ...]]  # The keys that it cannot vary, by reason.
+
+
+GRID = Flag("--grid", "folds", FIXED)
+VARY = Flag(
+    "--vary",
+    "seeds",
+    {
+        "--seeds varies": ("seed",),
+        "changes what the scores measure": ("data.task", "data.target", "data.segment"),
+        **NO_RESULT,
+    },
+)
+
+
+def parse_grid(
+    axes: Sequence[str], overrides: Mapping[str, Any], repeats: int, flag: Flag = GRID
+) -> Grid:
     grid: Grid = {}
+    name = flag.name
     found: list[str] = []
     for axis in axes:
         key, _, text = axis.partition("=")
         key, texts = key.strip(), list(_split(text))
         if not (key and all(texts)):
-            found.append(f"--grid {axis!r} lacks a key or a value. Write --grid section.key=A,B,C.")
+            found.append(f"{name} {axis!r} lacks a key or a value. Write {name} section.key=A,B,C.")
         elif key in grid or key in overrides:
-            found.append(f"{key} is given twice. List all its values in one --grid, and no --set.")
+            found.append(f"{key} is given twice. List all its values in one {name}, and no --set.")
         else:
             grid[key] = [parse_overrides([f"value={text}"])["value"] for text in texts]
-            found += _key_problems(key)
-    if (trials := folds * math.prod(map(len, grid.values()))) > MOST_TRIALS:
+            found += _key_problems(key, flag)
+    if (trials := repeats * math.prod(map(len, grid.values()))) > MOST_TRIALS:
         found.append(
-            f"{trials // folds:,} points in {folds:,} folds are {trials:,} trials, over the limit "
-            f"of {MOST_TRIALS:,}. Give fewer values, or lower --folds."
+            f"{trials // repeats:,} points in {repeats:,} {flag.repeats} are {trials:,} trials, "
+            f"over the limit of {MOST_TRIALS:,}. Give fewer values, or lower --{flag.repeats}."
         )
     else:
         found += (
-            f"--grid {key} lists {value_text(value)} twice. Remove one."
+            f"{name} {key} lists {value_text(value)} twice. Remove one."
             for key, values in grid.items()
             for i, value in enumerate(values)
             if values[:i].count(value) == 1
@@ -88,10 +113,10 @@ def _split(text: str) -> Iterator[str]:
     yield value.strip()
 
 
-def _key_problems(key: str) -> Iterable[str]:
+def _key_problems(key: str, flag: Flag) -> Iterable[str]:
     if unknown := list(removal_problems(key)):
         return unknown
-    for reason, fixed in FIXED.items():
+    for reason, fixed in flag.fixed.items():
         if key in fixed or key.partition(".")[0] in fixed:
-            return [f"--grid cannot vary {key}, which {reason}. Give it one value with --set."]
-    return [] if key in keys() else [f"{key} is not one key. Write --grid section.key=A,B,C."]
+            return [f"{flag.name} cannot vary {key}, which {reason}. Give it one value with --set."]
+    return [] if is_key(key) else [f"{key} is not one key. Write {flag.name} section.key=A,B,C."]

@@ -10,6 +10,7 @@ from typing import Any
 from hushfed.data.folds import Folds, load_folds
 from hushfed.errors import InputError, SpecError
 from hushfed.simulation.notes import setup_notes
+from hushfed.simulation.population.outlook import populated
 from hushfed.spec.facts import Facts
 from hushfed.spec.loading import load_spec
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
@@ -43,7 +44,7 @@ class Search:
         return [trial for point in self.points for trial in point.trials]
 
 
-class _Refusals:
+class Refusals:
     """Each problem once, with the points that have it."""
 
     def __init__(self, points: list[Settings]) -> None:
@@ -66,12 +67,12 @@ class _Refusals:
         if len(numbers) == len(self._points):
             return ""
         more = f" and {len(numbers) - 1:,} more" if numbers[1:] else ""
-        return f"At {label(self._points[numbers[0]])}{more}: "
+        return f"At {label(self._points[numbers[0]]) or 'the spec itself'}{more}: "
 
 
 def plan_search(path: Path, overrides: Mapping[str, Any], grid: Grid, count: int) -> Search:
     settings = points_of(grid)
-    refusals, specs, points = _Refusals(settings), {}, []
+    refusals, specs, points = Refusals(settings), {}, []
     for number, values in enumerate(settings):
         with refusals.of(number):
             spec = load_spec(path, {**overrides, **values})
@@ -91,6 +92,7 @@ def plan_search(path: Path, overrides: Mapping[str, Any], grid: Grid, count: int
 
 def _point(number: int, settings: Settings, spec: Spec, folds: Folds) -> Point:
     whole = set_up_on(spec, folds.whole)
+    populated(whole)  # Or a refusal.
     smaller, trials = for_a_fold(spec, len(folds.fold_of), folds.count), []
     for fold in range(folds.count):
         try:

@@ -71,7 +71,7 @@ def for_a_fold(spec: Spec, units: int, folds: int) -> Spec:
         controller = replace(controller, max_cohort=most)
     return replace(
         spec,
-        population=replace(spec.population, size=fewer),
+        population=replace(spec.population, size=fewer, drift_steps=None),
         training=replace(training, cohort=cohort, min_cohort=scaled(training.min_cohort)),
         schedule=schedule,
         controller=controller,

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from hushfed.data.folds import Folds, load_folds
-from hushfed.errors import RunError, SpecError
+from hushfed.errors import RunError
 from hushfed.simulation.cluster.environment import variables
 from hushfed.simulation.threads import usable_cores
+from hushfed.spec.extras import require_extra
 from hushfed.spec.schema import Spec
 from hushfed.studies.trials import Score, Trial, prepare, score
 
@@ -34,11 +34,7 @@ def open_workers(
     spec: Spec, folds: Folds, trials: int, scratch: Path
 ) -> AbstractContextManager[Workers]:
     if spec.run.backend == "ray":
-        if find_spec("ray") is None:
-            raise SpecError(
-                'run.backend = "ray" needs Ray. Install hushfed with its `ray` extra, '
-                'or set run.backend = "local".'
-            )
+        require_extra("ray", 'run.backend = "ray"')
         with variables():  # Importing Ray sets some.
             from hushfed.studies.cluster import ray_workers
         return ray_workers(spec.run, folds)

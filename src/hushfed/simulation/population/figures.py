@@ -1,7 +1,6 @@
 """A summary's `population`. All of it is exact, and so outside the guarantee."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 from hushfed.learning.metrics import evaluate
 from hushfed.runs.summary import Summary
 from hushfed.simulation.population.drift import drift
-from hushfed.simulation.population.segments import merging, too_small
+from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.population.totals import Plain, Totals
 from hushfed.simulation.population.turnout import LOSSES
 from hushfed.simulation.population.worst import headline, quality_by_client, worst_tenth
@@ -25,13 +24,10 @@ def with_population(
 ) -> Summary:
     spec, dataset, quality = setup.plan.spec, setup.dataset, summary.quality
     learner, least = setup.learner.on(spec.run.device), spec.population.min_segment
-    tested = (quality or {}).get("segments", {})
-    tested = {name: own["clients"] or own["examples"] for name, own in tested.items()}
-    if merged := too_small([totals.clients(dataset.clients.sizes), tested], least or 1):
-        totals = totals.merged(merged)
-        if dataset.test and dataset.test.segment:
-            test = replace(dataset.test, segment=merging(dataset.test.segment, merged))
-            quality = evaluate(learner, params, test, dataset.encoding, by_segment=True)
+    totals = totals.merged(merged := small_segments(spec, dataset))
+    if merged and dataset.test:
+        test = merged_test(dataset.test, merged)
+        quality = evaluate(learner, params, test, dataset.encoding, by_segment=True)
     by_client = quality_by_client(learner, params, dataset)
     steps = spec.population.drift_steps
     population = totals.figures(dataset.clients.sizes, spec.aggregation.clip is not None) | {

@@ -10,7 +10,7 @@ from hushfed.randomness import Randomness
 from hushfed.rounds.secure_forecast import secure_figures
 from hushfed.simulation.population.devices import load_devices
 from hushfed.simulation.population.figures import bias_notes, clock_figures
-from hushfed.simulation.population.segments import too_small, with_dealt_segments
+from hushfed.simulation.population.segments import small_segments, with_dealt_segments
 from hushfed.simulation.population.totals import Plain, Totals
 from hushfed.simulation.population.turnout import Clock
 from hushfed.simulation.setup import Setup
@@ -78,7 +78,7 @@ def outlook(setup: Setup, rounds: int) -> tuple[Plain | None, list[str]]:
         log.append(turnout.details(now))
         now = clock.after(now, turnout)
         downloads, uploads = downloads + turnout.downloads, uploads + turnout.uploads
-    merged = too_small([totals.clients(clock.sizes)], spec.population.min_segment or 1)
+    merged = small_segments(spec, setup.dataset)
     figures = totals.merged(merged).figures(clock.sizes, clips=False) | {
         "clock": clock_figures(log),
         "rounds": len(log),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hushfed.data.clients import Array, Codes, Indices
-from hushfed.simulation.population.segments import merging, names_of
+from hushfed.simulation.population.segments import clients_in, merging
 from hushfed.simulation.population.turnout import Turnout
 
 COUNTS = ("invited", "participating", "completing", "included")
@@ -55,14 +55,9 @@ class Totals:
         np.add.at(sums.T, places.codes, self.sums.T)
         return Totals(merging(self.segments, names), sums)
 
-    def clients(self, sizes: Indices) -> dict[str, int]:
-        """Of each segment. An empty client is in none."""
-        counts = self._sum(np.flatnonzero(sizes)).tolist()
-        return dict(zip(names_of(self.segments), counts, strict=True)) if self.segments else {}
-
     def figures(self, sizes: Indices, clips: bool) -> Plain:
         whole = _figures(self.sums.sum(1).tolist(), clips)
-        clients, segments = self.clients(sizes), {}
+        clients, segments = clients_in(self.segments, sizes), {}
         everyone = sum(clients.values())
         for (name, count), sums in zip(clients.items(), self.sums.T.tolist(), strict=False):
             if count:

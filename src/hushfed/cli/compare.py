@@ -1,0 +1,72 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hushfed.cli.options import AsJson, Settings, SpecFile
+from hushfed.cli.output import FAILED, prints_to_stderr, show
+from hushfed.cli.sweep import aligned, say
+
+if TYPE_CHECKING:
+    from hushfed.studies.comparison import Comparison
+    from hushfed.studies.folder import CompareFolder
+
+Axes = Annotated[
+    list[str] | None,
+    typer.Option("--vary", metavar="KEY=A,B", help="A key and other values for it. Repeatable."),
+]
+Seeds = Annotated[
+    int, typer.Option("--seeds", metavar="N", min=1, help="How many seeds each row is run with.")
+]
+MOST_SEGMENTS = 6
+
+
+def compare(
+    spec: SpecFile,
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder for the results.")],
+    axes: Axes = None,
+    seeds: Seeds = 3,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set a spec beside its centralized, lone, IID and non-private twins."""
+    from hushfed.spec.loading import parse_overrides
+    from hushfed.studies.folder import CompareFolder
+    from hushfed.studies.grid import VARY, parse_grid
+
+    overrides, folder = parse_overrides(settings or []), CompareFolder(out)
+    grid = parse_grid(axes or [], {}, seeds, VARY)
+    folder.refuse_overwrite()  # Before the wait for torch.
+
+    from hushfed.studies.comparing import plan_contest, run_contest
+    from hushfed.studies.showing import write_comparison
+
+    with prints_to_stderr():
+        contest = plan_contest(spec, overrides, grid, seeds)
+        folder.make()
+        comparison = run_contest(contest, say)
+    write_comparison(folder, comparison)
+    show(comparison, _lines(comparison, folder), as_json)
+    if comparison.rows[0].failure:
+        raise typer.Exit(FAILED)
+
+
+def _lines(comparison: "Comparison", folder: "CompareFolder") -> Iterator[str]:
+    from hushfed.cli.describing import line, note_lines
+    from hushfed.report.wording import METRICS, count
+    from hushfed.studies.showing import main_table, privacy_cost, segment_table
+
+    seeds = count(len(comparison.seeds), "seed")
+    yield line("Compare", f"{comparison.name}: mean ± deviation over {seeds}")
+    yield from aligned(main_table(comparison))
+    header, *segments = segment_table(comparison, comparison.metric)
+    if segments:
+        more = f", of the first {MOST_SEGMENTS}" if segments[MOST_SEGMENTS:] else ""
+        yield line("Segments", METRICS[comparison.metric] + more)
+        yield from aligned(list(zip(header, *segments[:MOST_SEGMENTS], strict=True)))
+    if cost := privacy_cost(comparison):
+        yield line("Cost", cost)
+    yield line("Privacy", comparison.operator_only)
+    yield from note_lines(comparison.notes)
+    yield line("Page", str(folder.page))
