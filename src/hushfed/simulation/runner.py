@@ -11,6 +11,7 @@ from torch import nn
 from hushfed.coordination.conducting import conduct
 from hushfed.coordination.figures import Observer, Progress
 from hushfed.coordination.subject import Subject
+from hushfed.coordination.training import RunFleet
 from hushfed.rounds.halves import client_half
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.scoring import scorer_for
@@ -21,6 +22,7 @@ from hushfed.simulation.fleet import SimulatedFleet
 from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.population.outlook import device_notes, populated
 from hushfed.simulation.population.turnout import Clock
+from hushfed.simulation.remedies import simulated_half, with_remedies
 from hushfed.simulation.setup import Setup
 
 __all__ = ["Observer", "Progress", "open_fleet", "run_simulation"]
@@ -34,18 +36,19 @@ def run_simulation(
     return conduct(_subject(setup, clock), folder, resume, opening, observe)
 
 
-def open_fleet(setup: Setup, plan: Plan) -> AbstractContextManager[SimulatedFleet]:
+def open_fleet(setup: Setup, plan: Plan) -> AbstractContextManager[RunFleet]:
     """For rounds outside a run's folder."""
     return _fleet(*populated(setup), None, plan)
 
 
 @contextmanager
-def _fleet(setup: Setup, clock: Clock, log: Path | None, plan: Plan) -> Iterator[SimulatedFleet]:
+def _fleet(setup: Setup, clock: Clock, log: Path | None, plan: Plan) -> Iterator[RunFleet]:
     clients = setup.choice.feeding(setup.dataset.clients)
     half = client_half(plan, setup.choice.engine, setup.dataset)
     half = replace(half, scorer=scorer_for(plan, setup.learner, setup.dataset.own_test))
+    half = simulated_half(setup, plan, half)
     with open_workers(plan.spec, half, clients) as workers:
-        yield SimulatedFleet(setup, clock, half, workers, log)
+        yield with_remedies(setup, plan, half, SimulatedFleet(setup, clock, half, workers, log))
 
 
 def _subject(setup: Setup, clock: Clock) -> Subject:

@@ -158,6 +158,8 @@ def _run(setup: Setup, unusual: Array | None, least: int | None) -> tuple[Outcom
     }
     if clock := population.get("clock"):
         figures |= {"bias": population["bias"], "round_seconds_p95": clock["round_seconds"]["p95"]}
+    if personal := (summary.remedies or {}).get("personalisation"):
+        figures["personalised"] = personal[metric]["personal"]
     if fit is not None:
         figures["worst_tenth"] = fit[worst_of(fit, metric, least)].mean()
         if unusual is not None and len(fit) - len(unusual) >= (least or 1):

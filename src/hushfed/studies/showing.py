@@ -17,6 +17,7 @@ from hushfed.studies.folder import CompareFolder
 Cells = list[list[str]]  # The first line has the headers.
 HEADERS = METRICS | {
     "worst_tenth": "worst tenth",
+    "personalised": "personalised, mean client",
     "bias": "bias",
     "round_seconds_p95": "p95 round, s",
     "disagreement": "disagreement",
@@ -28,6 +29,7 @@ BY_SEGMENT = {
     "clip_rate": "clipping rate",
     "update_norm": "update norm, before the clip",
 }
+BY_CLIENT = ("worst_tenth", "personalised")
 SHARES = ("bias", "disagreement", "included_share", "clip_rate")
 MOST_SEGMENTS = 200
 
@@ -96,7 +98,7 @@ def _text(comparison: Comparison, name: str, spread: Spread | None) -> str:
         return ""
     if name == "bytes_up":
         return size(spread.mean)
-    name = "accuracy" if name in SHARES else comparison.metric if name == "worst_tenth" else name
+    name = "accuracy" if name in SHARES else comparison.metric if name in BY_CLIENT else name
     deviation = "" if spread.deviation is None else f" ± {figure(name, spread.deviation)}"
     return figure(name, spread.mean) + deviation
 

@@ -12,7 +12,7 @@ from hushfed.data.dataset import Dataset
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.randomness import Randomness
 from hushfed.report.wording import METRICS
-from hushfed.simulation.population.drift import sample_of, trained_alone
+from hushfed.simulation.population.drift import sample_of, trained_alone, whole_learner
 from hushfed.simulation.setup import Setup
 from hushfed.spec.schema import Server, Spec, Training
 from hushfed.spec.sections.training import MAX_ROUNDS
@@ -77,10 +77,8 @@ def alone(setup: Setup, test: HeldOut) -> list[Quality]:
         chosen[own.sizes[chosen] > 0][:MOST_ALONE] if own else chosen[:MOST_ALONE_ON_SHARED_TEST]
     )
     training = replace(_local(spec), local_epochs=max(epochs(setup), FEWEST_EPOCHS_ALONE))
-    learner, first = (
-        setup.learner.on(spec.run.device),
-        setup.learner.layout.read(setup.learner.module),
-    )
+    learner = whole_learner(setup)
+    first = learner.layout.read(setup.learner.module)
     found = []
     for place, params in trained_alone(setup, training, first, dataset.clients.select(chosen)):
         tested = test

@@ -1,6 +1,7 @@
 """How far each client's own optimum lies from that of all clients' rows together."""
 
 from collections.abc import Iterator
+from dataclasses import replace as replace_field
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from hushfed.data.clients import Block, Codes, Groups, Indices
 from hushfed.learning.choice import choose_engine
+from hushfed.learning.learner import Learner
 from hushfed.randomness import Randomness
 from hushfed.simulation.population.segments import names_of
 from hushfed.simulation.population.worst import finite
@@ -26,6 +28,7 @@ def drift(setup: Setup, params: Tensor, steps: int, segments: Codes | None) -> d
     So identical clients have no drift, however few the steps.
     """
     spec, clients = setup.plan.spec, setup.dataset.clients
+    params = whole_learner(setup).layout.read(setup.learner.fresh_module(params))
     training = replace(spec.training, local_epochs=steps, batch_size="full", proximal=0.0)
     chosen = sample_of(setup, MOST_CLIENTS)
     chosen = chosen[: max(2, np.count_nonzero(np.cumsum(clients.sizes[chosen]) <= MOST_ROWS))]
@@ -48,6 +51,14 @@ def drift(setup: Setup, params: Tensor, steps: int, segments: Codes | None) -> d
     }
 
 
+def whole_learner(setup: Setup) -> Learner:
+    """With any personal layers, which the coordinator's learner leaves out."""
+    learner, spec = setup.learner.on(setup.plan.spec.run.device), setup.plan.spec
+    if spec.personalisation:
+        return replace_field(learner, layout=setup.choice.engine.learner.layout)
+    return learner
+
+
 def sample_of(setup: Setup, most: int) -> Indices:
     """Clients that may train, in a random order that the spec fixes."""
     spec = setup.plan.spec
@@ -62,7 +73,7 @@ def trained_alone(
     run, sizes = setup.plan.spec.run, clients.sizes
     asked = "auto" if run.engine == "factored" else run.engine  # Factors pay for few steps.
     x, y = setup.dataset.sample()
-    choice = choose_engine(setup.learner.on(run.device), training, asked, x, y, sizes)
+    choice = choose_engine(whole_learner(setup), training, asked, x, y, sizes)
     fed, waiting = choice.feeding(clients), np.argsort(-sizes, kind="stable")
     while len(waiting):
         some, waiting = np.split(waiting, [choice.engine.block_size(int(sizes[waiting[0]]))])

@@ -13,6 +13,7 @@ from hushfed.simulation.population.figures import bias_notes, clock_figures
 from hushfed.simulation.population.segments import small_segments, with_dealt_segments
 from hushfed.simulation.population.totals import Plain, Totals
 from hushfed.simulation.population.turnout import Clock
+from hushfed.simulation.remedy_notes import client_traffic
 from hushfed.simulation.setup import Setup
 from hushfed.spec.sections.population import RATES
 
@@ -24,9 +25,8 @@ def populated(setup: Setup) -> tuple[Setup, Clock]:
     """With any made-up segments. It refuses a trace or a segment that does not fit the data."""
     spec = setup.plan.spec
     dataset = with_dealt_segments(spec, setup.dataset)
-    layout = setup.learner.layout
-    down = up = layout.size * layout.dtype.itemsize
-    if secure := secure_figures(setup.plan, layout.size):
+    up, down = client_traffic(setup)
+    if secure := secure_figures(setup.plan, setup.learner.layout.size):
         down, up = down + (secure.client_bytes_down or 0), secure.client_bytes_up or 0
     clock = Clock(spec, dataset.clients.sizes, load_devices(spec, dataset), down, up)
     return replace(setup, dataset=dataset), clock
