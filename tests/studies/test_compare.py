@@ -12,7 +12,7 @@ name = "<script>alert(1)</script>"
 [data]
 path = "rows.npz"
 holdout = 0.5
-holdout_by = "time"
+holdout_by = "rows"
 [training]
 rounds = 12
 batch_size = "full"
@@ -33,7 +33,7 @@ def spec(tmp_path):
     client = np.repeat(np.arange(12), 4)
     segment = np.where(client == 11, "<img src=x>", "usual")
     x, y = np.zeros((48, 1), "f4"), TARGETS[client].astype("f4")
-    np.savez(tmp_path / "rows.npz", x=x, y=y, client=client, segment=segment, time=np.arange(48))
+    np.savez(tmp_path / "rows.npz", x=x, y=y, client=client, segment=segment)
     (tmp_path / "spec.toml").write_text(SPEC)
     return tmp_path / "spec.toml"
 
