@@ -9,6 +9,7 @@ import typer
 
 from hushfed.cli import (
     budget,
+    compare,
     demo,
     init,
     plan,
@@ -34,6 +35,7 @@ for command in (
     init.init,
     plan.plan,
     simulate.simulate,
+    compare.compare,
     sweep.sweep,
     predict.predict,
     verify.verify,
