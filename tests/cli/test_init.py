@@ -76,6 +76,14 @@ def test_a_column_with_a_stray_word_is_left_out_with_its_place(cli):
     assert "'u' has '#DIV/0!' among its numbers, in row 181" in outcome.out
 
 
+def test_a_number_that_stands_for_a_gap_is_pointed_out(cli):
+    with Path("homes.csv").open("a") as file:
+        file.write("\nh0,a,r,2024-01-01,-999,1,no" * 2)
+    outcome = cli("init", "homes.csv", *ROLES, "--out", "spec.toml", "--json")
+    [note] = [note for note in outcome.json["notes"] if "recurs" in note]
+    assert ("in 'u'," in note, "data.missing=[-999]" in note) == (True, True)
+
+
 def test_repeated_rows_are_not_held_out(cli):
     np.savez("rows.npz", x=np.eye(8), y=np.arange(8) % 2)
     flags = [f"--set=data.partition.{key}" for key in ("clients=20", "examples=2", "repeat=true")]
@@ -112,6 +120,7 @@ def test_an_existing_file_is_kept(cli):
         ("solar_17_homes_hourly.parquet", "--client=household --target=pv", 15, 148_920),
         ("messy/AirQualityUCI.csv", "--client=Time --target=T", 22, 9357),
         ("messy/worldbank_population.csv", "--set=data.partition.clients=5 --target=2015", 5, 262),
+        ("messy/Absenteeism_at_work.xls", "--client=id --target=age", 32, 740),
         ("mnist.npz", "--set=data.partition.clients=100", 100, 70_000),
     ],
 )

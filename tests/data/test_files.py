@@ -34,7 +34,7 @@ def targets(dataset):
     ("cells", "numbers"),
     [
         (["(0.3)", "0.5-", "−2", "1,234.5", "(1,000)"], [-0.3, -0.5, -2, 1234.5, -1000]),
-        (["(0,3)", "1.234,5-", "1 000", "2.000"], [-0.3, -1234.5, 1000, 2000]),
+        (["(0,3)", "1.234,5-", "1 000", "2.000", "1.5E+3"], [-0.3, -1234.5, 1000, 2000, 1500]),
     ],
 )
 def test_numbers_as_accounts_have_them(load, cells, numbers):
@@ -66,6 +66,12 @@ def test_doubtful_labels_are_pointed_out(load):
     notes = load("id,use,tint,y\na,1 kWh,red,1\na,2.5 kWh,red.,2\na,7 kWh,A+,3\na,7 kWh,A-,3").notes
     assert len(notes) == 2
     assert ("remove the 'kWh'" in notes[0], "'red' and 'red.'" in notes[1]) == (True, True)
+
+
+def test_a_mark_that_may_be_for_thousands_is_pointed_out(load):
+    assert "'1.360' in 'x' counts as 1.36" in load("id,x,y\na,1.360,1\na,950,2\n").notes[0]
+    assert "'1,360' in 'x' counts as 1.36" in load("id;x;y\na;1,360;0,5\na;950;2\n").notes[0]
+    assert not load("id;x;w;y\na;1.360;1,360;0,5\na;950;1,5;2\n").notes
 
 
 def test_a_workbook_keeps_every_digit_and_tells_numbers_from_text(load, tmp_path):

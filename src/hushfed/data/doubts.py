@@ -8,6 +8,7 @@ from hushfed.data.table import Table
 
 SUMMARY_ROWS = ("total", "totals", "grand total", "subtotal", "sum", "average")
 WITH_UNIT = r"^[+\-−]?[\d.,]*\d\s*([^\d\s+\-][^\d]{0,11}\d?)$"
+SAMPLE_ROWS = 2000
 HIGH_MARKS = (999, 9999, 99999, 999999)
 
 
@@ -35,6 +36,35 @@ def doubtful_labels(name: str, column: str, found: Sequence[object]) -> Iterator
             f"{name}: {column!r} has labels such as {text[0]!r}, which are not read as numbers. "
             f"If they are amounts, remove the {units[0]!r}."
         )
+
+
+def doubtful_marks(table: Table, columns: Sequence[str]) -> Iterator[str]:
+    """A column of 950 and 1,360 alone has thousands, whatever the decimal mark is elsewhere."""
+    if table.options.decimal or not (columns := [c for c in columns if table.is_text(c)]):
+        return
+    examples = []
+    for number, text in enumerate(map(table.raw, columns)):
+        grouped = text.str.contains(r"^-?[1-9]\d{0,2}[.,]\d{3}$")
+        hundreds, decimals = (
+            text.str.contains(r"^-?\d{3}$"),
+            text.str.contains(r"\d[.,]") & ~grouped,
+        )
+        examples.append(
+            text.filter(grouped & hundreds.any() & ~decimals.any()).first().alias(str(number))
+        )
+    first_rows = table.frame.head(SAMPLE_ROWS)
+    for column, text in zip(
+        columns, table.collect(first_rows.select(examples)).row(0), strict=True
+    ):
+        if (
+            text
+            and abs(read := table.first(table.raw(column) == text, table.number(column))[1] or 1e3)
+            < 1e3
+        ):
+            yield (
+                f"{table.name}: {text!r} in {column!r} counts as {read:g}, beside whole hundreds. "
+                "If its mark is for thousands, remove it, or set data.decimal."
+            )
 
 
 def doubtful_numbers(table: Table, columns: Sequence[str]) -> Iterator[str]:

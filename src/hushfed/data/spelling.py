@@ -27,7 +27,7 @@ def as_number(text: pl.Expr, decimal: str) -> pl.Expr:
     bare = pl.when(text.str.contains(grouped)).then(text.str.replace_all(grouping, ""))
     text = bare.otherwise(text)
     if decimal == ",":
-        fits = ~text.str.contains(".", literal=True) | text.str.contains("e", literal=True)
+        fits = ~text.str.contains(".", literal=True) | text.str.contains("[eE]")
         text = pl.when(fits).then(text.str.replace(",", "."))
     return text.cast(pl.Float64, strict=False)
 

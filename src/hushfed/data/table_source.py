@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hushfed.data import labels
 from hushfed.data.clients import Array, Codes, Groups
-from hushfed.data.doubts import doubtful_ids, doubtful_labels
+from hushfed.data.doubts import doubtful_ids, doubtful_labels, doubtful_marks
 from hushfed.data.encoding import (
     complete_encoding,
     encode_features,
@@ -107,6 +107,7 @@ class TableSource:
         return encoding
 
     def features(self, encoding: Encoding) -> Rows:
+        self.notes += doubtful_marks(self.table, [*encoding.ranges, self._target])
         return encode_features(self.table, encoding, self.notes)
 
     def targets(self, encoding: Encoding) -> Array:
