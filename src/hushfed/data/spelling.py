@@ -32,6 +32,14 @@ def as_number(text: pl.Expr, decimal: str) -> pl.Expr:
     return text.cast(pl.Float64, strict=False)
 
 
+def as_plain_number(text: pl.Expr, decimal: str) -> pl.Expr:
+    """As `as_number` and far faster, but null also for grouped digits and unusual signs."""
+    if decimal == ",":
+        pointless = ~text.str.contains(".", literal=True)
+        text = pl.when(pointless).then(text.str.replace(",", ".", literal=True))
+    return text.cast(pl.Float64, strict=False)
+
+
 def exact_text(numbers: pl.Expr) -> pl.Expr:
     """Stored numbers as text that means the same under either mark: 1.234e0 is no thousand."""
     text = numbers.cast(pl.String).str.strip_suffix(".0")

@@ -1,6 +1,6 @@
 """A table's columns by name and by kind, however its cells were typed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -33,7 +33,8 @@ class Table:
         self.empty_rows = 0  # Of those before the last that is filled.
         self._types = raw.frame.collect_schema()
         self._kinds: dict[str, Kind] = {}
-        self._plain: dict[str, bool] = {}
+        self._numbers: dict[str, pl.Series] = {}
+        self._in_memory = raw.by_hand
         self._slots: dict[str, list[str]] = {}
         slots = [str(slot) for slot in range(len(raw.headers))]
         for slot, header in zip(slots, raw.headers, strict=True):
@@ -85,14 +86,11 @@ class Table:
         """The column as float64, with null for what is missing or is no number."""
         if not self.is_text(column):
             return self.label(column).cast(pl.Float64)
-        if self._is_plain(column):
-            numbers = self.raw(column).cast(pl.Float64, strict=False)
-            return self._without_marks(pl.when(numbers.is_finite()).then(numbers))
-        return self._without_marks(self.parsed(self.label(column)).fill_nan(None))
+        return self._without_marks(self._read(column).fill_nan(None))
 
-    def parsed(self, text: pl.Expr) -> pl.Expr:
+    def parsed(self, text: pl.Expr, reader: Callable[..., pl.Expr] = spelling.as_number) -> pl.Expr:
         """Text as numbers, under the decimal mark of the file that it is from."""
-        point, comma = (spelling.as_number(text, mark) for mark in ".,")
+        point, comma = (reader(text, mark) for mark in ".,")
         if len(self._commas) in (0, len(self.parts)):
             return comma if self._commas else point
         return pl.when(pl.col(PART).is_in(self._commas)).then(comma).otherwise(point)
@@ -116,7 +114,7 @@ class Table:
         raise DataError(f"{self.name}: {column!r} holds {self._type(column)}, not numbers. {fix}")
 
     def first_non_number(self, column: str) -> tuple[Any, ...]:
-        unread = self.parsed(self.raw(column)).is_null()
+        unread = self._read(column).is_null()
         return self.first(self._present(column) & unread, self.raw(column))
 
     def codes(self, column: str, missing: str | None = None) -> Codes:
@@ -222,15 +220,23 @@ class Table:
         cells = pl.concat(self.collect(marked(slot, r"\d[.,]").unique()) for slot in slots)
         return spelling.decimal_commas(cells, self.parts)
 
-    def _is_plain(self, column: str) -> bool:
-        """Whether a cast reads all of a column of text, which is several times as fast."""
-        if (slot := self._slot(column)) not in self._plain:
-            read = pl.col(slot).cast(pl.Float64, strict=False).is_finite().fill_null(False)
-            if self._commas:
-                read &= ~pl.col(slot).str.contains(".", literal=True)
-            others = self.frame.filter(pl.col(slot).is_not_null() & ~read)
-            self._plain[slot] = not len(self.collect(others.filter(self._present(column)).head(1)))
-        return self._plain[slot]
+    def _read(self, column: str) -> pl.Expr:
+        """A column of text as numbers. A table in memory reads each once, and plain ones fast."""
+        text = self.label(column)
+        if not self._in_memory:
+            return self.parsed(text)
+        if (slot := self._slot(column)) not in self._numbers:
+            cells = self.collect(self._source.select(f"^{PART}$", text=text))
+            numbers = cells.select(
+                self.parsed(pl.col("text"), spelling.as_plain_number)
+            ).to_series()
+            others = (numbers.is_null() & cells["text"].str.contains(r"\d")).arg_true()
+            if len(others):
+                numbers.scatter(
+                    others, cells[others].select(self.parsed(pl.col("text"))).to_series()
+                )
+            self._numbers[slot] = numbers
+        return pl.lit(self._numbers[slot]).gather(pl.col("row") - 1)
 
     def _slice(self, start: int, count: int) -> pl.LazyFrame:
         # Numbered after slicing: polars would otherwise read the file from its start.
@@ -251,24 +257,20 @@ class Table:
             return "text" if dtype == pl.Boolean else "number"
         if not self.is_text(column):
             return "empty" if dtype == pl.Null else "other"
-        if self._is_plain(column):
-            numbers = self.raw(column).cast(pl.Float64, strict=False)
-            if self.series(self._without_marks(numbers).is_finite().any()).item():
-                return "number"
-        text = self.raw(column)
-        number = self.parsed(text).is_not_null()
-        counts = self.frame.filter(self._present(column)).select(
+        text, number = self.raw(column), self._read(column).is_not_null()
+        unread = self.frame.filter(~number).filter(self._present(column))
+        counts = unread.select(
             count=pl.len(),
-            numbers=number.sum(),
-            number_like=(number | text.str.contains(spelling.NUMBER_LIKE)).sum(),
+            number_like=text.str.contains(spelling.NUMBER_LIKE).sum(),
             dates=text.str.contains(spelling.DATE_LIKE).sum(),
         )
-        count, numbers, number_like, dates = self.collect(counts).row(0)
-        if numbers == count:
-            return "number" if count else "empty"
-        if 2 * dates > count:
+        others, number_like, dates = self.collect(counts).row(0)
+        numbers = self.series(number.sum()).item()
+        if not others:
+            return "number" if numbers else "empty"
+        if 2 * dates > numbers + others:
             return "date"
-        return "mixed" if 2 * number_like > count else "text"
+        return "mixed" if numbers + 2 * number_like > others else "text"
 
     def _present(self, column: str) -> pl.Expr:
         return ~self.label(column).str.to_lowercase().is_in(spelling.MISSING_NUMBER)

@@ -144,7 +144,10 @@ class TableSource:
             others = (name for name in self.table.headers if header_key(name) not in taken)
             features = [name for name in others if self._is_usable(name)]
         if not features:
-            raise DataError(f"{self.name} has no feature columns. List some in data.features.")
+            raise DataError(
+                f"{self.name} has no feature columns: each has another role, is empty or holds "
+                "dates. Add one, such as the hour of the day, or list some in data.features."
+            )
         return features
 
     def _is_usable(self, column: str) -> bool:
