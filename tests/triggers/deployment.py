@@ -1,1 +1,11 @@
-TRIGGERS = {}
+SERVED = {"purpose": "Test", "authorization": "Made-up data", "population.size": 20}
+
+TRIGGERS = {
+    "serve-needs-purpose": SERVED | {"purpose": " "},
+    "serve-needs-authorization": SERVED | {"authorization": None},
+    "serve-needs-public-size": SERVED | {"population.size": None, "data.path": "rows.csv"},
+    "serve-needs-public-encoding": SERVED | {"data.encoding.classes": [0, 1]},
+    "rehearsal-needs-seed": SERVED,
+    "serve-needs-masks": SERVED | {"secure_aggregation.masks": False},
+}
+FACTS = {code: {"serving": True, "rehearsal": code == "rehearsal-needs-seed"} for code in TRIGGERS}

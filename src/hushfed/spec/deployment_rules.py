@@ -1,5 +1,53 @@
 """The rows of the table of refusals on a deployment."""
 
 from hushfed.spec.facts import Rule
+from hushfed.spec.schema import Spec
 
-DEPLOYMENT_RULES: tuple[Rule, ...] = ()
+
+def _encoding_is_private(spec: Spec) -> bool:
+    found = spec.data.encoding
+    stated = found and (found.ranges or found.categories or found.classes or found.target_range)
+    return bool(found and stated and found.source != "public")
+
+
+DEPLOYMENT_RULES = (
+    Rule(
+        code="serve-needs-purpose",
+        applies=lambda spec, facts: facts.serving and not (spec.purpose or "").strip(),
+        why="Real clients are shown what the model is for, and the spec does not say.",
+        fix="Set purpose, above the first section.",
+    ),
+    Rule(
+        code="serve-needs-authorization",
+        applies=lambda spec, facts: facts.serving and not (spec.authorization or "").strip(),
+        why="Real clients are shown why their data may be used, and the spec does not say.",
+        fix="Set authorization, above the first section.",
+    ),
+    Rule(
+        code="serve-needs-public-size",
+        applies=lambda spec, facts: facts.serving and spec.population.size is None,
+        why="A real coordinator has no data to count the population in.",
+        fix="State it as population.size.",
+    ),
+    Rule(
+        code="serve-needs-public-encoding",
+        applies=lambda spec, facts: facts.serving and _encoding_is_private(spec),
+        why="[data.encoding] is sent to every client, and a range or a category that came from "
+        "the data can be one person's.",
+        fix='Review it, then set data.encoding.source = "public".',
+    ),
+    Rule(
+        code="rehearsal-needs-seed",
+        applies=lambda spec, facts: facts.serving and facts.rehearsal and spec.seed is None,
+        why="A rehearsal repeats the simulation of a seed, and the spec has none.",
+        fix="Set seed, or leave --rehearsal out.",
+    ),
+    Rule(
+        code="serve-needs-masks",
+        applies=lambda spec, facts: (
+            facts.serving and spec.secure_aggregation and not spec.secure_aggregation.masks
+        ),
+        why="Only a simulation can skip the masks: without them, real updates are not hidden.",
+        fix="Remove secure_aggregation.masks. The result is the same.",
+    ),
+)

@@ -1,0 +1,122 @@
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hushfed.cli.options import AsJson
+from hushfed.cli.output import prints_to_stderr, show
+from hushfed.cli.serve import tell
+from hushfed.errors import InputError
+
+
+def _flag(name: str, meaning: str) -> Any:
+    return typer.Option(name, help=meaning)
+
+
+def join(
+    invitation: Annotated[Path, typer.Argument(metavar="INVITE", help="From `hushfed enrol`.")],
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="This client's rows.")] = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For its secrets and ledger; by default INVITE.state."),
+    ] = None,
+    code: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Your own copy of a custom model or loss. Repeatable."),
+    ] = None,
+    peers: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The identities for the signed mode.")
+    ] = None,
+    yes: Annotated[bool, _flag("--yes", "Accept the terms, within the limits below.")] = False,
+    accept_rehearsal: Annotated[
+        bool, _flag("--accept-rehearsal", "Join even a rehearsal, which is not private.")
+    ] = False,
+    max_epsilon: Annotated[
+        float | None, typer.Option(metavar="E", min=0, help="Refuse a higher ε, or none.")
+    ] = None,
+    max_delta: Annotated[
+        float, typer.Option(metavar="D", min=0, help="With --max-epsilon, refuse a higher δ.")
+    ] = 1e-5,
+    require_secure_aggregation: Annotated[
+        bool, _flag("--require-secure-aggregation", "Refuse to send an unmasked update.")
+    ] = False,
+    require_own_noise: Annotated[
+        bool, _flag("--require-own-noise", "Refuse to trust the coordinator with the noise.")
+    ] = False,
+    patience: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="Give up after so long an outage.")
+    ] = 180.0,
+    identity: Annotated[
+        bool, _flag("--identity", "Only print this client's line for the others' --peers.")
+    ] = False,
+    withdraw: Annotated[bool, _flag("--withdraw", "Leave the run, for good.")] = False,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="How FILE is spelled, as data.decimal."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take part in a real run until it ends. The same command takes it up again."""
+    if sum([identity, withdraw]) > 1 or not (data or identity or withdraw):
+        raise InputError("Give this client's rows as --data, or one of --identity and --withdraw.")
+
+    from hushfed.deployment import api
+    from hushfed.runs.folder import FORMAT
+    from hushfed.spec.loading import parse_overrides
+
+    if identity:
+        line = api.identity(invitation, state)
+        return show({"format": FORMAT, "identity": line}, [line], as_json)
+    if withdraw or data is None:
+        told = api.withdraw(invitation, state=state, patience=patience)
+        return show({"format": FORMAT, "stopped": "withdrawn", "message": told}, [told], as_json)
+    with prints_to_stderr():
+        outcome = api.join(
+            invitation,
+            data,
+            state=state,
+            code=code or (),
+            peers=peers,
+            overrides=parse_overrides(settings or []),
+            accept_rehearsal=accept_rehearsal,
+            max_epsilon=max_epsilon,
+            max_delta=max_delta,
+            require_secure_aggregation=require_secure_aggregation,
+            require_own_noise=require_own_noise,
+            patience=patience,
+            consent=lambda terms: _consent(terms, yes),
+            tell=tell,
+        )
+    return show(outcome, _lines(outcome), as_json)
+
+
+def _consent(terms: str, yes: bool) -> bool:
+    tell(terms)
+    if yes:
+        return True
+    tell("Take part on these terms? [y/N]")
+    if not (answer := sys.stdin.readline()):
+        raise InputError("Nobody is here to accept the terms. For unattended use, give --yes.")
+    return answer.strip().lower() in ("y", "yes")
+
+
+def _lines(outcome: dict[str, Any]) -> Iterator[str]:
+    from hushfed.cli.describing import line
+    from hushfed.deployment.api import AFTER_WITHDRAWAL
+    from hushfed.privacy.statement import rounded_up
+    from hushfed.report.wording import count
+
+    joined = f"{outcome['client']} took part in {count(outcome['rounds'], 'round')}"
+    yield line("Run", f"{outcome['name']}: {outcome['stopped']}; {joined}")
+    if (privacy := outcome["privacy"]) and not privacy["rehearsal"]:
+        trusting = ", if the coordinator added the noise" if privacy["trust"] == "central" else ""
+        spent = f"ε = {rounded_up(outcome['epsilon_spent'])} at δ = {privacy['delta']:g}"
+        yield line("Spent", f"{spent} against those who know its rounds{trusting}")
+    if outcome["stopped"] == "withdrawn":
+        yield line("Note", AFTER_WITHDRAWAL)
+    if outcome["model"]:
+        yield line("Model", f"{outcome['model']}, which must stay on this machine")
+    if outcome["receipt"]:
+        yield line("Receipt", outcome["receipt"])

@@ -1,0 +1,61 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hushfed.cli.options import AsJson, OutFolder, Settings, SpecFile, read_spec
+from hushfed.cli.output import INTERRUPTED, printable, prints_to_stderr, show
+from hushfed.errors import InputError
+
+
+def serve(
+    spec: SpecFile,
+    out: OutFolder,
+    host: Annotated[
+        str, typer.Option(metavar="IP", help="Where to listen; 0.0.0.0 is everywhere.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="The port; 0 takes a free one.")
+    ] = 8443,
+    wait_for: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Start with N clients, not population.size."),
+    ] = None,
+    rehearsal: Annotated[
+        bool, typer.Option("--rehearsal", help="Use the spec's seed. Nothing is private then.")
+    ] = False,
+    certificate: Annotated[
+        Path | None, typer.Option(metavar="PEM", help="Your own certificate, with its chain.")
+    ] = None,
+    key: Annotated[Path | None, typer.Option(metavar="PEM", help="That certificate's key.")] = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Coordinate real clients over HTTPS. The same command takes up an unfinished run."""
+    from hushfed.spec.extras import require_extra
+
+    require_extra("deploy", "hushfed serve", "aiohttp", "prometheus_client")
+    if key and not certificate:
+        raise InputError("--key belongs to a certificate. Give --certificate too.")
+    loaded = read_spec(spec, settings)
+
+    from hushfed.cli.describing import summary_lines
+    from hushfed.cli.progress import progress_bar
+    from hushfed.deployment import serving
+    from hushfed.runs.folder import RunFolder
+
+    folder, door = (
+        RunFolder(out),
+        serving.Door(host=host, port=port, certificate=certificate, key=key),
+    )
+    with prints_to_stderr(), progress_bar(loaded.name) as observe:
+        summary = serving.serve(loaded, folder, door, wait_for, rehearsal, tell, observe)
+    show(summary, summary_lines(summary, folder), as_json)
+    if summary.stopped == "interrupted":
+        tell("The same command goes on from here, without --resume.")
+        raise typer.Exit(INTERRUPTED)
+
+
+def tell(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""The HTTPS coordinator and the real client."""

@@ -1,0 +1,182 @@
+"""`join` and `withdraw`, as Python calls."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hushfed.data.federation import Federation
+from hushfed.deployment import wire
+from hushfed.deployment.consenting import Agreement, CheatError, Limits
+from hushfed.deployment.diary import Diary
+from hushfed.deployment.invitation import Invitation, read_invitation
+from hushfed.deployment.link import Link
+from hushfed.deployment.own_work import OwnWork
+from hushfed.deployment.participant import FINISHED, WITHDRAWN, Participant
+from hushfed.deployment.peers import identity_line, read_peers
+from hushfed.deployment.storing import alone_in
+from hushfed.errors import DataError, InputError, RunError
+from hushfed.runs.folder import FORMAT, digest
+
+File = str | os.PathLike[str]
+PATIENCE = 180.0
+AFTER_WITHDRAWAL = (
+    "This client sends nothing more. That does not undo what it has sent: its updates stay in the "
+    "model and in every model trained from it, and their ε stays spent. The coordinator keeps its "
+    "name, unit and number, so that its past rounds still count if it is invited again."
+)
+
+
+def join(
+    invitation: File,
+    data: File | Federation,
+    *,
+    state: File | None = None,
+    code: Iterable[File] = (),
+    peers: File | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    accept_rehearsal: bool = False,
+    max_epsilon: float | None = None,
+    max_delta: float = 1e-5,
+    require_secure_aggregation: bool = False,
+    require_own_noise: bool = False,
+    patience: float = PATIENCE,
+    consent: Callable[[str], bool] = lambda _: True,
+    eligible: Callable[[], bool] = lambda: True,
+    tell: Callable[[str], None] = lambda _: None,
+) -> dict[str, Any]:
+    """Take part in a real run until it ends. The result is what `join --json` prints.
+
+    The arguments are those of the command. `consent` is shown the terms once, and may decline them.
+    `eligible` is asked before each round, and may say no: on battery, or on a metered link.
+    `tell` gets the lines that the command prints on its way.
+    """
+    source = data if isinstance(data, Federation) else Path(data)
+    if isinstance(source, Path) and not source.exists():
+        raise DataError(f"{source} does not exist. Give the file with this client's rows.")
+    known = frozenset() if peers is None else read_peers(Path(peers))
+    limits = Limits(
+        accept_rehearsal=accept_rehearsal,
+        max_epsilon=max_epsilon,
+        max_delta=max_delta,
+        require_secure_aggregation=require_secure_aggregation,
+        require_own_noise=require_own_noise,
+        has_peers=bool(known),
+    )
+    with (
+        _opened(invitation, state) as (invite, diary),
+        alone_in(diary.folder, "client"),
+        closing(Link(invite, diary.credential, patience, tell)) as link,
+    ):
+        for event in filter(diary.has, (WITHDRAWN, FINISHED)):
+            raise InputError(f"This invitation is used: its client has {event}. Ask for a new one.")
+        own = diary.identity.public_key().public_bytes_raw()
+        text = bytes(
+            link.send(wire.Join(invite.client, invite.secret, own), most=wire.MOST_EXTRA)[1]
+        )
+        agreement = _agreed(text, diary, limits, consent)
+        if known and len(known := known | {own}) > agreement.plan.population:
+            raise InputError(
+                f"{peers} and this client are {len(known):,} identities, and the run is "
+                f"planned for {agreement.plan.population:,}. Keep only this run's clients in it."
+            )
+        files = [Path(code)] if isinstance(code, str | os.PathLike) else map(Path, code)
+        work = OwnWork(
+            agreement, invite.client, source, files, overrides or {}, _start_of(agreement, link)
+        )
+        for note in work.notes:
+            tell(f"Note: {note}")
+        if not work.has_enough_rows:
+            tell("Note: This client has fewer rows than training.min_examples, and never trains.")
+        tell(f"Joined as {invite.client}.")
+        _take_part(
+            Participant(agreement, work, diary, known, eligible, tell), link, diary, agreement
+        )
+        return _outcome(invite, agreement, diary)
+
+
+def withdraw(invitation: File, *, state: File | None = None, patience: float = PATIENCE) -> str:
+    """End a client's part in a run, also while it runs. Says what that does and does not undo."""
+    with (
+        _opened(invitation, state) as (invite, diary),
+        closing(Link(invite, diary.credential, patience, lambda _: None)) as link,
+    ):
+        if diary.pinned is None:
+            raise InputError(f"No run was joined from {diary.folder}. Give the client's --state.")
+        diary.mark(WITHDRAWN)  # First, so that it holds whatever the coordinator does.
+        try:
+            if not diary.has(FINISHED):
+                link.send(wire.Withdraw())
+        except RunError as error:
+            return f"{AFTER_WITHDRAWAL} It has not confirmed this. {error}"
+    return AFTER_WITHDRAWAL
+
+
+def identity(invitation: File, state: File | None) -> str:
+    with _opened(invitation, state) as (invite, diary):
+        return identity_line(diary.identity, invite.client)
+
+
+@contextmanager
+def _opened(invitation: File, state: File | None) -> Iterator[tuple[Invitation, Diary]]:
+    invite = read_invitation(Path(invitation))
+    with closing(Diary(Path(state or f"{os.fspath(invitation)}.state"), invite)) as diary:
+        yield invite, diary
+
+
+def _agreed(text: bytes, diary: Diary, limits: Limits, consent: Callable[[str], bool]) -> Agreement:
+    if diary.pinned not in (None, text):
+        raise CheatError("offers another plan than the one that this client pinned")
+    agreement = Agreement.of(text)
+    if unmet := list(agreement.unmet(limits)):
+        raise InputError("\n".join(unmet))
+    if diary.pinned is None:
+        if not consent("\n".join(agreement.lines())):
+            raise InputError("The terms were not accepted. Nothing was read or sent.")
+        diary.pin(text)
+    return agreement
+
+
+def _start_of(agreement: Agreement, link: Link) -> bytes | None:
+    """A warm start's frozen weights and buffers do not travel in rounds."""
+    if (start := agreement.terms.start) is None:
+        return None
+    model = bytes(link.send(wire.Fetch(), most=start[1])[1])
+    if digest(model) != start[0]:
+        raise CheatError("sends a starting model that is not the plan's")
+    return model
+
+
+def _take_part(participant: Participant, link: Link, diary: Diary, agreement: Agreement) -> None:
+    try:
+        with link.staying_alive():
+            finished = participant.run(link)
+    except RunError:
+        if not diary.has(WITHDRAWN):
+            raise
+        return
+    if finished:
+        diary.write_receipt(agreement.terms.spec.name, finished.head)
+        diary.mark(FINISHED)
+        with suppress(RunError):
+            link.send(wire.Accept(finished.turn), patience=0)
+
+
+def _outcome(invite: Invitation, agreement: Agreement, diary: Diary) -> dict[str, Any]:
+    claim, entries = agreement.plan.claim, diary.entries()
+    charges, rounds = {entry.charge for entry in entries}, {entry.round for entry in entries}
+    spent = claim and charges and claim.epsilon_cohort_known(max(charges), len(charges))
+    return {
+        "format": FORMAT,
+        "name": agreement.terms.spec.name,
+        "client": invite.client,
+        "stopped": WITHDRAWN if diary.has(WITHDRAWN) else FINISHED,
+        "rounds": len(charges if claim else rounds),
+        "privacy": msgspec.to_builtins(agreement.statement),
+        "epsilon_spent": (spent or 0.0) if claim else None,
+        "receipt": str(diary.receipt) if diary.receipt.exists() else None,
+        "model": str(diary.model) if diary.model.exists() else None,
+    }

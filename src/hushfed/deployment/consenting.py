@@ -1,0 +1,131 @@
+"""A client reads the terms, works their guarantee out itself, and holds them to its limits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from hushfed.deployment.terms import Terms, portable
+from hushfed.errors import RunError, SpecError
+from hushfed.privacy.calibration import with_multiplier
+from hushfed.privacy.statement import Statement, rounded_up, state
+from hushfed.report.wording import NO_GUARANTEE, count
+from hushfed.rounds.plan import Plan
+from hushfed.runs.folder import FORMAT
+from hushfed.spec.rules import refuse
+
+
+class CheatError(RunError):
+    """The coordinator has left the plan or the protocol."""
+
+    def __init__(self, how: str) -> None:
+        super().__init__(
+            f"Refused: the coordinator {how}. Nothing was sent in answer. Tell the operator, and "
+            "keep the state folder."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    accept_rehearsal: bool = False
+    max_epsilon: float | None = None
+    max_delta: float = 1e-5
+    require_secure_aggregation: bool = False
+    require_own_noise: bool = False
+    has_peers: bool = False
+
+
+@dataclass(frozen=True)
+class Agreement:
+    terms: Terms
+    plan: Plan
+    rounds: int
+    statement: Statement | None
+
+    @staticmethod
+    def of(text: bytes) -> "Agreement":
+        try:
+            terms = msgspec.json.decode(text, type=Terms)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise RunError(
+                f"The coordinator's terms cannot be read ({str(error)[:200]!r}). "
+                "Both sides need the same version of hushfed."
+            ) from None
+        if terms.format != FORMAT:
+            raise RunError(f"The terms have format {terms.format}. Upgrade hushfed.")
+        plan = _plan_of(terms)
+        rounds, claim = plan.affordable(terms.spec.training.rounds), plan.claim
+        if not rounds:
+            raise CheatError("plans too little noise for even one round within the stated ε")
+        statement = state(claim, rounds, terms.is_rehearsal, None) if claim else None
+        return Agreement(terms, plan, rounds, statement)
+
+    def lines(self) -> Iterator[str]:
+        spec = self.terms.spec
+        for label, text in (
+            ("Run", spec.name),
+            ("Purpose", spec.purpose),
+            ("Basis", spec.authorization),
+        ):
+            yield f"{label}: {' '.join((text or '').split())}"  # It cannot pass for a line of ours.
+        used = [*(spec.data.features or ()), spec.data.target or "the arrays x and y"]
+        yield f"Reads: {' '.join(', '.join(used).split())}. The rows stay on this machine."
+        seen = "masked, within a sum" if spec.secure_aggregation else "unmasked"
+        joined = min(self.rounds, spec.training.max_participations or self.rounds)
+        scores = " with scores on held-out rows" if spec.evaluation else ""
+        yield f"Sends: a model update{scores} in up to {count(joined, 'round')}, {seen}."
+        for sentence in self.statement.sentences() if self.statement else [NO_GUARANTEE]:
+            yield f"Privacy: {sentence}"
+        if self.statement and self.statement.trust == "central":
+            yield "Privacy: This client cannot check that the coordinator adds the noise."
+
+    def unmet(self, limits: Limits) -> Iterator[str]:
+        found, secure = self.statement, self.terms.spec.secure_aggregation
+        if self.terms.is_rehearsal and not limits.accept_rehearsal:
+            yield (
+                "This run is a rehearsal: the coordinator knows the seed of all its noise, so "
+                "nothing is private. With test data, join it with --accept-rehearsal."
+            )
+        if limits.max_epsilon is not None:
+            if found is None or found.rehearsal:
+                yield "--max-epsilon is set, and this run has no privacy guarantee."
+            elif not found.epsilon <= limits.max_epsilon:
+                yield f"This run costs ε = {rounded_up(found.epsilon)}, over --max-epsilon."
+            elif not found.delta <= limits.max_delta:
+                yield f"This run's ε is at δ = {found.delta:g}, over --max-delta."
+        if limits.require_secure_aggregation and not secure:
+            yield "--require-secure-aggregation is set, and this run has none."
+        if limits.require_own_noise and (not found or found.rehearsal or found.trust == "central"):
+            yield "--require-own-noise is set, and clients add no secret noise in this run."
+        if limits.has_peers and not (secure and secure.signed):
+            yield "--peers is given, and this run's secure aggregation is not signed."
+        if secure and secure.signed and not limits.has_peers:
+            yield (
+                "This run's secure aggregation is signed. Give --peers, a file with the line that "
+                "each client's `join --identity` prints."
+            )
+
+
+def _plan_of(terms: Terms) -> Plan:
+    spec, claim = terms.spec, terms.claim
+    if spec != portable(spec):
+        raise CheatError("names a file on this machine, or a setting that is this client's own")
+    try:
+        refuse(spec, terms.facts)
+    except SpecError as error:
+        raise CheatError(f"plans what hushfed refuses ({error})") from None
+    plan = Plan(
+        spec=replace(spec, seed=terms.noise_seed),
+        population=spec.population.size or 0,
+        fewest_examples=spec.training.min_examples,
+    )
+    own = plan.draft_claim(claim.inherited if claim else None)
+    if own and claim and spec.privacy:
+        # What calibration settles is taken as announced, and ε is then worked out from it.
+        own = with_multiplier(own, spec.privacy.noise_multiplier or claim.event.multiplier)
+        steered = claim.filter if spec.controller else None
+        own = replace(own, abort_probability=claim.abort_probability, filter=steered)
+    if own != claim or (claim and spec.controller and not claim.filter):
+        raise CheatError("claims another noise, sampling or unit than its own spec gives")
+    return plan.continuing(claim) if claim else plan

@@ -1,0 +1,108 @@
+"""Makes invitations, before or while the coordinator runs."""
+
+import secrets
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from hushfed.deployment.certificates import made_certificate, read_certificates
+from hushfed.deployment.invitation import ADDRESS_FILE, Invitation, parse_address
+from hushfed.deployment.registry import Member, Registry
+from hushfed.deployment.storing import make_private_folder, write_secret
+from hushfed.deployment.wire import MOST_NAME
+from hushfed.errors import DataError, InputError
+from hushfed.runs.folder import FORMAT
+from hushfed.spec.schema import Data
+
+SYSTEM = "system"
+
+
+def enrol(
+    registry: Registry,
+    files: Mapping[Path, Member],
+    address: str | None = None,
+    authority: str | None = None,
+) -> str | None:
+    """All are enrolled or none. Gives the address, or None for this machine alone.
+
+    `address` and `authority` are remembered for later invitations.
+    """
+    if registry.setting("finished"):
+        raise InputError(f"The run in {registry.home.parent} is over. Choose another folder.")
+    certificate, written = made_certificate(registry)[0], []
+    try:
+        with registry.together():
+            whereabouts = _whereabouts(registry, certificate, address, authority)
+            for path, member in files.items():
+                registry.invite(_checked(member), secret := secrets.token_bytes(32))
+                if path.exists():
+                    raise InputError(f"{path} exists already. Remove it, or choose another --out.")
+                make_private_folder(path.parent)
+                made = Invitation(format=FORMAT, client=member.client, secret=secret, **whereabouts)
+                write_secret(path, made)
+                written.append(path)
+    except BaseException as error:
+        for path in written:
+            path.unlink()
+        if isinstance(error, OSError):
+            raise InputError(f"Cannot write the invitation ({error}). Change --out.") from None
+        raise
+    return None if whereabouts["address_file"] else whereabouts["address"]
+
+
+def listed_in(table_path: Path, folder: Path) -> dict[Path, Member]:
+    """A file in `folder` for each row of a table with `client`, and maybe `unit` and `segment`."""
+    from hushfed.data.files import existing
+    from hushfed.data.opening import open_table
+
+    table = open_table(existing(table_path), Data(client="client"))
+
+    def cells(*names: str) -> list[str]:
+        if (column := next(filter(table.has, names), None)) is None:
+            return [""] * len(table)
+        found = table.codes(column, missing="")
+        return list(found.names.astype(str)[found.codes].tolist())
+
+    if not len(table):
+        raise DataError(f"{table.name} lists no client. Add a row for each.")
+    found = table.codes("client")
+    clients = found.names.astype(str)[found.codes].tolist()
+    if (twice := Counter(clients).most_common(1)[0])[1] > 1:
+        raise DataError(f"{table.name} lists {twice[0]!r} {twice[1]} times. Keep one row of it.")
+    rows = zip(clients, cells("unit", "person", "account"), cells("segment"), strict=True)
+    return {
+        folder / f"{quote(client, safe='')}.invite": Member(client, unit or None, segment or None)
+        for client, unit, segment in rows
+    }
+
+
+def _checked(member: Member) -> Member:
+    for name in (member.client, member.unit, member.segment):
+        if name is not None and not (0 < len(name) <= MOST_NAME and name.isprintable()):
+            raise InputError(
+                f"{name[:MOST_NAME]!r} cannot be a name. "
+                f"Give 1 to {MOST_NAME} printable characters."
+            )
+    return member
+
+
+def _whereabouts(
+    registry: Registry, made: Path, address: str | None, authority: str | None
+) -> dict[str, str | None]:
+    if address:
+        registry.set("address", parse_address(address).geturl())
+    if authority:
+        issuers = SYSTEM if authority == SYSTEM else "".join(read_certificates(Path(authority)))
+        registry.set("authority", issuers)
+    address, authority = registry.setting("address"), registry.setting("authority")
+    if authority and not address:
+        raise InputError("An authority vouches for a name, and none is known. Give --address.")
+    address, file = address or registry.setting("bound"), registry.home.absolute() / ADDRESS_FILE
+    pinned = registry.setting("certificate") or made.read_text()
+    return {
+        "address": address or (file.read_text().strip() if file.exists() else None),
+        "address_file": None if address else str(file),
+        "certificate": None if authority else pinned,
+        "authority": None if authority == SYSTEM else authority,
+    }

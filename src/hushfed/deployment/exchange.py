@@ -1,0 +1,185 @@
+"""The one route that clients use. Nothing large is read from a sender who is not expected."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from hushfed.deployment import wire
+from hushfed.deployment.hub import Hub, Phase
+from hushfed.deployment.registry import DeniedError, Registry
+from hushfed.deployment.wire import Buffer, WireError
+
+CHUNK = 1 << 16
+HEAD_SECONDS = 10.0
+SLOWEST = 4096  # Bytes a second.
+
+
+class TooLargeError(WireError):
+    pass
+
+
+STATUS = {DeniedError: 403, TooLargeError: 413, WireError: 400, TimeoutError: 408}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """What the coordinator has for every client."""
+
+    terms: bytes
+    start: bytes
+    needs_unit: str | None
+    most_payload: int
+
+
+class Exchange:
+    def __init__(
+        self, hub: Hub, registry: Registry, offer: Offer, count_refusal: Callable[[int], None]
+    ) -> None:
+        self._hub, self._registry, self._offer = hub, registry, offer
+        self._count_refusal, self._idle = count_refusal, hub.timers.idle_seconds
+        self._noted = wire.Noted(self._idle)
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        try:
+            message, size = await self._read_head(request)
+            answer, payload = await self._answer(request, message, size)
+        except (DeniedError, WireError, TimeoutError) as error:
+            self._count_refusal(status := STATUS[type(error)])
+            refusal = wire.Refusal(str(error) or "The request came too slowly.")
+            return await self._send(request, refusal, b"", status, last=True)
+        # TLS keeps its buffers at their largest size for as long as a connection lasts.
+        return await self._send(request, answer, payload, last=max(size, len(payload)) > CHUNK)
+
+    async def _read_head(self, request: web.Request) -> tuple[wire.Up, int]:
+        _credential(request)
+        if (declared := request.content_length or 0) > self._offer.most_payload + wire.MOST_HEADER:
+            raise TooLargeError(f"No message of this run has {declared:,} bytes.")
+        try:
+            async with asyncio.timeout(min(HEAD_SECONDS, self._idle)):
+                header, size = wire.lengths(await request.content.readexactly(wire.PREFIX.size))
+                if wire.PREFIX.size + header + size != declared:
+                    raise WireError("The message's lengths do not add up to its Content-Length.")
+                return wire.decode(await request.content.readexactly(header), wire.UP), size
+        except asyncio.IncompleteReadError:
+            raise WireError("The message is cut short.") from None
+
+    async def _answer(
+        self, request: web.Request, message: wire.Up, size: int
+    ) -> tuple[wire.Down, Buffer]:
+        credential, hub = _credential(request), self._hub
+        if size and not isinstance(message, wire.Update | wire.Secure):
+            raise WireError("This message takes no payload.")
+        if isinstance(message, wire.Join):
+            hub.hear(self._registry.redeem(message, credential, self._offer.needs_unit).client)
+            return self._noted, self._offer.terms
+        hub.hear(client := self._registry.holder_of(credential).client)
+        match message:
+            case wire.Fetch():
+                return self._noted, self._offer.start
+            case wire.Poll():
+                task = await hub.task_for(client, message.after)
+                self._registry.holder_of(credential)  # It may have been revoked while it waited.
+                if task and hub.phase:
+                    hub.phase.sent += len(task[1])
+                return task or (self._noted, b"")
+            case wire.Withdraw():
+                self._registry.remove(client, "withdrawn")
+                hub.forget(client)
+            case wire.Accept() | wire.Decline() | wire.Update() | wire.Secure():
+                await self._take(request, client, message, size)
+        return self._noted, b""
+
+    async def _take(self, request: web.Request, client: str, reply: wire.Reply, size: int) -> None:
+        """A late or repeated answer is acknowledged like any other, and counts for nothing."""
+        phase = self._hub.phase
+        if phase and phase.awaits(client, reply.turn):
+            if isinstance(reply, wire.Decline):
+                return phase.drop(client)
+            if not isinstance(reply, phase.expects) or size not in phase.sizes:
+                self._registry.log(client, "sent an answer of the wrong kind or size")
+                phase.drop(client)
+                fault = TooLargeError if size >= phase.sizes.stop else WireError
+                raise fault(f"The round expects no {type(reply).__name__} of {size:,} bytes.")
+            return await self._take_in(request, client, reply, size, phase)
+        return await self._read(request, client, size, None)
+
+    async def _take_in(
+        self, request: web.Request, client: str, reply: wire.Reply, size: int, phase: Phase
+    ) -> None:
+        if earlier := phase.uploading.get(client):  # Its sender has given up on it.
+            earlier.cancel()
+        task, kept = asyncio.current_task(), False
+        assert task
+        phase.uploading[client] = task
+        try:
+            await phase.room.acquire()
+            try:
+                payload = bytearray(size) if phase.awaits(client, reply.turn) else None
+                await self._read(request, client, size, payload)
+                if kept := payload is not None and phase.awaits(client, reply.turn):
+                    assert payload is not None
+                    phase.received += size
+                    phase.answers.put((client, reply, payload))
+                    phase.drop(client)
+            finally:
+                if not kept:
+                    phase.room.release()
+        finally:
+            if phase.uploading.get(client) is task:
+                del phase.uploading[client]
+
+    async def _read(
+        self, request: web.Request, client: str, size: int, into: bytearray | None
+    ) -> None:
+        began, got = time.monotonic(), 0
+        while got < size:
+            behind = time.monotonic() - began - got / SLOWEST
+            async with asyncio.timeout(self._idle - max(behind, 0)):
+                chunk = await request.content.readany()
+            if not chunk:
+                raise WireError("The message is cut short.")
+            if into is not None:
+                into[got : got + len(chunk)] = chunk
+            got += len(chunk)
+            self._hub.hear(client)
+
+    async def _send(
+        self,
+        request: web.Request,
+        message: wire.Down,
+        payload: Buffer,
+        status: int = 200,
+        last: bool = False,
+    ) -> web.StreamResponse:
+        head, view = wire.head_of(message, len(payload)), memoryview(payload)
+        whole = len(view) <= CHUNK
+        response = web.Response(body=head + view) if whole else web.StreamResponse()
+        response.set_status(status)
+        response.content_type = wire.MEDIA_TYPE
+        if last:
+            response.force_close()
+        if not whole and (transport := request.transport):
+            response.content_length = len(head) + len(view)
+            transport.set_write_buffer_limits(CHUNK)
+            with suppress(ConnectionError, TimeoutError):
+                await response.prepare(request)
+                await response.write(head)
+                for first in range(0, len(view), CHUNK):
+                    async with asyncio.timeout(self._idle + 2 * CHUNK / SLOWEST):
+                        await response.write(view[first : first + CHUNK])
+                    await asyncio.sleep(0)  # A fast link must not keep the loop to itself.
+                return response
+            transport.abort()
+        return response
+
+
+def _credential(request: web.Request) -> bytes:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    with suppress(ValueError):
+        if scheme == "Bearer" and len(credential := bytes.fromhex(token)) == 32:
+            return credential
+    raise DeniedError("The request has no credential. Join with an invitation.")

@@ -1,0 +1,104 @@
+"""Where the round's thread and the clients' requests meet. It knows no HTTP and no model."""
+
+import asyncio
+import queue
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from hushfed.deployment.wire import Buffer, Reply, Task, Turn
+from hushfed.spec.schema import Deployment
+
+UPLOAD_MEMORY = 1 << 26
+FEWEST_UPLOADS = 4  # At a time, however large the model, so that one slow link stops nobody.
+TICK = 0.1
+
+Answer = tuple[str, Reply, bytearray]
+
+
+@dataclass
+class Phase:
+    turn: Turn
+    waiting: dict[str, tuple[Task, Buffer]]  # Those who may still answer, each with its task.
+    expects: type
+    sizes: range  # Of an answer's payload.
+    seconds: float
+    answers: queue.SimpleQueue[Answer | None] = field(default_factory=queue.SimpleQueue)
+    uploading: dict[str, "asyncio.Task[Any]"] = field(default_factory=dict)
+    sent: int = 0
+    received: int = 0
+
+    def __post_init__(self) -> None:
+        self.room = asyncio.Semaphore(max(FEWEST_UPLOADS, UPLOAD_MEMORY // self.sizes.stop))
+        self.over = asyncio.Event()
+
+    def awaits(self, client: str, turn: Turn) -> bool:
+        return turn == self.turn and client in self.waiting
+
+    def drop(self, client: str) -> None:
+        self.waiting.pop(client, None)
+        if not self.waiting:
+            self.over.set()
+
+
+class Hub:
+    """`ask` and `present` are for the round's thread, and the rest for the event loop."""
+
+    def __init__(self, timers: Deployment, loop: asyncio.AbstractEventLoop) -> None:
+        self.timers, self._loop = timers, loop
+        self.phase: Phase | None = None
+        self.polled: set[str] = set()  # They have accepted the terms and read their data.
+        self._heard: dict[str, float] = {}
+        self._polls: dict[str, asyncio.Event] = {}
+
+    def hear(self, client: str) -> None:
+        self._heard[client] = time.monotonic()
+
+    def forget(self, client: str) -> None:
+        self._heard.pop(client, None)
+
+    def is_present(self, client: str) -> bool:
+        heard = self._heard.get(client)
+        return heard is not None and time.monotonic() - heard < self.timers.idle_seconds
+
+    def ask(self, phase: Phase) -> Iterator[Answer]:
+        """Each client's first answer that arrives in time. One is held until the next is taken."""
+        running = asyncio.run_coroutine_threadsafe(self._run(phase), self._loop)
+        try:
+            while answer := phase.answers.get():
+                yield answer
+                self._loop.call_soon_threadsafe(phase.room.release)
+        finally:
+            running.cancel()
+
+    async def task_for(self, client: str, after: Turn) -> tuple[Task, Buffer] | None:
+        """Waits a while for one. A client that has passed the open turn is not waited for."""
+        self.polled.add(client)
+        if earlier := self._polls.get(client):
+            earlier.set()
+        if not self._task(client, after):
+            woken = self._polls[client] = asyncio.Event()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.timers.idle_seconds / 3):
+                    await woken.wait()
+        return self._task(client, after)
+
+    def _task(self, client: str, after: Turn) -> tuple[Task, Buffer] | None:
+        if (phase := self.phase) and phase.turn <= after:
+            phase.drop(client)
+        return phase.waiting.get(client) if phase else None
+
+    async def _run(self, phase: Phase) -> None:
+        self.phase, deadline = phase, time.monotonic() + phase.seconds
+        for client in phase.waiting.keys() & self._polls.keys():
+            self._polls.pop(client).set()
+        try:
+            while time.monotonic() < deadline and any(map(self.is_present, phase.waiting)):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(TICK):
+                        await phase.over.wait()
+        finally:
+            phase.waiting.clear()
+            phase.answers.put(None)

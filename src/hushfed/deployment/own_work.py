@@ -1,0 +1,157 @@
+"""A client's own rows and model, and the update that they give."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from threading import RLock
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from msgspec.structs import replace as replace_key
+from torch import Tensor
+
+from hushfed.coordination.modelling import modelled
+from hushfed.data.clients import Block, Clients, Indices
+from hushfed.data.federation import Federation
+from hushfed.data.files import READING_KEYS
+from hushfed.data.own import load_own
+from hushfed.deployment.consenting import Agreement, CheatError
+from hushfed.deployment.terms import Terms, layout_hash
+from hushfed.errors import InputError, ModelError
+from hushfed.learning.choice import choose_engine
+from hushfed.rounds.compressing import codec_for
+from hushfed.rounds.fleet import Train
+from hushfed.rounds.halves import client_half, engine_training, own_starts
+from hushfed.rounds.personal import personal_model
+from hushfed.rounds.scoring import scorer_for
+from hushfed.rounds.torch_settings import own_torch_settings
+from hushfed.runs.checkpoint import Arrays
+from hushfed.runs.folder import FORMAT, digest
+from hushfed.spec.loading import load_spec
+from hushfed.spec.rules import refuse
+from hushfed.spec.schema import Spec
+from hushfed.updates.bounding import Uploads
+
+# torch's generator and its tracing are the process's, so clients that share one take turns.
+_TORCH = RLock()
+
+
+@dataclass(frozen=True)
+class _AnyNumber:
+    """One client, under whichever number the coordinator gives it."""
+
+    only: Clients
+
+    @property
+    def sizes(self) -> Indices:
+        return self.only.sizes
+
+    def select(self, clients: Indices) -> Block:
+        return self.only.select(np.zeros_like(clients))
+
+    def fingerprint(self) -> int:
+        return self.only.fingerprint()
+
+
+class OwnWork:
+    def __init__(
+        self,
+        agreement: Agreement,
+        client: str,
+        data: Path | Federation,
+        code: Iterable[Path],
+        reading: Mapping[str, Any],
+        start: bytes | None,
+    ) -> None:
+        terms, plan = agreement.terms, agreement.plan
+        spec = _with_own_spelling(_with_own_code(terms, code), reading)
+        dataset = load_own(spec, data, client)
+        sizes, (x, y) = dataset.clients.sizes, dataset.sample()
+        self.notes, self.has_enough_rows = dataset.notes, sizes[0] >= spec.training.min_examples
+        with _torch_to_itself():
+            model = modelled(spec, None, x, y, terms.facts)
+            refuse(spec, model.facts)
+            learner, self.layout = model.whole, model.learner.layout
+            if layout_hash(self.layout) != terms.layout:
+                raise ModelError(
+                    "The model that is built here has other weights than the coordinator's. "
+                    "Both sides need the same versions of hushfed and of what the model imports."
+                )
+            if start is not None:
+                try:
+                    learner.module.load_state_dict(safetensors.torch.load(start))
+                except (safetensors.SafetensorError, RuntimeError):
+                    raise CheatError("sends a starting model that is not the plan's") from None
+            training = engine_training(spec)
+            trained = sizes if training is spec.training else np.ones(1)
+            choice = choose_engine(
+                learner, training, spec.run.engine, x, y, trained, own_starts=own_starts(spec)
+            )
+            self._clients = _AnyNumber(choice.feeding(dataset.clients))
+            held = dataset.own_test
+            scorer = scorer_for(plan, model.learner, None if held is None else _AnyNumber(held))
+            self._half = replace(client_half(plan, choice.engine, dataset), scorer=scorer)
+        self.codec = codec_for(spec, self.layout)
+        self._personal = partial(personal_model, spec, learner, dataset, self._half.memory)
+
+    def uploads(self, request: Train, member: int, memory: Arrays) -> Uploads:
+        self._half.memory.restore(_renumbered(memory, member))
+        with _torch_to_itself():
+            return replace(
+                self._half.uploads(request, self._clients, np.array([member])), norms=None
+            )
+
+    def memory(self) -> Arrays:
+        return self._half.memory.arrays()
+
+    def personal(self, params: Tensor, memory: Arrays) -> bytes:
+        """This client's own model, as safetensors."""
+        self._half.memory.restore(_renumbered(memory, 0))
+        with _torch_to_itself():
+            weights = self._personal(params, 0).state_dict()
+        plain = {
+            name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()
+        }
+        return safetensors.torch.save(plain, {"format": str(FORMAT)})
+
+
+def _renumbered(memory: Arrays, member: int) -> Arrays:
+    return memory | {name: np.array([member]) for name in memory if name.endswith("/members")}
+
+
+def _with_own_spelling(spec: Spec, reading: Mapping[str, Any]) -> Spec:
+    if other := set(reading) - set(READING_KEYS):
+        raise InputError(
+            f"{min(other)} is the plan's, and a client cannot change it. "
+            f"It may set {', '.join(READING_KEYS)}."
+        )
+    return load_spec(spec, reading) if reading else spec
+
+
+@contextmanager
+def _torch_to_itself() -> Iterator[None]:
+    with _TORCH, own_torch_settings():
+        yield
+
+
+def _with_own_code(terms: Terms, files: Iterable[Path]) -> Spec:
+    """The coordinator names a file by its hash alone, and only among those that were given."""
+    try:
+        given = {digest(file.read_bytes()): file.absolute() for file in files}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check --code.") from None
+    model = terms.spec.model
+    for role in ("factory", "loss"):
+        if ":" in (reference := getattr(model, role) or ""):
+            if (file := given.get(terms.code.get(role, ""))) is None:
+                raise InputError(
+                    f"The model's {role} is Python code, which is never taken from a coordinator. "
+                    "Get the file from the operator, read it, and give it as --code. Its SHA-256 "
+                    f"must be {terms.code.get(role, '')[:64]!r}."
+                )
+            model = replace_key(model, **{role: f"{file}:{reference.rpartition(':')[2]}"})
+    return replace_key(terms.spec, model=model)

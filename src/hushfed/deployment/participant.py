@@ -1,0 +1,157 @@
+"""A real client's rounds: it asks for work, checks it, charges itself, and only then answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from hushfed.deployment import wire
+from hushfed.deployment.carrying import Carrier, tensor
+from hushfed.deployment.checking import checked_head, reason_to_sit_out
+from hushfed.deployment.consenting import Agreement, CheatError
+from hushfed.deployment.diary import Diary
+from hushfed.deployment.link import Link
+from hushfed.deployment.own_work import OwnWork
+from hushfed.deployment.peers import identity_among
+from hushfed.rounds.fleet import Train
+from hushfed.rounds.secure import SecureSum, secure_sum
+from hushfed.runs.folder import digest, write_atomically
+from hushfed.secagg import messages
+from hushfed.secagg.client import Client
+from hushfed.updates.bounding import Uploads
+
+WITHDRAWN, FINISHED = "withdrawn", "finished"
+
+Answer = tuple[wire.Reply, wire.Buffer]
+
+
+@dataclass
+class _Held:
+    """An update that waits for secure aggregation. It lives in memory alone."""
+
+    task: wire.Train
+    head: str
+    request: Train
+    uploads: Uploads
+    sum: SecureSum | None = None
+    protocol: Client | None = None
+
+
+class Participant:
+    def __init__(
+        self,
+        agreement: Agreement,
+        work: OwnWork,
+        diary: Diary,
+        peers: frozenset[bytes],
+        eligible: Callable[[], bool],
+        tell: Callable[[str], None],
+    ) -> None:
+        self._agreement, self._plan, self._work, self._diary = (
+            agreement,
+            agreement.plan,
+            work,
+            diary,
+        )
+        self._peers, self._eligible, self._tell = peers, eligible, tell
+        self._terms_hash, self._name = digest(diary.pinned or b""), agreement.terms.spec.name
+        self._model_size = work.layout.size * work.layout.dtype.itemsize
+        self._held: _Held | None = None
+        self._trained = wire.Turn(0, 0, 0)
+
+    def run(self, link: Link) -> wire.Finished | None:
+        """None if this client withdraws."""
+        past, most = self._diary.entries(), max(self._model_size, wire.MOST_EXTRA)
+        after = wire.Turn(past[-1].start, past[-1].round, wire.LAST) if past else self._trained
+        while not self._diary.has(WITHDRAWN):
+            task, payload = link.send(wire.Poll(after), most=most)
+            if isinstance(task, wire.Noted | wire.Refusal):
+                continue
+            if task.turn <= after or (isinstance(task, wire.Train) and self._repeats(task.turn)):
+                raise CheatError(f"replays round {task.turn.round:,}")
+            if isinstance(task, wire.Finished):
+                if self._plan.spec.personalisation:
+                    own = self._work.personal(
+                        self._model_in(payload), self._diary.recall(wire.LAST)
+                    )
+                    write_atomically(self._diary.model, own, secret=True)
+                return task
+            answer = self._answer(task, payload)
+            del payload
+            if not self._diary.has(WITHDRAWN):
+                link.send(*answer)
+            after = task.turn
+            del answer
+        return None
+
+    def _repeats(self, turn: wire.Turn) -> bool:
+        return turn[:2] <= self._trained[:2]
+
+    def _answer(self, task: wire.CheckIn | wire.Train | wire.Secure, payload: bytearray) -> Answer:
+        if isinstance(task, wire.Secure):
+            try:
+                return self._secure(task, payload)
+            except messages.PeerError as error:
+                raise CheatError(f"breaks secure aggregation ({str(error).rstrip('.')})") from None
+        self._held = None
+        willing = self._work.has_enough_rows and self._eligible()
+        if isinstance(task, wire.Train) and willing:
+            return self._train(task, payload)
+        return wire.Accept(task.turn) if willing else wire.Decline(task.turn), b""
+
+    def _train(self, task: wire.Train, payload: bytearray) -> Answer:
+        self._trained, number = task.turn, task.turn.round
+        head = checked_head(task, self._agreement, self._terms_hash)
+        params = self._model_in(payload)
+        if reason := reason_to_sit_out(task, self._agreement, self._diary.entries()):
+            self._tell(f"Sitting round {number:,} out: {reason}.")
+            return wire.Decline(task.turn), b""
+        request = Train(number, params, task.key, task.clip)
+        memory = self._diary.recall(number if self._agreement.terms.is_rehearsal else wire.LAST)
+        uploads = self._work.uploads(request, task.member, memory)
+        if self._plan.spec.secure_aggregation:
+            self._held = _Held(task, head, request, uploads)
+            return wire.Accept(task.turn), b""
+        self._charge(task, head)
+        return Carrier(self._plan, request, self._work.codec).packed(task.turn, uploads)
+
+    def _model_in(self, payload: bytearray) -> Tensor:
+        if len(payload) != self._model_size:
+            raise CheatError(f"sends {len(payload):,} bytes for a model of {self._model_size:,}")
+        params = tensor(payload, self._work.layout.dtype)
+        if not all(extreme.isfinite() for extreme in params.aminmax()):
+            raise CheatError("sends a model that is not finite")
+        return params
+
+    def _secure(self, task: wire.Secure, payload: bytearray) -> Answer:
+        if (held := self._held) is None or held.task.turn[:2] != task.turn[:2]:
+            return wire.Decline(task.turn), b""  # It was restarted, and its keys are gone.
+        size = min(task.identities * messages.KEY_BYTES, len(payload))
+        request, vector = messages.decode_request(bytes(payload[size:])), None
+        if held.protocol is None:
+            self._enter_group(held, request, bytes(payload[:size]))
+        assert held.protocol and held.sum
+        if isinstance(request, messages.Inbox):
+            vector = held.sum.vector(held.uploads, 0)
+        reply = held.protocol.answer(request, vector)
+        if vector is not None:
+            self._charge(held.task, held.head)
+        return wire.Secure(task.turn), messages.encode(reply)
+
+    def _enter_group(self, held: _Held, invite: messages.Request, listed: bytes) -> None:
+        if not isinstance(invite, messages.Invite):
+            raise messages.PeerError("It skips the first phase.")
+        held.sum, identity, step = secure_sum(self._plan, held.request, invite), None, 32
+        if held.sum.terms.policy.signed:
+            keys = [listed[at : at + step] for at in range(0, len(listed), step)]
+            identity = identity_among(self._diary.identity, self._peers, invite.members, keys)
+        run = f"{self._terms_hash}/{held.task.turn.start}"
+        held.protocol = Client(replace(held.sum.terms, run=run), held.task.member, identity)
+
+    def _charge(self, task: wire.Train, head: str) -> None:
+        self._diary.charge(task.turn, task.charge.count if task.charge else 0, head)
+        self._diary.remember(
+            task.turn.round, self._work.memory(), self._agreement.terms.is_rehearsal
+        )
+        self._diary.write_receipt(self._name)
+        self._tell(f"Round {task.turn.round:,} of {self._agreement.rounds:,}: sending an update.")

@@ -1,0 +1,85 @@
+"""What a coordinator makes of a spec, without any client's data."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hushfed.coordination.modelling import modelled, resolved
+from hushfed.coordination.notes import plan_notes
+from hushfed.coordination.subject import Subject
+from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
+from hushfed.data.form import form_of, load_public_test
+from hushfed.deployment.terms import portable
+from hushfed.rounds.plan import Plan
+from hushfed.runs.folder import RunFolder
+from hushfed.runs.lineage import start_of
+from hushfed.runs.summary import Clients
+from hushfed.spec.deployment_rules import DEPLOYMENT_RULES
+from hushfed.spec.facts import Facts
+from hushfed.spec.rules import SOURCE_RULES, broken, refuse
+from hushfed.spec.schema import Spec
+
+NO_DATA = -1  # No checksum is negative, so `simulate --resume` never takes a served run up.
+
+
+def subject_of(given: Spec, folder: RunFolder, rehearsal: bool) -> Subject:
+    """Its spec is the one that really runs, and is stored: a seed stays only in a rehearsal."""
+    spec = given if rehearsal else replace(given, seed=None)
+    tested = bool(spec.data.test_path and Path(spec.data.test_path).exists())
+    facts = Facts(serving=True, rehearsal=rehearsal, tested=tested)
+    if broken(spec, facts, (*SOURCE_RULES, *DEPLOYMENT_RULES)):
+        refuse(spec, facts)
+    start, form = start_of(spec, folder), form_of(spec)
+    spec = resolved(spec, form.options, live_model=False)
+    if start:
+        require_same_encoding(start, spec)
+    model = modelled(spec, None, *form.sample(), facts)
+    if start:
+        load_weights(start, model.learner.module, model.interface, spec)
+    plan, notes, test = plan_from(start, spec, model.facts), list[str](), None
+    if tested:
+        test = load_public_test(spec, notes)
+    elif spec.data.test_path:
+        notes.append(f"{spec.data.test_path} does not exist, so no quality is measured on it.")
+    return Subject(
+        plan=plan,
+        learner=model.learner,
+        interface=model.interface,
+        code=model.code,
+        start=start,
+        test=test,
+        clients=Clients(training=plan.population, eligible=None, examples=None),
+        data_fingerprint=NO_DATA,
+        real=True,
+        engine="remote",
+        engine_reason="each client trains on its own machine",
+        notes=(*notes, *_unlike_a_simulation(given, plan), *plan_notes(plan)),
+    )
+
+
+def _unlike_a_simulation(given: Spec, plan: Plan) -> Iterator[str]:
+    spec, claim = plan.spec, plan.claim
+    if given.seed is not None and spec.seed is None:
+        yield "seed is ignored: cohorts and noise come from the operating system."
+    if spec.data.partition:
+        yield "[data.partition] is ignored: each client brings its own rows."
+    if portable(spec).population != spec.population:
+        yield "Of [population], only size and dropout bear on a real run."
+    if spec.run.backend != "local":
+        yield "run.backend is ignored: each client trains on its own machine."
+    if spec.data.holdout and spec.data.holdout_by == "clients" and spec.seed is None:
+        yield (
+            "No real client is held out. To measure quality, give data.test_path, or "
+            '[evaluation] with data.holdout_by = "rows".'
+        )
+    if spec.privacy and spec.privacy.unit == "example":
+        yield (
+            f"DP-SGD is planned for clients of training.min_examples = {plan.fewest_examples:,} "
+            "rows. A simulation plans it for the smallest client in the data."
+        )
+    if claim and claim.abort_probability:
+        yield (
+            "The amplified ε allows for aborts at the stated population.size and "
+            "population.dropout. If fewer clients answer, only the ε for known cohorts holds."
+        )

@@ -1,0 +1,15 @@
+import pytest
+
+from hushfed.deployment import serving
+
+
+@pytest.fixture(autouse=True)
+def quick_report(monkeypatch, request):
+    """Drawing the charts costs more than a whole small run."""
+    if "real_report" not in request.fixturenames:
+        monkeypatch.setattr(serving, "write_report", lambda _: None)
+
+
+@pytest.fixture
+def real_report():
+    pass

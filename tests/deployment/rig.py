@@ -1,0 +1,129 @@
+"""A coordinator and its clients as threads of the test, over TLS on loopback."""
+
+import json
+import time
+from concurrent.futures import Future
+from contextlib import closing
+from threading import Thread
+
+import numpy as np
+import safetensors.numpy
+from toys import blobs, round_log
+
+import hushfed
+from hushfed.deployment import api, enrolling, serving
+from hushfed.deployment.registry import Member, Registry
+from hushfed.runs.folder import RunFolder
+
+WAIT = 180
+SPEC = {
+    "name": "trial",
+    "purpose": "Sort made-up points",
+    "authorization": "Nobody's data",
+    "seed": 3,
+    "data": {
+        "task": "classification",
+        "arrays": {"shape": [4]},
+        "encoding": {"source": "public", "classes": [0, 1, 2]},
+    },
+    "training": {"rounds": 3, "batch_size": 4},
+    "run": {"engine": "loop", "threads": 1},
+}
+CENTRAL = {"privacy.delta": 1e-5, "privacy.noise_multiplier": 2.0, "aggregation.clip": 0.1}
+LOCAL = CENTRAL | {"privacy.trust": "local"}
+SECURE = {"secure_aggregation.max_dropout": 0.34}
+DISTRIBUTED = CENTRAL | SECURE | {"privacy.trust": "distributed"}
+
+
+def in_thread(function, *arguments, **options):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*arguments, **options))
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return future
+
+
+def until(condition):
+    deadline = time.monotonic() + WAIT
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def weights(folder):
+    stored = safetensors.numpy.load_file(folder / "model.safetensors")
+    return np.concatenate([stored[name].ravel() for name in sorted(stored)])
+
+
+class Rig:
+    def __init__(self, root, settings=None, clients=3, rows=None, rehearsal=True):
+        self.root, self.out, self.rehearsal = root, root / "run", rehearsal
+        self.names = [str(number) for number in range(clients)]
+        arrays = blobs(clients, rows or [6 + number for number in range(clients)])
+        np.savez(root / "all.npz", **arrays)
+        for name in self.names:
+            own = arrays["client"] == int(name)
+            np.savez(root / f"{name}.npz", x=arrays["x"][own], y=arrays["y"][own])
+        self.spec = hushfed.load_spec(SPEC, {"population.size": clients} | (settings or {}))
+
+    def invitation(self, name):
+        return self.root / f"{name}.invite"
+
+    def state(self, name):
+        return self.root / f"{name}.invite.state"
+
+    def enrol(self, *names, unit=None, segment=None, **where):
+        names = names or self.names[::-1]  # The order must not matter.
+        files = {self.invitation(name): Member(name, unit, segment) for name in names}
+        with closing(Registry(self.out)) as registry:
+            enrolling.enrol(registry, files, **where)
+        return self
+
+    def serve(self, wait_for=None, observe=None, **door):
+        door, folder = serving.Door(**door), RunFolder(self.out)
+        options = {"wait_for": wait_for, "rehearsal": self.rehearsal, "observe": observe}
+        return in_thread(serving.serve, self.spec, folder, door, **options)
+
+    def join(self, name, data=None, **options):
+        options = {"accept_rehearsal": self.rehearsal} | options
+        return in_thread(
+            api.join, self.invitation(name), data or self.root / f"{name}.npz", **options
+        )
+
+    def run(self, **options):
+        served = self.enrol().serve()
+        return self.finish(served, [self.join(name, **options) for name in self.names])
+
+    def finish(self, served, joined):
+        until(lambda: served.done() or any(one.done() and one.exception() for one in joined))
+        if served.done():
+            served.result()
+        return [
+            one.result(WAIT) for one in sorted(joined, key=Future.done, reverse=True)
+        ], served.result(WAIT)
+
+    def simulated(self):
+        out = self.root / "simulated"
+        hushfed.simulate(
+            hushfed.load_spec(self.spec, {"data.path": self.root / "all.npz"}), out=out
+        )
+        return out
+
+    @property
+    def address(self):
+        file = self.out / "coordinator" / "address"
+        return until(lambda: file.exists() and file.read_text().strip())
+
+    @property
+    def log(self):
+        return round_log(self.out)
+
+    @property
+    def summary(self):
+        return json.loads((self.out / "summary.json").read_text())
