@@ -39,6 +39,16 @@ def test_devices_are_combined_before_the_one_clip():
     assert (2 * opposed).tolist() == pytest.approx([0.5, 0.5], abs=1e-4)
 
 
+def test_under_masks_one_device_drawn_anew_trains_for_its_person():
+    def moved(updates, seed):
+        masked = {"secure_aggregation": {}, "seed": seed}
+        loud, silent = (release(u + [[0, 0]] * 2, [7, 7, 2, 3], masked) for u in updates)
+        return tuple((3 * (loud - silent)).round(decimals=2).tolist())
+
+    updates = [[9, 0], [0, 9]], [[0, 0], [0, 0]]
+    assert {moved(updates, seed) for seed in range(4)} == {(1, 0), (0, 1)}
+
+
 def test_one_broken_device_makes_its_person_count_as_zero():
     broken = release([[3e38, 0], [1, 0], [0, 0.5]], [7, 7, 2], {"training.lr": 4.0})
     assert torch.equal(broken, release([[0, 0], [0, 0], [0, 0.5]], [7, 7, 2], {"training.lr": 4.0}))
