@@ -4,8 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import trim_mean
-from toys import flat, round_log, send
+from toys import Constant, flat, round_log, send
 
+import hushfed
 from hushfed.spec.schema import Aggregation
 from hushfed.updates import robust
 from hushfed.updates.bounding import Bound
@@ -48,15 +49,25 @@ def test_a_median_of_an_even_number_averages_the_middle_pair():
     assert flat(send([1, 2, 4, 100], MEDIAN).model).item() == 3
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
+class Faulty(Constant):
+    """Trains to NaN on an input of 1, and to infinity on one of 2."""
+
+    def forward(self, x):
+        return super().forward(x) + torch.tensor([0, np.nan, np.inf])[x.long().clamp(0, 2)]
+
+
 @pytest.mark.parametrize(
     "settings",
     [{}, MEDIAN, TRIMMED, MEDIAN | BUCKETS, TRIMMED | BUCKETS, {"gossip.graph": "complete"}],
     ids=str,
 )
-def test_ten_clients_send_one_and_one_is_not_finite(settings, bad, tmp_path):
-    assert flat(send([1.0] * 10 + [bad], settings, out=tmp_path).model).item() == pytest.approx(1.0)
-    assert (round_log(tmp_path)[0]["included"], round_log(tmp_path)[0]["rejected"]) == (10, 1)
+def test_ten_clients_send_one_and_two_send_nan_and_infinity(settings, tmp_path):
+    x = np.array([0] * 10 + [1, 2], "f4")[:, None]
+    data = hushfed.Federation.from_tensors(x, np.ones_like(x), np.arange(12))
+    spec = {"seed": 0, "model": {"loss": "mse"}, "training": {"rounds": 1, "lr": 0.5}}
+    result = hushfed.simulate(hushfed.load_spec(spec, settings), Faulty(), data, out=tmp_path)
+    assert flat(result.model).item() == pytest.approx(1.0)
+    assert (round_log(tmp_path)[0]["included"], round_log(tmp_path)[0]["rejected"]) == (10, 2)
 
 
 def test_a_round_in_which_nothing_is_finite_leaves_the_model_alone():
