@@ -68,8 +68,13 @@ def check(name: str, source: object, folder: Path) -> None:
     accuracy, epsilon = demo["quality"]["accuracy"], demo["privacy"]["epsilon"]
     print(f"{name}: accuracy {accuracy:.1%} at ε = {epsilon:.3f}, {verdict['status']}")
     json.loads(run(program, "schema", cwd=folder))
-    for extra, setting in (("tensorboard", "run.tensorboard=true"), ("ray", "run.backend=ray")):
-        command = ("simulate", "demo/doctor-visits.toml", "--out", extra, "--set", setting)
+    spec = "demo/doctor-visits.toml"
+    for extra, command in {
+        "tensorboard": ("simulate", spec, "--set", "run.tensorboard=true"),
+        "ray": ("simulate", spec, "--set", "run.backend=ray"),
+        "deploy": ("serve", spec, "--set", "authorization=public data"),
+    }.items():
+        command += ("--out", extra)
         error = json.loads(run(program, *command, "--json", cwd=folder, status=2))["error"]
         if f'pip install "hushfed[{extra}]"' not in error:
             raise RuntimeError(f"No install command in: {error}")

@@ -11,12 +11,15 @@ from hushfed.cli import (
     budget,
     compare,
     demo,
+    enrol,
     init,
+    join,
     plan,
     predict,
     publish,
     report,
     schema,
+    serve,
     simulate,
     sweep,
     verify,
@@ -37,13 +40,17 @@ for command in (
     simulate.simulate,
     compare.compare,
     sweep.sweep,
+    serve.serve,
+    enrol.enrol,
+    join.join,
     predict.predict,
     verify.verify,
     report.report,
     publish.publish,
     schema.schema,
 ):
-    app.command()(command)
+    # Stated, since the default is cut off at the terminal's edge.
+    app.command(short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
 app.add_typer(budget.app, name="budget")
 
 
