@@ -87,3 +87,45 @@ def test_weightless_features_run_once_for_a_row_that_many_clients_share():
         return sum(Backbone.rows_seen)
 
     assert rows_seen(4) == rows_seen(40)
+
+
+class Untraceable(nn.Linear):
+    def forward(self, x):
+        return super().forward(x[: len(x)])
+
+
+class Dropping(nn.Sequential):
+    def forward(self, x):
+        return nn.functional.dropout(self[1](self[0](x)), 0.5, self.training)
+
+
+def test_evaluation_reruns_no_prefix_and_drops_nothing():
+    def run(rounds):
+        Backbone.rows_seen.clear()
+        spec = {"training": {"rounds": rounds}, "run": {"evaluate_every": 1}}
+        data = hushfed.Federation.from_tensors(**blobs(), test=(x, y))
+        return hushfed.simulate(spec, Dropping(Backbone(), Untraceable(6, 3)), data)
+
+    x, y, _ = map(torch.tensor, blobs(seed=1).values())
+    run(1)
+    short, result = sum(Backbone.rows_seen), run(4)
+    assert sum(Backbone.rows_seen) == short
+    expected = nn.functional.cross_entropy(result.model(x), y).item()
+    assert result.summary["quality"]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_frozen_weights_are_in_no_checkpoint_and_no_clients_copy(tmp_path):
+    places = []
+
+    class Table(nn.Linear):
+        def forward(self, x):
+            places.append(self.weight.data_ptr())
+            return super().forward(x)[:, :3]
+
+    module = nn.Sequential(nn.Linear(4, 4), Table(4, 100_000).requires_grad_(False))
+    spec = {"training": {"rounds": 1}, "run": {"engine": "loop"}}
+    data = hushfed.Federation.from_tensors(**blobs(8))
+    result = hushfed.simulate(spec, module, data, out=tmp_path / "run")
+    assert set(places[-8:]) == {result.model[1].weight.data_ptr()}
+    assert result.summary["cost"]["bytes_up"] == 8 * 20 * 4
+    assert (tmp_path / "run/checkpoint.safetensors").stat().st_size < 5_000
