@@ -219,7 +219,7 @@ def test_an_index_out_of_range_never_reaches_another_clients_table():
     block.x[0, 0], params = 8, learner.layout.read(learner.module)
     alike = Block(block.x, block.y, Groups.consecutive(np.array([3, 3])))
     assert choice.engine.name == "batched"
-    with pytest.raises((RuntimeError, IndexError), match="out of"):
+    with pytest.raises(hushfed.DataError, match="embedding has no entry"):
         choice.engine.train(params, alike, np.arange(2, dtype="u8"))
 
 
@@ -237,6 +237,17 @@ def test_a_client_with_nothing_but_padding_sends_zero():
     data = hushfed.Federation.from_tensors(x, y, CLIENT)
     found = flat(simulate("Tied", {"training.rounds": 1}, data=data).model) - flat(build("Tied"))
     torch.testing.assert_close(4 * found, local_change(build("Tied"), x, y, CLIENT == 0, 2, 0.3))
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+@pytest.mark.parametrize(("array", "words"), [(0, "embedding has no entry"), (1, "7 classes")])
+def test_a_number_out_of_range_in_a_row_that_no_trial_saw_gets_its_cause(engine, array, words):
+    arrays = rows("Tied")
+    arrays[array][3, 0] = 7
+    data = hushfed.Federation.from_tensors(*arrays, CLIENT)
+    hushfed.plan({}, build("Tied"), data)
+    with pytest.raises(hushfed.DataError, match=words):
+        simulate("Tied", {"run.engine": engine}, data=data)
 
 
 X, Y = rows("Tied")

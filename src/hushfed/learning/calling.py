@@ -11,10 +11,16 @@ from torch.func import functional_call
 
 from hushfed.data.clients import Array
 from hushfed.data.fields import fields, row_values
+from hushfed.errors import DataError
 
 CPU = torch.device("cpu")
 FORWARD_VALUES = 1 << 18
 MOST_ROWS = 4096
+# Without the index itself, which is a client's data.
+UNKNOWN_INDEX = (
+    "Some row has an index that the model's embedding has no entry for. Number the entries from 0, "
+    "pad inputs with one of them, or give the embedding more."
+)
 
 Inputs = Any  # A tensor, or a dictionary of them where the inputs have names.
 
@@ -39,7 +45,12 @@ def as_tensor(array: Array) -> Tensor:
 
 def call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Tensor:
     """The module's output, with `state` in place of its own tensors of those names."""
-    return logits_of(answer(module, inputs, state))
+    try:
+        return logits_of(answer(module, inputs, state))
+    except IndexError as error:
+        if "index out of range in self" in str(error):
+            raise DataError(UNKNOWN_INDEX) from error
+        raise
 
 
 def answer(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Any:

@@ -24,10 +24,10 @@ class FrozenPrefix:
     def features(self, x: Array) -> Array:
         with torch.no_grad():
             chunks = (
-                self.learner.inputs(x[i : i + CHUNK_ROWS].copy())
+                self.learner.forward(self.learner.module, x[i : i + CHUNK_ROWS].copy())
                 for i in range(0, len(x), CHUNK_ROWS)
             )
-            return torch.cat([self.learner.module(chunk) for chunk in chunks]).cpu().numpy()
+            return torch.cat(list(chunks)).cpu().numpy()
 
     def over(self, clients: Clients) -> Clients:
         if isinstance(clients, Block) and clients.sizes.sum() > len(clients.x):

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from hushfed.data.clients import Indices
 from hushfed.data.sequences import PADDING
+from hushfed.errors import DataError
 from hushfed.learning.usercode import UserCode
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
@@ -61,7 +62,15 @@ def make_loss(name: str, code: UserCode | None) -> Loss:
 def position_losses(output: Tensor, target: Tensor) -> Tensor:
     """Flat, and zero for padding."""
     logits = output.flatten(0, -2).to(torch.promote_types(output.dtype, torch.float32))
-    return cross_entropy(logits, target.flatten(), ignore_index=PADDING, reduction="none")
+    try:
+        return cross_entropy(logits, target.flatten(), ignore_index=PADDING, reduction="none")
+    except (IndexError, RuntimeError) as error:
+        if "out of bounds" in str(error):
+            raise DataError(
+                f"Some row has a target past the model's {logits.shape[-1]:,} classes. "
+                "Mend that row, or widen the model's last layer."
+            ) from error
+        raise
 
 
 def _mean_over_positions(output: Tensor, target: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.func import vmap
 from torch.overrides import TorchFunctionMode
 
-from hushfed.learning.calling import Inputs, call
+from hushfed.errors import DataError
+from hushfed.learning.calling import UNKNOWN_INDEX, Inputs, call
 from hushfed.learning.learner import Learner
 
 
@@ -37,7 +38,12 @@ class _OwnTables(TorchFunctionMode):
 def _look_up(indices: Tensor, table: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         raise NotImplementedError("an embedding has max_norm or scale_grad_by_freq")
-    rows = table.index_select(0, indices.reshape(-1).long()).view(*indices.shape, -1)
+    try:
+        rows = table.index_select(0, indices.reshape(-1).long()).view(*indices.shape, -1)
+    except RuntimeError as error:
+        if "out of bounds" in str(error):
+            raise DataError(UNKNOWN_INDEX) from error
+        raise
     if padding_idx is None:
         return rows
     return torch.where((indices == padding_idx % len(table))[..., None], rows.detach(), rows)

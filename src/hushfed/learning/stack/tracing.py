@@ -24,7 +24,8 @@ def trace_calls(module: nn.Module, x: Tensor) -> list["Call"]:
         graph = fx.GraphModule(module, _ThroughAllModules().trace(module))
         runs = [_values(graph, rows) for rows in (x, x[:2])]
     except Exception as error:
-        raise NotAChainError(f"its forward pass cannot be traced ({first_line(error)})") from None
+        cause = first_line(error).partition(". ")[0]
+        raise NotAChainError(f"its forward pass cannot be traced ({cause})") from None
     return list(_calls(graph.graph, runs))
 
 
