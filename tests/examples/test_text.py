@@ -49,6 +49,7 @@ def test_only_the_adapters_travel_and_hugging_face_agrees_on_the_perplexity(
     (tmp_path / "tiny.py").write_text(f"import model\nbuild = lambda: model.build({str(tiny)!r})")
     settings = {"model.factory": f"{tmp_path / 'tiny.py'}:build", "server.lr": 1.0}
     settings |= {"training.rounds": 2, "training.sampling": "all", "run.threads": 1}
+    settings |= {"privacy.noise_multiplier": 5.0}
 
     found = {}
     for name in run.RUNS:
@@ -61,7 +62,8 @@ def test_only_the_adapters_travel_and_hugging_face_agrees_on_the_perplexity(
         assert summary["quality"]["perplexity"] == approx(run.perplexity(stock, rows), rel=1e-4)
     assert found["non-private"]["quality"]["perplexity"] < run.perplexity(tiny_gpt2(), rows)
     assert found["private"]["privacy"]["unit"] == "client"
-    assert run.result_line("private", found["private"]).endswith("at ε = 8.00, δ = 0.0001")
+    # Two Gaussian releases at z = 5 are one with μ = √2 / 5, whose exact ε is 0.8889.
+    assert run.result_line("private", found["private"]).endswith("at ε = 0.89, δ = 0.0001")
 
 
 def test_a_peft_model_trains_as_it_is_and_as_by_its_own_loss(example):

@@ -7,9 +7,6 @@ from hushfed.cli.options import AsJson, DataFile, RunPath, Settings
 from hushfed.cli.output import prints_to_stderr, show
 from hushfed.errors import InputError
 
-# New rows may be spelled unlike the training data; all else must stay as the model learnt it.
-READING_KEYS = ("data.decimal", "data.missing")
-
 
 def predict(
     folder: RunPath,
@@ -26,6 +23,7 @@ def predict(
 
     from hushfed.cli.describing import note_lines
     from hushfed.cli.files import write_output
+    from hushfed.data.files import READING_KEYS
     from hushfed.data.writers import require_table_suffix, table_bytes
     from hushfed.runs.folder import RunFolder
     from hushfed.runs.stored_spec import read_stored_spec
@@ -36,7 +34,7 @@ def predict(
     overrides = parse_overrides(settings or [])
     if others := overrides.keys() - READING_KEYS:
         raise InputError(
-            f"{min(others)} is fixed by the run. Here --set takes {' and '.join(READING_KEYS)}."
+            f"{min(others)} is fixed by the run. Here --set takes {', '.join(READING_KEYS)}."
         )
     reading = load_spec({}, overrides).data
     spec = read_stored_spec(run.spec)

@@ -112,7 +112,7 @@ def _stacked(
         return Choice(replace(engine, name="factored"), reason)
     reasons = {
         "never": "run.engine asks for it",
-        "always": "factors need a dense layer, plain SGD and a built-in loss",
+        "always": "factors need a dense layer, plain SGD and a built-in loss with one target a row",
         "where cheaper": "the model is a chain of known layers, and factors would not pay",
     }
     return Choice(engine, reasons[factoring])
