@@ -105,6 +105,16 @@ def test_a_users_loss_sees_each_clients_own_rows(engine, tmp_path):
     assert flat(result.model).item() == approx((1 + 3 * 2) / 2)
 
 
+@pytest.mark.parametrize(("proximal", "expected"), [(0.0, 0.75), (1.0, 0.625)])
+def test_fedprox_pulls_under_dp_sgd_too(proximal, expected):
+    """Two steps towards 1: w = 0.5, then w += (2 (1 - w) - μ w) / 4. The noise is about 1e-4."""
+    training = {"rounds": 1, "batch_size": "full", "local_epochs": 2, "lr": 0.25}
+    spec = {"seed": 0, "training": training | {"proximal": proximal}, "aggregation": {"clip": 3.0}}
+    spec["privacy"] = {"unit": "example", "noise_multiplier": 1e-3, "delta": 1e-5}
+    result = hushfed.simulate(spec, Constant(), senders([1.0], [10]))
+    assert flat(result.model).item() == approx(expected, abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [("1.0", "return a tensor"), ("out.detach().sum()", "no gradient"), ("z", "NameError")],

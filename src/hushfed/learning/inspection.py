@@ -20,6 +20,7 @@ from hushfed.learning.calling import Inputs, answer, as_inputs, float_type, logi
 from hushfed.learning.layout import Layout
 from hushfed.learning.learner import Learner
 from hushfed.learning.losses import SEQUENCE_LOSS, Loss
+from hushfed.learning.mapping import LookUps
 
 
 def inspect_model(
@@ -53,13 +54,11 @@ def inspect_model(
             classifies=classes is not None,
             sequences=sequences,
             integer_inputs=integers,
-            looks_up=integers
-            or any(part.dtype.kind in "iu" for part in fields(x).values())
-            or any(isinstance(m, nn.Embedding) for m in module.modules()),
             smallest_batch=2 if any(isinstance(m, _BatchNorm) for m in module.modules()) else 1,
         )
         trial, generator = copy.deepcopy(module), torch.get_rng_state()
-        output = logits_of(whole := _answer(trial, x, integers))
+        with LookUps() as look_ups:
+            output = logits_of(whole := _answer(trial, x, integers))
         if sequences:
             _check_sequence_output(output, y, classes)
         else:
@@ -67,7 +66,8 @@ def inspect_model(
         if sequences and output is not whole:
             _check_shifted(x, y)
         _check_loss(loss, output, learner.targets(y))
-        learner = replace(learner, draws_random=not torch.equal(generator, torch.get_rng_state()))
+        draws_random = not torch.equal(generator, torch.get_rng_state())
+        learner = replace(learner, draws_random=draws_random, looks_up=look_ups.seen)
         # A buffer may happen to stay put on these rows, as a running mean does on zeros.
         if not integers:
             with suppress(Exception):

@@ -24,6 +24,18 @@ def call_each(
     return outputs
 
 
+class LookUps(TorchFunctionMode):
+    """Notes whether an embedding is used, as a layer or as a function."""
+
+    seen = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.seen |= func is nn.functional.embedding or func is torch.embedding
+        return func(*args, **kwargs or {})
+
+
 class _OwnTables(TorchFunctionMode):
     """vmap joins the clients' embeddings into one table. Then only the first client's padding row
     stays fixed, and an index past a client's own rows reads and trains its neighbour's.
@@ -32,6 +44,8 @@ class _OwnTables(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.embedding:
+            raise NotImplementedError("it calls torch.embedding, not nn.functional.embedding")
         return (_look_up if func is nn.functional.embedding else func)(*args, **kwargs or {})
 
 
