@@ -43,7 +43,7 @@ def test_scores_and_update_together_have_the_noise_that_is_charged(name, monkeyp
         for sent in (0.0, 1e9**0.5)
     )
     longest = math.hypot(1, 1 / 3)
-    noises = {"local": 3, "distributed": 3 / 2}.get(name, 1)
+    noises = {"local": 3, "distributed": 3 / 1}.get(name, 1)
     assert 3 * quiet.updates.std() == pytest.approx(longest * math.sqrt(noises), rel=0.02)
     # Without noise its scores would go from (1, -1, -1) to (1, 1, 1), over √3 and times a third.
     shift = 3 * (loud.updates - quiet.updates)[0]

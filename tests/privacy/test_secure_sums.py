@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from privacy.specs import planned, run
 from privacy.watching import HUGE, MECHANISMS, OVERFLOWING, Spy
-from toys import round_log
+from toys import flat, round_log, send
 
 import hushfed
 from hushfed.privacy.sampling import Fixed, Poisson
@@ -90,3 +90,17 @@ def test_correlated_noise_goes_on_through_a_failed_sum(monkeypatch, tmp_path):
     spy = Spy().run(monkeypatch, tmp_path, settings | {"seed": 0}, [1.0] * 4, padding=1)
     failed = [line for line in round_log(tmp_path) if line["secure_aborts"]]
     assert len(spy.rounds) == 6 and failed and not any(line["included"] for line in failed)
+
+
+def test_a_client_with_nothing_to_add_does_not_count_towards_the_floor(tmp_path):
+    settings = {"secure_aggregation.max_dropout": 0.34, "training.min_cohort": 0}
+    send([1.0, 1e15, 1e15], settings, out=tmp_path / "alone")
+    assert round_log(tmp_path / "alone")[0]["aborted"]
+    assert flat(send([1.0, 3.0, 1e15], settings, out=tmp_path / "pair").model).tolist() == [2.0]
+    assert round_log(tmp_path / "pair")[0]["rejected"] == 1
+
+
+def test_under_central_noise_no_sum_of_weights_travels(monkeypatch, tmp_path):
+    capped = SECURE | {"aggregation.weighting": "capped", "aggregation.cap": 8}
+    tally = Spy().run(monkeypatch, tmp_path, capped, [1.0] * 3, padding=1).rounds[0].tally
+    assert tally.weight == 3 and float(tally.total[0]) == pytest.approx(3 * 2 / 8, rel=1e-4)

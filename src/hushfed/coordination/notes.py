@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from hushfed.privacy.mechanism import PlainMean
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.state import State
 from hushfed.runs.summary import Summary
@@ -13,6 +14,12 @@ from hushfed.spec.schema import Spec
 def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
     spec, population = plan.spec, plan.mechanism.sampler.population
     yield from _without_effect(spec)
+    weighted = spec.aggregation.weighting != "equal" and isinstance(plan.mechanism, PlainMean)
+    if spec.secure_aggregation and weighted:
+        yield (
+            "Each secure sum includes its clients' total weight, and totals over different "
+            'clients give their sizes away. aggregation.weighting = "equal" sends none.'
+        )
     if spec.privacy is None:
         if spec.aggregation.clip is not None:
             yield "Without [privacy], aggregation.clip guarantees nothing."

@@ -17,7 +17,7 @@ from hushfed.updates.robust import robust_tally
 @dataclass(frozen=True)
 class Heard:
     tally: Tally
-    arrived: int | None = None  # The updates in secure sums that were unmasked.
+    arrived: int | None = None  # Where a secure sum failed, the updates in the others.
     failed: bool = False  # No secure sum could be unmasked.
     details: dict[str, object] = field(default_factory=dict)
 
@@ -48,4 +48,4 @@ def _hidden(plan: Plan, request: Train, call: Call) -> Heard:
     arrived = sum(len(o.included) for o in outcomes if isinstance(o, Summed))
     options = plan.spec.aggregation
     tally = robust_tally(options, size, tallies) if options.robust else Tally.sum(size, tallies)
-    return Heard(tally, arrived, not tallies, details)
+    return Heard(tally, arrived if len(tallies) < len(sums) else None, not tallies, details)

@@ -39,8 +39,15 @@ class SecureSum:
     encoding: Encoding
     rotation: bytes
 
-    def vector(self, uploads: Uploads, place: int) -> Vector:
-        """One client's input to the protocol, with its share of any distributed noise."""
+    def vector(self, uploads: Uploads, place: int) -> Vector | None:
+        """One client's input to the protocol, with its share of any distributed noise.
+
+        None tells it to drop out, since zeros would count towards the floor and hide nobody.
+        Where noise is still to come, taking part must not depend on the update.
+        """
+        may_drop_out = isinstance(self.plan.mechanism, PlainMean)
+        if may_drop_out and not uploads.counted[place]:
+            return None
         member, weight = int(uploads.members[place]), float(uploads.weights[place])
         stream = Randomness(self.plan.spec.seed).stream(f"rounding/{member}", self.terms.round)
         values = uploads.rows[place].numpy()
@@ -61,7 +68,7 @@ class SecureSum:
         except RangeError:
             if math.isfinite(self.encoding.clip):
                 raise
-            return self.terms.shape.zeros()  # Too large to sum: it shows as rejected.
+            return None if may_drop_out else self.terms.shape.zeros()
         if times > 1:
             vector.words[:] *= vector.words.dtype.type(times % 2**self.terms.shape.bits)
         return vector
@@ -71,6 +78,8 @@ class SecureSum:
             return []
         weight, clip = float(uploads.weights[place]), self.bound.clip
         share = min(float(uploads.rows[place].norm()) / clip, 1.0) ** 2 if clip else 0.0
+        if not isinstance(self.plan.mechanism, PlainMean):  # The divisor is public.
+            weight = float(uploads.counted[place])
         return [weight, uploads.counted[place], uploads.clipped[place], weight * share]
 
     @property
@@ -81,7 +90,10 @@ class SecureSum:
             return 0.0
         sizing = size_group(len(self.invite.members), self.terms.policy)
         assert sizing
-        return (mechanism.multiplier * self.encoding.l2) ** 2 / sizing.honest
+        # Any client may see the models, and it knows its own share.
+        return (mechanism.multiplier * self.encoding.l2) ** 2 / (
+            sizing.floor - max(sizing.corrupt, 1)
+        )
 
     def tally(self, summed: Summed) -> Tally:
         values, scalars = self.encoding.decode(summed.total, rotation=self.rotation)
@@ -92,6 +104,8 @@ class SecureSum:
         if self.bound.score_share:
             total, scores = total[:-SCORES], total[-SCORES:] / self.bound.score_scale
         weight, included, over, shares = scalars if len(scalars) else (count, count, 0, math.nan)
+        if self.encoding.conditional and self.bound.weighting != "equal":
+            shares = math.nan  # They are not weighted as the updates are.
         return Tally(
             total=total,
             weight=float(weight),

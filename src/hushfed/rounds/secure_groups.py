@@ -37,7 +37,7 @@ def worst_noise_surplus(spec: Spec, clients: int) -> float:
     options = spec.secure_aggregation
     assert options
     honest_share = 0.0 if options.signed else 1 - options.max_dropout - options.max_corrupt
-    return 1 / max(honest_share, 2 / clients)
+    return 2 / max(honest_share, 2 / clients)
 
 
 def abort_probability(spec: Spec, sampler: Poisson | Fixed, eligible: int) -> float:

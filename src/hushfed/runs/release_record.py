@@ -26,7 +26,7 @@ class Canaries(Struct, frozen=True, kw_only=True):
         if self.lower_bound > self.claimed:
             yield "The lower bound is above the claim: do not rely on this run's ε."
         elif self.ceiling <= self.claimed:
-            yield f"So few trials can show no ε above {self.ceiling:.1f}, and cannot test this claim."
+            yield f"So few trials can show no ε above {self.ceiling:.1f}: the claim is untested."
         else:
             yield "That does not refute the claim. A low result never shows privacy."
 

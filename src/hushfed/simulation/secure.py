@@ -45,4 +45,5 @@ def _vectors(
 ) -> Iterator[tuple[int, Vector]]:
     for uploads in train(np.array(members, dtype=np.int64)):
         for place, member in enumerate(uploads.members.tolist()):
-            yield member, secure.vector(uploads, place)
+            if (vector := secure.vector(uploads, place)) is not None:
+                yield member, vector

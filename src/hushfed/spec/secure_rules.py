@@ -1,6 +1,6 @@
 """The rows of the table of refusals on secure aggregation."""
 
-from hushfed.spec.facts import Rule
+from hushfed.spec.facts import Rule, exceeds
 
 SECURE_RULES = (
     Rule(
@@ -26,6 +26,17 @@ SECURE_RULES = (
         "tells who was sampled, and that risk does not fit in δ.",
         fix="Raise training.cohort or secure_aggregation.max_dropout, or claim the unamplified ε, "
         "under which aborts are free, with privacy.amplification = false.",
+    ),
+    Rule(
+        code="signers-are-the-population",
+        applies=lambda spec, facts: (
+            spec.secure_aggregation
+            and spec.secure_aggregation.signed
+            and exceeds(facts.clients, spec.population.size)
+        ),
+        why="The signed mode takes population.size as the number of identities, and the data has "
+        "more clients.",
+        fix="Set population.size = {facts.clients}.",
     ),
     Rule(
         code="narrow-words-need-a-bound",
