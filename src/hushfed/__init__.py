@@ -7,6 +7,7 @@ from hushfed.errors import DataError, HushfedError, InputError, ModelError, RunE
 
 if TYPE_CHECKING:
     from hushfed.data.federation import Federation
+    from hushfed.deployment.api import join, withdraw
     from hushfed.runs.verification import verify
     from hushfed.simulation.api import plan, simulate
     from hushfed.spec.loading import load_spec
@@ -21,20 +22,24 @@ __all__ = [
     "RunError",
     "Spec",
     "SpecError",
+    "join",
     "load_spec",
     "plan",
     "simulate",
     "verify",
+    "withdraw",
 ]
 
 # Imported on first use, so that `--help` and `verify` never wait for torch.
 _HOMES = {
     "Federation": "hushfed.data.federation",
     "Spec": "hushfed.spec.schema",
+    "join": "hushfed.deployment.api",
     "load_spec": "hushfed.spec.loading",
     "plan": "hushfed.simulation.api",
     "simulate": "hushfed.simulation.api",
     "verify": "hushfed.runs.verification",
+    "withdraw": "hushfed.deployment.api",
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,11 +11,21 @@ if TYPE_CHECKING:
     from hushfed.runs.verification import Verification
 
 
-def verify(folder: RunPath, as_json: AsJson = False) -> None:
+def verify(
+    folder: RunPath,
+    receipt: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="A client's receipt.json, whose heads the ledger must hold. Repeatable.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Recheck a run from its folder alone, with a second accountant."""
     from hushfed.runs import verification
 
-    found = verification.verify(folder)
+    found = verification.verify(folder, receipt or ())
     show(found, _lines(found), as_json)
     if not found.ok:
         raise typer.Exit(FAILED)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -25,6 +25,7 @@ from hushfed.runs.folder import RunFolder, digest
 from hushfed.runs.ledger import read_chain
 from hushfed.runs.model_file import ModelRecord, read_model_record
 from hushfed.runs.published import Published, read_published
+from hushfed.runs.receipt import Receipt, read_receipt, receipt_problems
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import Summary, read_summary
 from hushfed.runs.terms import follows_spec
@@ -45,12 +46,21 @@ class Verification:
     problems: list[str]
 
 
-def verify(folder: str | os.PathLike[str]) -> Verification:
-    """Check the ledger's chain, tie spec, model and summary to it, and have ε priced again."""
-    return verify_with_chain(RunFolder.existing(folder))[0]
+def verify(
+    folder: str | os.PathLike[str], receipts: Iterable[str | os.PathLike[str]] = ()
+) -> Verification:
+    """Check the ledger's chain, tie spec, model and summary to it, and have ε priced again.
+
+    `receipts` are real clients' receipt.json files, whose heads the ledger must hold.
+    """
+    paths = [receipts] if isinstance(receipts, str | os.PathLike) else receipts
+    kept = [read_receipt(Path(path)) for path in paths]
+    return verify_with_chain(RunFolder.existing(folder), kept)[0]
 
 
-def verify_with_chain(run: RunFolder) -> tuple[Verification, Chain | None]:
+def verify_with_chain(
+    run: RunFolder, receipts: Iterable[Receipt] = ()
+) -> tuple[Verification, Chain | None]:
     problems: list[str] = []
 
     def attempt(read: Callable[[Path], Record], path: Path) -> Record | None:
@@ -75,6 +85,7 @@ def verify_with_chain(run: RunFolder) -> tuple[Verification, Chain | None]:
         problems += _source_problems(run, chain)
         problems += _parent_problems(run, chain.opened)
         problems += _charge_problems(chain)
+        problems += (found for receipt in receipts for found in receipt_problems(receipt, chain))
     if chain and summary and model:
         problems += _head_problems(chain, summary, model)
     stated = summary.privacy if summary else None
