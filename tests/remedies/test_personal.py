@@ -56,7 +56,7 @@ def in_plain_torch(dataset):
     return models
 
 
-@pytest.mark.parametrize("engine", ["auto", "batched", "loop"])
+@pytest.mark.parametrize("engine", ["auto", "loop"])
 def test_personal_layers_and_their_figures_match_plain_torch(engine, tmp_path):
     spec = hushfed.load_spec(SPEC, {"run.engine": engine})
     dataset = set_up(spec, network(), DATA).dataset

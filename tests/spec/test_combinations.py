@@ -61,6 +61,42 @@ MECHANISMS = [
     [{}, SCHEDULE | {"schedule.noise": [1.5]}, CONTROLLER],
 ]
 
+OWN_ROWS = {"data.holdout": 0.3, "data.holdout_by": "rows", "model.hidden": [3]}
+PRIVATE = NOISE | CLIPS[0] | {"privacy.amplification": False}
+BOUNDED = CLIPS[0] | {"aggregation.weighting": "equal"}
+SECURE = {"secure_aggregation.max_dropout": 0.2}
+# Most of these refuse some of the others, so that draws at random would seldom be accepted.
+EXTRAS = [
+    [
+        PRIVATE,
+        PRIVATE | {"privacy.unit": "person"},
+        PRIVATE | {"privacy.unit": "example"},
+        PRIVATE | {"privacy.trust": "local"},
+        PRIVATE | {"privacy.trust": "distributed"} | SECURE,
+        PRIVATE | {"privacy.noise": "blt"},
+        CLIPS[1],
+    ],
+    [
+        SECURE,
+        {"secure_aggregation.masks": False},
+        {"secure_aggregation.bits": 16} | BOUNDED,
+        {"secure_aggregation.signed": True},
+    ],
+    [
+        {"aggregation.rule": "median"},
+        {"aggregation.rule": "trimmed_mean", "aggregation.buckets": 3} | SECURE,
+    ],
+    [{"compression.bits": 2}, {"compression.top_k": 0.2}],
+    [{"personalisation": {"layers": layers, "alone_epochs": 1}} for layers in ([], [-1])],
+    [{"hostile": {"attack": a, "scale": 3}} for a in ("huge", "flipped_labels", "non_finite")],
+    [{"gossip.graph": "random"}],
+    [{"evaluation": {}}],
+    [{"early_stopping.watch": "test"}, {"early_stopping.watch": "clients", "evaluation": {}}],
+    [{"training.sampling": "fixed", "training.cohort": 9}],
+    [{"population.dropout": 0.1}],
+    [{"training.proximal": 0.1, "run.engine": "batched"}, {"run.engine": "factored"}],
+]
+
 
 def spec_of(picks):
     settings = {key: value for i, pick in picks for key, value in OPTIONS[i][pick].items()}
@@ -79,6 +115,29 @@ def covering():
         uncovered -= pairs[best]
         yield best
     yield from refused[:10]
+
+
+def extras_spec(picks):
+    settings = {key: value for i, pick in sorted(picks) for key, value in EXTRAS[i][pick].items()}
+    return hushfed.load_spec({"seed": 1, "training": {"rounds": 2}}, OWN_ROWS | settings)
+
+
+def packed_extras():
+    """Each pair of extras that the table accepts, with as many more as fit beside it."""
+
+    def fit(picks):
+        distinct = len(dict(picks)) == len(picks)
+        return distinct and not broken(extras_spec(picks), Facts(given_data=True, tested=True))
+
+    values = [(i, pick) for i, group in enumerate(EXTRAS) for pick in range(len(group))]
+    waiting = {pair for pair in combinations(values, 2) if fit(pair)}
+    while waiting:
+        picks = list(min(waiting))
+        for value in sorted(values, key=lambda v: -sum(v in pair for pair in waiting)):
+            if any(tuple(sorted((value, p))) in waiting for p in picks) and fit([*picks, value]):
+                picks.append(value)
+        waiting -= set(combinations(sorted(picks), 2))
+        yield sorted(picks)
 
 
 def completes(spec):
@@ -120,3 +179,13 @@ def test_every_mechanism_with_every_other_is_refused_or_completes(subtests: pyte
     # Central noise takes 12 kinds of steering, and BLT 2 samplers, for a client or a person.
     # Local noise takes 3 samplers, as does DP-SGD under either trust.
     assert outcomes == [True] * (2 * (12 + 2) + 3 * 3)
+
+
+def test_hiding_scoring_and_each_remedy_complete_with_all_that_the_table_accepts(
+    subtests: pytest.Subtests,
+):
+    tried = list(packed_extras())
+    for picks in tried:
+        with subtests.test(str([EXTRAS[i][pick] for i, pick in picks])):
+            assert completes(extras_spec(picks))
+    assert len({value for picks in tried for value in picks}) == sum(map(len, EXTRAS))

@@ -3,6 +3,7 @@ import torch
 from toys import blobs, flat
 
 import hushfed
+from hushfed.report.remedy_lines import remedy_lines
 
 SPEC = {
     "seed": 5,
@@ -36,3 +37,16 @@ def test_threads_and_a_stop_change_nothing(settings, tmp_path):
     assert torch.equal(flat(resumed.model), flat(unbroken.model))
     assert resumed.summary["remedies"] == unbroken.summary["remedies"]
     assert hushfed.verify(tmp_path).ok
+
+
+def test_the_figures_are_put_in_words():
+    settings = {"compression.bits": 8, "personalisation": {}, "hostile.share": 0.25}
+    data = hushfed.Federation.from_tensors(**blobs(clients=4))
+    remedies = hushfed.simulate(hushfed.load_spec(SPEC, settings), data=data).summary["remedies"]
+    remedies["gossip"] = {"spread": 0.5, "node_quality": {"accuracy": 0.9}}
+    text = "\n".join(text for _, text in remedy_lines(remedies))
+    assert "1 client sent huge updates" in text
+    assert "47 B an update, 3.7 times less" in text  # 43 values and one scale.
+    assert "means over 3 clients" in text
+    assert f"accuracy {remedies['personalisation']['accuracy']['personal']:.1%}, against" in text
+    assert "lie 0.500 from the mean, and have accuracy 90.0%" in text
