@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hushfed.privacy.hiding import SecureFigures
 from hushfed.privacy.statement import Statement, rounded_up
+from hushfed.report.remedy_lines import remedy_lines
 from hushfed.report.wording import (
     NO_GUARANTEE,
     STOPS,
@@ -74,6 +75,7 @@ def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
         noised = ", noised and charged" if summary.privacy else ""
         yield quality_line("Scores", summary.client_quality, f"; from the clients{noised}")
     yield from (line(*pair) for pair in population_lines(summary.population))
+    yield from (line(*pair) for pair in remedy_lines(summary.remedies))
     yield from secure_lines(summary.secure_aggregation)
     yield from privacy_lines(summary.privacy)
     yield from note_lines(summary.notes)
