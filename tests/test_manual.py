@@ -19,9 +19,9 @@ ROOT = Path(__file__).parents[1]
 RUN_ELSEWHERE = {
     "make install": ".ci/run",
     "make test": ".ci/run",
-    "make demo": "test_make_demo_runs_from_an_installed_copy",
-    ". .venv/bin/activate": "test_make_demo_runs_from_an_installed_copy",
-    "pip install .": "test_make_demo_runs_from_an_installed_copy",
+    "make demo": "test_make_demo",
+    ". .venv/bin/activate": "test_an_installed_copy_is_whole",
+    "pip install .": "test_an_installed_copy_is_whole",
 }
 
 
@@ -29,6 +29,7 @@ RUN_ELSEWHERE = {
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    monkeypatch.setattr("hushfed.report.page._charts", lambda *_: {})  # Slow, and tested apart.
 
 
 def text_of(page):
@@ -134,14 +135,26 @@ def test_the_example_spec_plans_and_runs_with_the_example_factory(cli):
     assert hushfed.simulate(spec).summary["rounds"]["completed"] == 1
 
 
-def test_make_demo_runs_from_an_installed_copy(tmp_path):
-    """Shortened to one round. tools/check_install.py runs it whole, and from a git URL too."""
+def test_make_demo(cli):
+    """Shortened to one round: tests/cli/test_demo.py runs it whole."""
+    make = ["make", "--silent", "--dry-run", "--old-file=install", "-f", ROOT / "Makefile", "demo"]
+    recipe = subprocess.check_output(make, text=True)
+    program, *words = subprocess.check_output(f"echo {recipe}", shell=True, text=True).split()
+    quick = ("training.rounds=1", "privacy.amplification=false", "data.holdout=")
+    assert program == ".venv/bin/hushfed"
+    assert cli(*words, *(f"--set={setting}" for setting in quick)).status == 0
+
+
+def test_an_installed_copy_is_whole(tmp_path):
+    """tools/check_install.py also runs its demo, and installs from a git URL."""
+
+    def held(package):
+        paths = (path.relative_to(package) for path in package.rglob("*") if path.is_file())
+        return {path for path in paths if path.suffix != ".pyc"}
+
     tool = runpy.run_path(ROOT / "tools/check_install.py")
     tool["install"](tool["source_copy"](tmp_path), tmp_path)
-    make = ["make", "--silent", "--dry-run", "--old-file=install", "-f", ROOT / "Makefile", "demo"]
-    recipe = subprocess.check_output(make, text=True).strip()
-    quick = "--set training.rounds=1 --set privacy.amplification=false --set data.holdout="
-    script = f"{recipe} {quick} --json && . .venv/bin/activate && hushfed --version"
-    summary, version = tool["run"]("bash", "-c", script, cwd=tmp_path).splitlines()
-    assert "Verified" in Path(json.loads(summary)["report"]).read_text(encoding="utf-8")
-    assert version.startswith("hushfed ")
+    [installed] = tmp_path.glob(".venv/lib/*/site-packages/hushfed")
+    assert held(installed) == held(ROOT / "src/hushfed")
+    schema = tool["run"]("bash", "-c", ". .venv/bin/activate && hushfed schema", cwd=tmp_path)
+    assert json.loads(schema)["properties"]["seed"]["description"].startswith("Makes the run")

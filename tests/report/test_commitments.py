@@ -23,3 +23,8 @@ def test_the_second_commitment_says_what_ran(tmp_path, settings, status, words):
     assert f">{status}</p>" in card
     assert words in card
     assert ("no secure aggregation" in page) == (not settings)
+
+
+def test_a_remedy_is_shown(tmp_path):
+    send([[0.5, 0.25]] * 4, {"compression.bits": 8}, out=tmp_path)
+    assert '<table id="remedies"' in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -9,6 +9,7 @@ from markupsafe import Markup
 from hushfed.errors import RunError, first_line
 from hushfed.report import wording
 from hushfed.report.audit import audit_section
+from hushfed.report.remedy_lines import remedy_lines
 from hushfed.report.rendering import render
 from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.published import read_published
@@ -66,6 +67,7 @@ def _page(folder: RunFolder, check: Verification) -> str:
         most_classes=MOST_CLASSES,
         counts=_counts(log),
         charts=_charts(log, spec, summary),
+        remedies=list(remedy_lines(summary.remedies)),
         audit=audit_section(folder),
     )
 
