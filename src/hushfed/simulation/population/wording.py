@@ -31,7 +31,7 @@ def population_lines(population: Mapping[str, Any] | None) -> Iterator[tuple[str
             battery = f"; {100 * share:.2g}% of a battery for each round joined" if share else ""
             yield "Energy", f"{figure('', energy)} Wh in all{battery} (modelled, not measured)"
         if (bias := population["bias"]) is not None:
-            yield "Bias", f"{bias:.1%} of the included updates were due to other segments"
+            yield "Bias", f"{bias:.1%} of the included updates should have come from other segments"
     if (worst := population.get("worst_tenth")) and worst["of"] > 1:
         clients = f"{worst['clients']:,} of {count(worst['of'], 'tested client')}"
         yield "Worst", f"{headline_quality(worst)} for the worst {clients}"
