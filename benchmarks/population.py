@@ -1,6 +1,7 @@
 """What the population model adds to tiny-clients: `python -m benchmarks.population`."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,7 +15,7 @@ from hushfed.runs.folder import RunFolder
 from hushfed.simulation.api import train_in
 
 PASSES = 9
-WORKLOAD = WORKLOADS["tiny-clients"]
+WORKLOAD = replace(WORKLOADS["tiny-clients"], rounds=50)
 # Every part of the model is at work, and turns almost nobody away: that would save training.
 NEARLY = 1 - 1e-6
 DEVICE = {

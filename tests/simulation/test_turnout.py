@@ -131,6 +131,18 @@ def test_perfect_devices_change_no_cohort_dropout_or_epsilon():
     assert plain.summary["population"]["clock"] is None
 
 
+def test_under_privacy_no_client_moves_the_clock(tmp_path):
+    settings = {"privacy": {"delta": 1e-5, "noise_multiplier": 1.0}, "aggregation.clip": 1.0}
+    settings |= {"training.rounds": 3, "population.deadline": 60.0}
+    daily = {"availability": [1.0, 0.5], "dropout_upload": 0.5}
+    # With no speeds, a round still lasts until the deadline only if someone leaves.
+    with pytest.raises(hushfed.SpecError, match="clock-couples-clients"):
+        run([1], settings | {"population.devices.all": daily, "population.interval": 30})
+    settings |= {"population.devices.all": daily | {"examples_per_second": 1.0}}
+    run([1, 2], settings, sizes=[1, 100], out=tmp_path)
+    assert [60 * line["hour"] for line in round_log(tmp_path)] == pytest.approx([0, 1, 2])
+
+
 def test_a_resumed_run_gives_the_same_figures(tmp_path):
     devices = {"all": {"availability": [0.9, 0.3, 0.6], "examples_per_second": 1e-4, "spread": 0.5}}
     devices |= {"old": {"share": 0.25, "compute_watts": 2.0}, "new": {"share": 0.75}}

@@ -21,7 +21,8 @@ def _clock_couples(population: Population) -> bool:
     """Whether one client's slowness can move later rounds to a time when others answer."""
     varies = any(isinstance(value, tuple) for value in population.stated(*DAILY))
     punctual = population.deadline and population.deadline <= population.least_interval
-    return bool(population.trace or (varies and population.stated(*RATES))) and not punctual
+    takes_time = population.deadline or population.stated(*RATES)
+    return bool(population.trace or (varies and takes_time)) and not punctual
 
 
 def _shares_misfit(population: Population) -> bool:
