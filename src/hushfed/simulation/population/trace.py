@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from hushfed.data.clients import Array, Indices, checksum
-from hushfed.data.opening import existing
-from hushfed.data.readers import header_key, read_table
+from hushfed.data.opening import existing, open_table
+from hushfed.data.raw import header_key
 from hushfed.data.table import Table
 from hushfed.errors import DataError, suggestion
 from hushfed.learning.metrics import label_text
@@ -46,7 +46,7 @@ class Trace:
 
 def read_trace(file: str, names: Array) -> Trace:
     """`names` has the training clients' ids. Other clients' rows are left out."""
-    table = Table(read_table(existing(file), ["client", *LIMITS]), Data(client="client"))
+    table = open_table(existing(file), Data(client="client"))
     ids = table.codes("client")
     for header in filter(None, table.headers):
         if (key := header_key(header)) != "client" and key not in LIMITS:
