@@ -8,6 +8,7 @@ from hushfed.errors import DataError, HushfedError, InputError, ModelError, RunE
 if TYPE_CHECKING:
     from hushfed.data.federation import Federation
     from hushfed.deployment.api import join, withdraw
+    from hushfed.leakage.api import audit
     from hushfed.runs.verification import verify
     from hushfed.simulation.api import plan, simulate
     from hushfed.spec.loading import load_spec
@@ -22,6 +23,7 @@ __all__ = [
     "RunError",
     "Spec",
     "SpecError",
+    "audit",
     "join",
     "load_spec",
     "plan",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Federation": "hushfed.data.federation",
     "Spec": "hushfed.spec.schema",
+    "audit": "hushfed.leakage.api",
     "join": "hushfed.deployment.api",
     "load_spec": "hushfed.spec.loading",
     "plan": "hushfed.simulation.api",

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from hushfed.cli import (
+    audit,
     budget,
     compare,
     demo,
@@ -40,6 +41,7 @@ for command in (
     simulate.simulate,
     compare.compare,
     sweep.sweep,
+    audit.audit,
     serve.serve,
     enrol.enrol,
     join.join,

@@ -1,16 +1,21 @@
 """audit.json: what an audit's attacks achieved. It holds scores, and none of the rows."""
 
+import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
-from hushfed.runs.folder import FORMAT, RunFolder
+from hushfed.runs.folder import FORMAT
+from hushfed.runs.release_record import ReleaseAudit
 
 OUTSIDE = "These figures come from client data, and are outside the privacy guarantee."
+LEAST_GAIN = 0.01
 Attack = Literal["reconstruction", "labels", "targets", "span"]
 PriorName = Literal["none", "smooth", "learnt"]
-Verdict = Literal["leaks", "degraded", "inconclusive"]  # Never "safe": only ε is a guarantee.
+Verdict = Literal["leaks", "degraded", "untested", "inconclusive"]  # None is a guarantee.
+LEVERS = {"batch": (1, 4, 16, 64), "steps": (1, 4, 16), "cohort": (1, 4, 16, 32)}
 
 
 class Setting(Struct, frozen=True, kw_only=True):
@@ -39,6 +44,7 @@ class Result(Setting, frozen=True, kw_only=True):
     prior_only: float  # The score of a guess that never saw the update.
     prior_only_spread: float
     clients: int
+    levers: tuple[str, ...] = ()  # The curves that it is a point of.
     iterations: int = 0
     restarts: int = 0
     # For a reconstruction:
@@ -53,14 +59,17 @@ class Result(Setting, frozen=True, kw_only=True):
 
     @property
     def beats_prior(self) -> bool:
-        return self.score > self.prior_only + max(self.spread, self.prior_only_spread)
+        """By more than the spread between trials, or than three standard errors."""
+        spreads = self.spread, self.prior_only_spread
+        margin = min(max(spreads), 3 * math.hypot(*spreads) / math.sqrt(self.clients))
+        return self.score > self.prior_only + max(margin, LEAST_GAIN)
 
 
 class Audit(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     name: str
     spec_hash: str
-    rounds: int  # That the audited model had trained. 0 is a fresh one.
+    rounds: int | None  # That the audited run had trained.
     effort: float
     verdict: Verdict
     control: Literal["passed", "failed"]
@@ -69,8 +78,22 @@ class Audit(Struct, frozen=True, kw_only=True):
     findings: tuple[str, ...]
     notes: tuple[str, ...]
     results: tuple[Result, ...]
+    release: ReleaseAudit | None = None
     operator_only: str = OUTSIDE
 
 
-def audit_file(folder: RunFolder) -> Path:
-    return folder.path / "audit.json"
+@dataclass(frozen=True)
+class AuditFiles:
+    folder: Path
+
+    @property
+    def record(self) -> Path:
+        return self.folder / "audit.json"
+
+    @property
+    def page(self) -> Path:
+        return self.folder / "audit.html"
+
+    @property
+    def private_page(self) -> Path:
+        return self.folder / "audit-private.html"

@@ -1,0 +1,119 @@
+"""`audit`, as a Python call, and the files that it writes."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import msgspec
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hushfed.data.federation import Federation
+from hushfed.errors import InputError
+from hushfed.leakage import verdict
+from hushfed.leakage.campaign import Tell, attack_updates
+from hushfed.leakage.gallery import private_page
+from hushfed.leakage.release import audit_release
+from hushfed.leakage.subject import audited
+from hushfed.report.audit import audit_page
+from hushfed.report.page import write_report
+from hushfed.rounds.torch_settings import own_torch_settings
+from hushfed.runs.audit_record import Audit, AuditFiles
+from hushfed.runs.folder import RunFolder, write_atomically
+from hushfed.runs.records import write_record
+from hushfed.spec.loading import SpecSource, load_spec
+from hushfed.spec.schema import Spec
+
+LEAST_EFFORT, MOST_EFFORT = 0.01, 100
+Place = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Audited:
+    summary: dict[str, Any]
+
+
+def audit(
+    spec: SpecSource,
+    model: nn.Module | None = None,
+    data: Federation | None = None,
+    *,
+    out: Place | None = None,
+    run: Place | None = None,
+    effort: float = 1.0,
+) -> Audited:
+    """Attack the spec's updates and model in simulation. `.summary` is what `audit --json` prints.
+
+    `model` and `data` stand in for the spec's, and are not changed. The weights are those of the
+    run in `run`, or else in `out`, or else the model's first. Without `out`, nothing is written.
+    """
+    record = audit_into(out, load_spec(spec), model, data, run=run, effort=effort)
+    return Audited(msgspec.json.decode(msgspec.json.encode(record), type=dict[str, Any]))
+
+
+def audit_into(
+    out: Place | None,
+    spec: Spec,
+    module: nn.Module | None = None,
+    data: Federation | None = None,
+    *,
+    run: Place | None = None,
+    effort: float = 1.0,
+    tell: Tell = lambda _: None,
+) -> Audit:
+    if not (isinstance(effort, int | float) and LEAST_EFFORT <= effort <= MOST_EFFORT):
+        raise InputError(f"The effort cannot be {effort!r}. Give {LEAST_EFFORT} to {MOST_EFFORT}.")
+    folder = None if out is None else RunFolder(Path(out))
+    source = None if run is None else RunFolder.existing(run)
+    if folder and folder.is_published:
+        raise InputError(
+            f"{folder.path} holds a published copy, and an audit's files are private. "
+            "Choose another --out, and name the copy as --run."
+        )
+    if joins := bool(folder and folder.ledger.exists()):
+        assert folder
+        if source and not source.path.samefile(folder.path):
+            raise InputError(f"{folder.path} holds another run than --run. Choose another --out.")
+        source = folder
+    with own_torch_settings():
+        subject = audited(spec, module, data, source, joins)
+        if folder:
+            _prepare(folder.path)
+        spec = subject.setup.plan.spec
+        with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no second derivative.
+            outcome = attack_updates(subject.path, effort, tell)
+        tell("Who took part: sums, membership and canaries")
+        release = audit_release(subject.setup, subject.trained, effort)
+    record = Audit(
+        name=spec.name,
+        spec_hash=subject.spec_hash,
+        rounds=subject.rounds,
+        effort=effort,
+        verdict=verdict.verdict(outcome),
+        control="passed" if verdict.control_passed(outcome) else "failed",
+        control_score=outcome.control.score if outcome.control else None,
+        own=outcome.own,
+        findings=tuple(verdict.findings(spec, outcome)),
+        notes=tuple(verdict.notes(spec, outcome)),
+        results=tuple(outcome.results),
+        release=release,
+    )
+    if folder:
+        files, private = AuditFiles(folder.path), private_page(spec, outcome.kind, outcome.exhibits)
+        write_record(files.record, record)
+        write_atomically(files.page, audit_page(record).encode())
+        write_atomically(files.private_page, private.encode(), secret=True)
+        if joins and folder.summary.exists():
+            write_report(folder)
+    return record
+
+
+def _prepare(path: Path) -> None:
+    """Before the attacks, which take minutes."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise InputError(f"Cannot write in {path}: {error.strerror}. Change --out.") from None
