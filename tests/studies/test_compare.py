@@ -6,6 +6,9 @@ import pytest
 from toys import blobs
 
 import hushfed
+from hushfed.runs.folder import RunFolder
+from hushfed.runs.stored_spec import spec_hash
+from hushfed.simulation.api import train_in
 
 SPEC = """
 name = "<script>alert(1)</script>"
@@ -135,6 +138,20 @@ def test_refusals_come_before_any_run(cli, spec, arguments, message):
     outcome = compare(cli, spec, *arguments)
     assert (outcome.status, message in outcome.err) == (2, True), outcome.err
     assert not (spec.parent / "out").exists()
+
+
+def test_a_comparison_joins_only_the_run_of_its_own_spec_and_rows(cli, spec, monkeypatch):
+    run, reported = RunFolder(spec.parent / "out"), []
+    monkeypatch.setattr("hushfed.studies.comparing.write_report", reported.append)
+    train_in(run, hushfed.load_spec(spec))
+    ledger = run.ledger.read_bytes()
+    assert "differs in its spec" in compare(cli, spec, settings=["training.lr=0.1"]).err
+    outcome = cli("compare", run.spec, "--out", run.path, "--seeds", 1, "--json")
+    assert outcome.json["spec_hash"] == spec_hash(run.spec.read_bytes())
+    assert (reported, run.ledger.read_bytes()) == ([run], ledger)
+    rows = dict(np.load(spec.parent / "rows.npz"))
+    np.savez(spec.parent / "rows.npz", **rows | {"x": rows["x"] + 1})
+    assert "differs in its data" in compare(cli, spec).err
 
 
 def test_a_comparison_is_not_overwritten(cli, spec):

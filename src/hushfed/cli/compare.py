@@ -9,7 +9,7 @@ from hushfed.cli.output import FAILED, prints_to_stderr, show
 from hushfed.cli.sweep import aligned, say
 
 if TYPE_CHECKING:
-    from hushfed.studies.comparison import Comparison
+    from hushfed.runs.comparison_record import Comparison
     from hushfed.studies.folder import CompareFolder
 
 Axes = Annotated[
@@ -24,7 +24,7 @@ MOST_SEGMENTS = 6
 
 def compare(
     spec: SpecFile,
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder for the results.")],
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="A new folder, or the spec's run.")],
     axes: Axes = None,
     seeds: Seeds = 3,
     settings: Settings = None,
@@ -39,14 +39,10 @@ def compare(
     grid = parse_grid(axes or [], {}, seeds, VARY)
     folder.refuse_overwrite()  # Before the wait for torch.
 
-    from hushfed.studies.comparing import plan_contest, run_contest
-    from hushfed.studies.showing import write_comparison
+    from hushfed.studies.comparing import compare_into
 
     with prints_to_stderr():
-        contest = plan_contest(spec, overrides, grid, seeds)
-        folder.make()
-        comparison = run_contest(contest, say)
-    write_comparison(folder, comparison)
+        comparison = compare_into(out, spec, overrides, grid, seeds, say)
     show(comparison, _lines(comparison, folder), as_json)
     if comparison.rows[0].failure:
         raise typer.Exit(FAILED)

@@ -20,7 +20,7 @@ from hushfed.runs.summary import Summary
 from hushfed.simulation.backends import open_workers
 from hushfed.simulation.fleet import SimulatedFleet
 from hushfed.simulation.notes import setup_notes
-from hushfed.simulation.population.outlook import device_notes, populated
+from hushfed.simulation.population.outlook import device_notes, fingerprint_of, populated
 from hushfed.simulation.population.turnout import Clock
 from hushfed.simulation.remedies import simulated_half, with_remedies
 from hushfed.simulation.setup import Setup
@@ -52,9 +52,6 @@ def _fleet(setup: Setup, clock: Clock, log: Path | None, plan: Plan) -> Iterator
 
 
 def _subject(setup: Setup, clock: Clock) -> Subject:
-    fingerprint = setup.dataset.clients.fingerprint()
-    if trace := clock.devices and clock.devices.trace:
-        fingerprint = trace.fingerprint(fingerprint)
     return Subject(
         plan=setup.plan,
         learner=setup.learner,
@@ -63,7 +60,7 @@ def _subject(setup: Setup, clock: Clock) -> Subject:
         start=setup.start,
         test=setup.dataset.test,
         clients=setup.clients,
-        data_fingerprint=fingerprint,
+        data_fingerprint=fingerprint_of(setup, clock),
         engine=setup.choice.engine.name,
         engine_reason=setup.choice.reason,
         notes=(*setup_notes(setup), *device_notes(clock)),

@@ -13,30 +13,28 @@ from hushfed.data.clients import Array
 from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.units import OWNERS
 from hushfed.errors import DataError, SpecError
+from hushfed.report.page import write_report
 from hushfed.report.wording import headline_quality
 from hushfed.rounds.torch_settings import own_torch_settings
-from hushfed.simulation.population.outlook import populated
+from hushfed.runs.checkpoint import read_checkpoint
+from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE, SPEC, Comparison
+from hushfed.runs.folder import RunFolder
+from hushfed.runs.stored_spec import read_stored_spec, spec_hash
+from hushfed.simulation.population.outlook import fingerprint_of, populated
 from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.population.worst import headline, worst_of
 from hushfed.simulation.setup import Setup
 from hushfed.spec.facts import Facts
-from hushfed.spec.loading import load_spec
+from hushfed.spec.loading import dump_spec, load_spec
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
 from hushfed.spec.schema import Spec
 from hushfed.studies import twins
-from hushfed.studies.comparison import (
-    ALONE,
-    CENTRALIZED,
-    IID,
-    NON_PRIVATE,
-    SPEC,
-    Comparison,
-    Outcome,
-    gather,
-)
+from hushfed.studies.comparison import Outcome, gather
+from hushfed.studies.folder import CompareFolder
 from hushfed.studies.grid import Grid, Settings, label, points_of
 from hushfed.studies.outcomes import outcome_alone, outcome_of
 from hushfed.studies.planning import Refusals
+from hushfed.studies.showing import write_comparison
 from hushfed.studies.trials import set_up_on
 
 FEDERATED = ("bytes_up", "disagreement")
@@ -68,7 +66,51 @@ class Contest:
         return set_up_on(spec, self.loaded[key])
 
 
-def plan_contest(path: Path, overrides: Mapping[str, Any], grid: Grid, count: int) -> Contest:
+def compare_into(
+    out: Path,
+    spec: Path,
+    overrides: Mapping[str, Any],
+    grid: Grid,
+    seeds: int,
+    say: Callable[[str], None],
+) -> Comparison:
+    """In the folder of this spec's own run, it joins that run's report."""
+    folder = CompareFolder(out)
+    folder.refuse_overwrite()
+    contest, run = _plan(spec, overrides, grid, seeds), folder.run
+    joined = _hash_if_same(contest, run) if run else None
+    folder.make()
+    comparison = replace(_run(contest, say), spec_hash=joined)
+    write_comparison(folder, comparison)
+    if run and run.summary.exists():
+        write_report(run)
+    return comparison
+
+
+def _hash_if_same(contest: Contest, run: RunFolder) -> str:
+    spec, stored = contest.variations[0][1], read_stored_spec(run.spec)
+    setup = contest.set_up(spec, contest.seeds[0])
+    own = replace(
+        setup.plan.spec, seed=spec.seed, privacy=spec.privacy, name=stored.name, run=stored.run
+    )
+    same = {
+        "spec": spec_hash(dump_spec(own).encode()) == spec_hash(dump_spec(stored).encode()),
+        "model code": all(
+            run.code(role).exists() and run.code(role).read_bytes() == code.source
+            for role, code in setup.code.items()
+        ),
+        "data": not run.checkpoint.exists()
+        or read_checkpoint(run.checkpoint)[0].data_fingerprint == fingerprint_of(*populated(setup)),
+    }
+    if other := [name for name, agrees in same.items() if not agrees]:
+        raise SpecError(
+            f"The run in {run.path} differs in its {' and '.join(other)}, so this comparison does "
+            "not belong in its report. Choose another --out."
+        )
+    return spec_hash(run.spec.read_bytes())
+
+
+def _plan(path: Path, overrides: Mapping[str, Any], grid: Grid, count: int) -> Contest:
     settings = [{}, *(points_of(grid) if grid else ())]
     spec, refusals = load_spec(path, overrides), Refusals(settings)
     contest = Contest([], [(spec.setup_seed + i) % 2**63 for i in range(count)])
@@ -81,7 +123,7 @@ def plan_contest(path: Path, overrides: Mapping[str, Any], grid: Grid, count: in
     return contest
 
 
-def run_contest(contest: Contest, say: Callable[[str], None]) -> Comparison:
+def _run(contest: Contest, say: Callable[[str], None]) -> Comparison:
     outcomes: dict[str, list[Outcome]] = {}
     for seed in contest.seeds:
         with own_torch_settings():

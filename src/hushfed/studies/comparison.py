@@ -1,20 +1,13 @@
-"""compare.json: each row's figures over the seeds."""
+"""From each seed's outcomes to a comparison's rows."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
-from msgspec import Struct
-
-from hushfed.runs.folder import FORMAT
+from hushfed.runs.comparison_record import NON_PRIVATE, SPEC, Comparison, Row, Spread
 from hushfed.studies.grid import Settings
 
-SPEC, NON_PRIVATE, IID, CENTRALIZED, ALONE = "spec", "non-private", "iid", "centralized", "alone"
-OUTSIDE = (
-    "All of this is outside the privacy guarantee. The runs were seeded rehearsals, their figures "
-    "are exact, and no ledger was charged. An ε is what one real run of that row would cost."
-)
 Figures = Mapping[str, float | None]
 
 
@@ -27,32 +20,6 @@ class Outcome:
     epsilon: float | None = None
     failure: str | None = None
     notes: tuple[str, ...] = ()
-
-
-class Spread(Struct, frozen=True, kw_only=True):
-    mean: float
-    deviation: float | None  # Between the seeds.
-    values: tuple[float, ...]
-
-
-class Row(Struct, frozen=True, kw_only=True):
-    name: str
-    settings: Settings
-    failure: str | None
-    epsilon: float | None
-    figures: dict[str, Spread]
-    segments: dict[str, dict[str, Spread]]
-
-
-class Comparison(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
-    name: str
-    seeds: tuple[int, ...]
-    metric: str  # That of the worst tenth, the segments and the privacy cost.
-    rows: tuple[Row, ...]
-    privacy_cost: dict[str, Spread]  # What the "unusual" tenth and the "others" lose.
-    notes: tuple[str, ...]
-    operator_only: str = OUTSIDE
 
 
 def gather(

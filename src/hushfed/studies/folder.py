@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hushfed.errors import InputError
+from hushfed.runs.comparison_record import comparison_file
+from hushfed.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,20 @@ class CompareFolder(StudyFolder):
 
     @property
     def record(self) -> Path:
-        return self.path / "compare.json"
+        return comparison_file(self.path)
+
+    @property
+    def run(self) -> RunFolder | None:
+        return run if (run := RunFolder(self.path)).ledger.exists() else None
 
     def refuse_overwrite(self) -> None:
-        for file in (self.record, self.table, self.page):
+        """A run's own comparison may be renewed, since the run may have gone on."""
+        if self.run and self.run.is_published:
+            raise InputError(
+                f"{self.path} is a published copy, and a comparison is outside the guarantee. "
+                "Choose another --out."
+            )
+        for file in () if self.run else (self.record, self.table, self.page):
             if file.exists():
                 raise InputError(f"{self.path} already has a {file.name}. Choose another --out.")
 

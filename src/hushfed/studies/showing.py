@@ -9,9 +9,9 @@ from hushfed.data.writers import table_bytes
 from hushfed.privacy.statement import rounded_up
 from hushfed.report.rendering import render
 from hushfed.report.wording import METRICS, figure, size
+from hushfed.runs.comparison_record import Comparison, Spread
 from hushfed.runs.folder import write_atomically
 from hushfed.runs.records import write_record
-from hushfed.studies.comparison import Comparison, Spread
 from hushfed.studies.folder import CompareFolder
 
 Cells = list[list[str]]  # The first line has the headers.

@@ -32,6 +32,12 @@ def populated(setup: Setup) -> tuple[Setup, Clock]:
     return replace(setup, dataset=dataset), clock
 
 
+def fingerprint_of(setup: Setup, clock: Clock) -> int:
+    """Of the clients' rows and any trace, as a checkpoint has it."""
+    rows, trace = setup.dataset.clients.fingerprint(), clock.devices and clock.devices.trace
+    return trace.fingerprint(rows) if trace else rows
+
+
 def device_notes(clock: Clock) -> Iterator[str]:
     population, trace = clock.spec.population, clock.devices and clock.devices.trace
     if trace and (missing := len(clock.sizes) - trace.traced):
