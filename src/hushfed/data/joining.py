@@ -62,6 +62,7 @@ def joined(
             frames.append(frame.collect().lazy() if by_hand else frame)
             parts.append(replace(table.parts[0], rows=frames[-1].select(pl.len()).collect().item()))
         whole = pl.concat(frames, how="vertical_relaxed")
+        whole = whole.collect().rechunk().lazy() if by_hand else whole
         whole.collect_schema()
     except pl.exceptions.PolarsError as error:
         raise DataError(

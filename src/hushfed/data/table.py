@@ -34,7 +34,7 @@ class Table:
         self._types = raw.frame.collect_schema()
         self._kinds: dict[str, Kind] = {}
         self._numbers: dict[str, pl.Series] = {}
-        self._in_memory = raw.by_hand
+        self._cells: pl.DataFrame | None = None  # Of a table that is in memory.
         self._slots: dict[str, list[str]] = {}
         slots = [str(slot) for slot in range(len(raw.headers))]
         for slot, header in zip(slots, raw.headers, strict=True):
@@ -43,8 +43,8 @@ class Table:
         self._tidied = [_tidied(slot, self._types[slot], raw.by_hand) for slot in slots]
         self._kept: list[pl.Expr] = []
         if raw.by_hand:
-            self._source = self.collect(self._source.with_columns(self._tidied)).lazy()
-            self._tidied = []
+            self._cells = self.collect(self._source.with_columns(self._tidied))
+            self._source, self._tidied = self._cells.lazy(), []
         self._height: int = self.collect(self._source.select(pl.len())).item()
         self._count: int = self._height
         if raw.by_hand:
@@ -211,22 +211,28 @@ class Table:
         part = pl.col(PART) if len(self.parts) > 1 else pl.lit(0)
         doubt = r"\d[.,]" if any(p.may_group_with_points for p in self.parts) else r"\d,"
 
-        def marked(slot: str, pattern: str) -> pl.LazyFrame:
-            cells = self.frame.select(part.alias(PART), text=pl.col(slot))
-            return cells.filter(pl.col("text").str.contains(pattern))
-
-        if not any(len(self.collect(marked(slot, doubt).head(1))) for slot in slots):
+        if (
+            not slots
+            or not self.series(
+                pl.any_horizontal(pl.col(slots).cast(pl.String).str.contains(doubt).any())
+            ).item()
+        ):
             return []
-        cells = pl.concat(self.collect(marked(slot, r"\d[.,]").unique()) for slot in slots)
-        return spelling.decimal_commas(cells, self.parts)
+        cells = self.frame.select(part.alias(PART), pl.col(slots).cast(pl.String)).unpivot(
+            index=PART, value_name="text"
+        )
+        marked = self.collect(
+            cells.filter(pl.col("text").str.contains(r"\d[.,]")).select(PART, "text").unique()
+        )
+        return spelling.decimal_commas(marked, self.parts)
 
     def _read(self, column: str) -> pl.Expr:
         """A column of text as numbers. A table in memory reads each once, and plain ones fast."""
         text = self.label(column)
-        if not self._in_memory:
+        if self._cells is None:
             return self.parsed(text)
         if (slot := self._slot(column)) not in self._numbers:
-            cells = self.collect(self._source.select(f"^{PART}$", text=text))
+            cells = self._cells[[slot, PART] if self.by_file else [slot]].with_columns(text=text)
             numbers = cells.select(
                 self.parsed(pl.col("text"), spelling.as_plain_number)
             ).to_series()
@@ -258,6 +264,12 @@ class Table:
         if not self.is_text(column):
             return "empty" if dtype == pl.Null else "other"
         text, number = self.raw(column), self._read(column).is_not_null()
+        if (
+            (read := self._numbers.get(self._slot(column))) is not None
+            and len(self)
+            and not read.has_nulls()
+        ):
+            return "number"
         unread = self.frame.filter(~number).filter(self._present(column))
         counts = unread.select(
             count=pl.len(),
