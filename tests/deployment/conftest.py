@@ -1,6 +1,6 @@
 import pytest
 
-from hushfed.deployment import serving
+from hushfed.deployment import link, serving
 
 
 @pytest.fixture(autouse=True)
@@ -13,3 +13,9 @@ def quick_report(monkeypatch, request):
 @pytest.fixture
 def real_report():
     pass
+
+
+@pytest.fixture
+def eager_clients(monkeypatch):
+    """They find a coordinator that was started again within a moment."""
+    monkeypatch.setattr(link, "LONGEST_DELAY", 0.2)

@@ -3,7 +3,9 @@
 import json
 import time
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
+import os
+from http.client import HTTPSConnection
 from threading import Thread
 
 import numpy as np
@@ -11,7 +13,12 @@ import safetensors.numpy
 from toys import blobs, round_log
 
 import hushfed
-from hushfed.deployment import api, enrolling, serving
+from hushfed.deployment import api, enrolling, serving, wire
+from hushfed.deployment.certificates import client_context
+from hushfed.deployment.invitation import parse_address, read_invitation
+from hushfed.deployment.link import Link
+from hushfed.spec.loading import dump_spec
+from hushfed.deployment.hosting import Door
 from hushfed.deployment.registry import Member, Registry
 from hushfed.runs.folder import RunFolder
 
@@ -86,7 +93,7 @@ class Rig:
         return self
 
     def serve(self, wait_for=None, observe=None, **door):
-        door, folder = serving.Door(**door), RunFolder(self.out)
+        door, folder = Door(**door), RunFolder(self.out)
         options = {"wait_for": wait_for, "rehearsal": self.rehearsal, "observe": observe}
         return in_thread(serving.serve, self.spec, folder, door, **options)
 
@@ -127,3 +134,62 @@ class Rig:
     @property
     def summary(self):
         return json.loads((self.out / "summary.json").read_text())
+
+    @property
+    def serve_command(self):
+        (file := self.root / "spec.toml").write_text(dump_spec(self.spec))
+        return ["serve", file, "--out", self.out, "--port", 0, *["--rehearsal"] * self.rehearsal]
+
+    def join_command(self, name):
+        accept = ["--accept-rehearsal"] * self.rehearsal
+        return ["join", self.invitation(name), "--data", self.root / f"{name}.npz", "--yes", *accept]
+
+    @property
+    def tls(self):
+        return client_context((self.out / "coordinator" / "certificate.pem").read_text(), None)
+
+    @property
+    def token(self):
+        assert self.address
+        return f"Bearer {(self.out / 'coordinator' / 'operator-token').read_text()}"
+
+    def get(self, path, authorization=""):
+        port = parse_address(self.address).port
+        with closing(HTTPSConnection("127.0.0.1", port, context=self.tls)) as connection:
+            connection.request("GET", path, headers={"Authorization": authorization})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metric(self, name):
+        lines = self.get("/metrics", self.token)[1].splitlines()
+        return next((float(line.split()[-1]) for line in lines if line.startswith(f"{name} ")), 0)
+
+    @contextmanager
+    def puppet(self, name):
+        with closing(Puppet(read_invitation(self.invitation(name)))) as puppet, puppet.staying_alive():
+            yield puppet
+
+
+class Puppet(Link):
+    """A client that sends whatever a test tells it to."""
+
+    def __init__(self, invitation):
+        self.credential, self.after = os.urandom(32), wire.Turn(0, 0, 0)
+        super().__init__(invitation, self.credential, WAIT, print)
+        self.send(wire.Join(invitation.client, invitation.secret, bytes(32)), most=1 << 20)
+
+    def task(self):
+        while isinstance((found := self.send(wire.Poll(self.after), most=1 << 24))[0], wire.Noted):
+            pass
+        self.after = found[0].turn
+        return found
+
+    def until_training(self):
+        self.send(wire.Accept(self.task()[0].turn))
+        return self.task()
+
+    def decline_the_rest(self):
+        while not isinstance(task := self.task()[0], wire.Finished):
+            self.send(wire.Decline(task.turn))
+        with suppress(hushfed.RunError):
+            self.send(wire.Accept(task.turn), patience=0)

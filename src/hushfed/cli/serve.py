@@ -42,12 +42,12 @@ def serve(
 
     from hushfed.cli.describing import summary_lines
     from hushfed.cli.progress import progress_bar
-    from hushfed.deployment import serving
+    from hushfed.deployment import hosting, serving
     from hushfed.runs.folder import RunFolder
 
     folder, door = (
         RunFolder(out),
-        serving.Door(host=host, port=port, certificate=certificate, key=key),
+        hosting.Door(host=host, port=port, certificate=certificate, key=key),
     )
     with prints_to_stderr(), progress_bar(loaded.name) as observe:
         summary = serving.serve(loaded, folder, door, wait_for, rehearsal, tell, observe)

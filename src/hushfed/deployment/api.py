@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,7 @@ def join(
             )
         files = [Path(code)] if isinstance(code, str | os.PathLike) else map(Path, code)
         work = OwnWork(
-            agreement, invite.client, source, files, overrides or {}, _start_of(agreement, link)
+            agreement, invite.client, source, files, overrides or {}, partial(_fetched, link)
         )
         for note in work.notes:
             tell(f"Note: {note}")
@@ -140,14 +141,8 @@ def _agreed(text: bytes, diary: Diary, limits: Limits, consent: Callable[[str], 
     return agreement
 
 
-def _start_of(agreement: Agreement, link: Link) -> bytes | None:
-    """A warm start's frozen weights and buffers do not travel in rounds."""
-    if (start := agreement.terms.start) is None:
-        return None
-    model = bytes(link.send(wire.Fetch(), most=start[1])[1])
-    if digest(model) != start[0]:
-        raise CheatError("sends a starting model that is not the plan's")
-    return model
+def _fetched(link: Link, most: int) -> bytes:
+    return bytes(link.send(wire.Fetch(), most=most)[1])
 
 
 def _take_part(participant: Participant, link: Link, diary: Diary, agreement: Agreement) -> None:

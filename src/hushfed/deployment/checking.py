@@ -51,8 +51,8 @@ def reason_to_sit_out(task: wire.Train, agreement: Agreement, past: list[Entry])
         apart = claim.event.separation if isinstance(claim.event, BltGaussian) else 1
         if charge - past[-1].charge < apart:
             raise CheatError(f"invites this client again within {apart:,} rounds")
-    if limit and (len(past) if claim and not spec.seed else len({e.round for e in past})) >= limit:
-        if claim:
+    if limit and len({entry.charge or entry.round for entry in past}) >= limit:
+        if claim and not agreement.terms.is_rehearsal:
             raise CheatError(f"invites this client more than the plan's {limit:,} times")
         return "it has joined as many rounds as the plan allows"
     if spec.secure_aggregation and any(entry.round >= number for entry in past):

@@ -58,6 +58,10 @@ class Agreement:
         rounds, claim = plan.affordable(terms.spec.training.rounds), plan.claim
         if not rounds:
             raise CheatError("plans too little noise for even one round within the stated ε")
+        if claim and claim.inherited:
+            alone = replace(claim, inherited=None).epsilon(rounds)
+            if not claim.epsilon(rounds) >= alone * 0.999:  # The accountants round differently.
+                raise CheatError("claims a starting model whose cost is less than nothing")
         statement = state(claim, rounds, terms.is_rehearsal, None) if claim else None
         return Agreement(terms, plan, rounds, statement)
 

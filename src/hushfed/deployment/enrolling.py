@@ -30,18 +30,24 @@ def enrol(
     """
     if registry.setting("finished"):
         raise InputError(f"The run in {registry.home.parent} is over. Choose another folder.")
-    certificate, written = made_certificate(registry)[0], []
+    members, made = list(map(_checked, files.values())), made_certificate(registry)[0]
+    settings = _settings(registry, address, authority)
+    whereabouts, written = _whereabouts(registry, made, settings), list[Path]()
+    keys = [secrets.token_bytes(32) for _ in members]
     try:
+        # The files come first: a running coordinator waits for the registry, and they are slow.
+        for path, member, secret in zip(files, members, keys, strict=True):
+            if path.exists():
+                raise InputError(f"{path} exists already. Remove it, or choose another --out.")
+            make_private_folder(path.parent)
+            one = Invitation(format=FORMAT, client=member.client, secret=secret, **whereabouts)
+            write_secret(path, one)
+            written.append(path)
         with registry.together():
-            whereabouts = _whereabouts(registry, certificate, address, authority)
-            for path, member in files.items():
-                registry.invite(_checked(member), secret := secrets.token_bytes(32))
-                if path.exists():
-                    raise InputError(f"{path} exists already. Remove it, or choose another --out.")
-                make_private_folder(path.parent)
-                made = Invitation(format=FORMAT, client=member.client, secret=secret, **whereabouts)
-                write_secret(path, made)
-                written.append(path)
+            for member, secret in zip(members, keys, strict=True):
+                registry.invite(member, secret)
+            for name, value in settings.items():
+                registry.set(name, value)
     except BaseException as error:
         for path in written:
             path.unlink()
@@ -87,22 +93,23 @@ def _checked(member: Member) -> Member:
     return member
 
 
-def _whereabouts(
-    registry: Registry, made: Path, address: str | None, authority: str | None
-) -> dict[str, str | None]:
-    if address:
-        registry.set("address", parse_address(address).geturl())
-    if authority:
-        issuers = SYSTEM if authority == SYSTEM else "".join(read_certificates(Path(authority)))
-        registry.set("authority", issuers)
-    address, authority = registry.setting("address"), registry.setting("authority")
-    if authority and not address:
+def _settings(registry: Registry, address: str | None, authority: str | None) -> dict[str, str]:
+    if authority and authority != SYSTEM:
+        authority = "".join(read_certificates(Path(authority)))
+    address = parse_address(address).geturl() if address else registry.setting("address")
+    if not (authority := authority or registry.setting("authority")):
+        return {"address": address or "", "pinning": "yes"}
+    if not address:
         raise InputError("An authority vouches for a name, and none is known. Give --address.")
-    address, file = address or registry.setting("bound"), registry.home.absolute() / ADDRESS_FILE
-    pinned = registry.setting("certificate") or made.read_text()
+    return {"address": address, "authority": authority}
+
+
+def _whereabouts(registry: Registry, made: Path, settings: dict[str, str]) -> dict[str, str | None]:
+    address, authority = settings["address"] or registry.setting("bound"), settings.get("authority")
+    file = registry.home.absolute() / ADDRESS_FILE
     return {
         "address": address or (file.read_text().strip() if file.exists() else None),
         "address_file": None if address else str(file),
-        "certificate": None if authority else pinned,
+        "certificate": None if authority else registry.setting("certificate") or made.read_text(),
         "authority": None if authority == SYSTEM else authority,
     }

@@ -109,6 +109,7 @@ class RemoteFleet:
 
     def dismiss(self, head: str) -> None:
         """Tells every client that is there that the run is over."""
+        self._say("finished")
         turn = wire.Turn(self._start, wire.LAST, 0)
         task = wire.Finished(turn, head), self._last_model
         tasks: Tasks = {member.client: task for member in self._joined()}

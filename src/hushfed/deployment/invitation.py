@@ -24,9 +24,10 @@ class Invitation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     authority: str | None = None  # Without it, the system's authorities are trusted.
 
     def current_address(self) -> str | None:
-        with suppress(OSError):
-            if self.address_file:
-                return Path(self.address_file).read_text().strip()
+        with suppress(OSError, ValueError):
+            file = Path(self.address_file or "")
+            if file.name == ADDRESS_FILE and (found := file.read_text()).startswith("https://"):
+                return found.strip()
         return self.address
 
 

@@ -5,6 +5,7 @@ import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from http.client import HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
 from threading import Event, Thread
 
@@ -12,10 +13,11 @@ from hushfed.deployment import wire
 from hushfed.deployment.certificates import client_context
 from hushfed.deployment.invitation import Invitation, parse_address
 from hushfed.deployment.wire import Buffer, WireError
-from hushfed.errors import InputError, RunError, first_line
+from hushfed.errors import HushfedError, InputError, RunError, first_line
 
 CHUNK = 1 << 18
 FIRST_DELAY, LONGEST_DELAY = 0.05, 10.0
+FIRST_IDLE = 10.0  # Until the coordinator has named its own.
 PASSING = (408, 429, 500, 502, 503, 504)  # From the coordinator, or a proxy before it.
 
 
@@ -23,23 +25,16 @@ class Link:
     """Every message may be sent twice, so whatever fails is simply tried again."""
 
     def __init__(
-        self,
-        invitation: Invitation,
-        credential: bytes,
-        patience: float,
-        tell: Callable[[str], None],
+        self, invitation: Invitation, credential: bytes, patience: float, tell: Callable[[str], None]
     ) -> None:
         self._invitation, self._patience, self._tell = invitation, patience, tell
-        self._headers = {
-            "Authorization": f"Bearer {credential.hex()}",
-            "Content-Type": wire.MEDIA_TYPE,
-        }
         try:
-            self._tls = client_context(invitation.certificate, invitation.authority)
+            tls = client_context(invitation.certificate, invitation.authority)
         except (ssl.SSLError, TypeError, ValueError):
             raise InputError("The invitation's certificate is damaged. Copy it again.") from None
-        self._idle, self._reached, self._asked = 10.0, 0.0, 0.0
-        self._line = _Line(self)
+        self._new_line = partial(_Line, invitation, tls, credential)
+        self._line = self._new_line()
+        self._idle, self._reached, self._asked = FIRST_IDLE, 0.0, 0.0
 
     def close(self) -> None:
         self._line.close()
@@ -52,7 +47,7 @@ class Link:
         patience = self._patience if patience is None else patience
         while True:
             try:
-                return self._line.send(message, payload, most)
+                return self._once(self._line, message, payload, most)
             except ssl.SSLCertVerificationError as error:
                 raise RunError(
                     f"{self._invitation.current_address()} has a certificate that the invitation "
@@ -63,7 +58,8 @@ class Link:
                 self._line.close()
                 began = began or time.monotonic()
                 waited = time.monotonic() - max(began, self._reached)
-                if delay and waited > patience:
+                # The first failure may be no more than a connection that was closed while idle.
+                if delay and waited >= patience:
                     raise RunError(
                         f"The coordinator has not answered for {patience:g} seconds "
                         f"({first_line(error)}). Run the same command again when it is back."
@@ -72,7 +68,7 @@ class Link:
                     self._tell(f"No answer; trying again for up to {patience:g} seconds.")
                     warned = True
             time.sleep(delay * random.SystemRandom().uniform(0.5, 1))
-            delay = min(max(2 * delay, FIRST_DELAY), LONGEST_DELAY, self._idle / 5)
+            delay = min(max(1.5 * delay, FIRST_DELAY), LONGEST_DELAY, self._idle / 5)
 
     @contextmanager
     def staying_alive(self) -> Iterator[None]:
@@ -82,8 +78,9 @@ class Link:
         def beat() -> None:
             while not over.wait(self._idle / 10):
                 if time.monotonic() - self._asked > self._idle * 0.4:
-                    with closing(_Line(self)) as line, suppress(OSError, HTTPException, RunError):
-                        line.send(wire.Alive(), b"", 0)
+                    line = self._new_line()
+                    with closing(line), suppress(OSError, HTTPException, HushfedError):
+                        self._once(line, wire.Alive(), b"", 0)
 
         Thread(target=beat, name="hushfed-alive", daemon=True).start()
         try:
@@ -91,12 +88,25 @@ class Link:
         finally:
             over.set()
 
+    def _once(
+        self, line: "_Line", message: wire.Up, payload: Buffer, most: int
+    ) -> tuple[wire.Down, bytearray]:
+        self._asked = time.monotonic()
+        answer, body = line.exchange(message, payload, most, timeout=self._idle + 1)
+        if isinstance(answer, wire.Refusal):
+            raise RunError(f"The coordinator refuses: {' '.join(answer.reason.split())}")
+        if isinstance(answer, wire.Noted):
+            self._idle = answer.idle_seconds
+        self._reached = time.monotonic()
+        return answer, body
+
 
 class _Line:
     """One connection, for one thread."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._path = link, ""
+    def __init__(self, invitation: Invitation, tls: ssl.SSLContext, credential: bytes) -> None:
+        self._invitation, self._tls, self._path = invitation, tls, ""
+        self._headers = {"Authorization": f"Bearer {credential.hex()}", "Content-Type": wire.MEDIA_TYPE}
         self._connection: HTTPSConnection | None = None
 
     def close(self) -> None:
@@ -104,34 +114,26 @@ class _Line:
             self._connection.close()
         self._connection = None
 
-    def send(self, message: wire.Up, payload: Buffer, most: int) -> tuple[wire.Down, bytearray]:
-        link, connection = self._link, self._connected()
+    def exchange(
+        self, message: wire.Up, payload: Buffer, most: int, timeout: float
+    ) -> tuple[wire.Down, bytearray]:
+        connection = self._connection = self._connection or self._dial()
+        connection.timeout = timeout
+        if connection.sock:
+            connection.sock.settimeout(timeout)
         head, view = wire.head_of(message, len(payload)), memoryview(payload)
-        rest = (view[first : first + CHUNK] for first in range(CHUNK, len(view), CHUNK))
-        headers = link._headers | {"Content-Length": str(len(head) + len(view))}
-        link._asked = time.monotonic()
-        connection.request("POST", self._path, [head + view[:CHUNK], *rest], headers)
+        parts = (view[first : first + CHUNK] for first in range(0, len(view), CHUNK))
+        headers = self._headers | {"Content-Length": str(len(head) + len(view))}
+        connection.request("POST", self._path, [head, *parts], headers)
         with connection.getresponse() as response:
-            answer, body = _read(response, most)
-        if isinstance(answer, wire.Refusal):
-            raise RunError(f"The coordinator refuses: {' '.join(answer.reason.split())}")
-        if isinstance(answer, wire.Noted):
-            link._idle = answer.idle_seconds
-        link._reached = time.monotonic()
-        return answer, body
+            return _read(response, most)
 
-    def _connected(self) -> HTTPSConnection:
-        link = self._link
-        if self._connection is None:
-            if (address := link._invitation.current_address()) is None:
-                raise ConnectionError("it has not been started yet")
-            parts = parse_address(address)
-            self._path = parts.path.rstrip("/") + wire.ROUTE
-            self._connection = HTTPSConnection(parts.hostname or "", parts.port, context=link._tls)
-        self._connection.timeout = min(link._idle + 1, 3600)
-        if self._connection.sock:
-            self._connection.sock.settimeout(self._connection.timeout)
-        return self._connection
+    def _dial(self) -> HTTPSConnection:
+        if (address := self._invitation.current_address()) is None:
+            raise ConnectionError("it has not been started yet")
+        parts = parse_address(address)
+        self._path = parts.path.rstrip("/") + wire.ROUTE
+        return HTTPSConnection(parts.hostname or "", parts.port or 443, context=self._tls)
 
 
 def _read(response: HTTPResponse, most: int) -> tuple[wire.Down, bytearray]:

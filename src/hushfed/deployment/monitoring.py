@@ -6,14 +6,15 @@ import time
 from base64 import b64decode
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 import jinja2
 import prometheus_client as prometheus
 from aiohttp import web
 
-from hushfed.coordination.figures import Progress
+from hushfed.coordination.figures import Observer, Progress
 from hushfed.deployment.hub import Hub
 from hushfed.deployment.registry import Registry
 from hushfed.privacy.statement import rounded_up
@@ -29,15 +30,14 @@ PRIVATE = {
 ROUND_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
-@dataclass
 class Board:
     """What the round's thread has to show."""
 
-    doing: str = "starting"
-    progress: Progress | None = None
-    metrics: prometheus.CollectorRegistry = field(default_factory=prometheus.CollectorRegistry)
+    def __init__(self, tell: Callable[[str], None], observe: Observer | None) -> None:
+        self._tell, self._also, self._said, self._quiet = tell, observe, "", 0.0
+        self.doing, self.metrics = "starting", prometheus.CollectorRegistry()
+        self.progress: Progress | None = None
 
-    def __post_init__(self) -> None:
         def gauge(name: str, meaning: str, *labels: str) -> prometheus.Gauge:
             return prometheus.Gauge(f"hushfed_{name}", meaning, labels, registry=self.metrics)
 
@@ -45,7 +45,7 @@ class Board:
             return prometheus.Counter(f"hushfed_{name}", meaning, labels, registry=self.metrics)
 
         self.clients = gauge("clients", "Clients.", "status")
-        self.refusals = counter("refusals", "Refused requests.", "status")
+        self._refusals = counter("refusals", "Refused requests.", "status")
         self._round = gauge("round", "The last round that is over.")
         self._planned = gauge("rounds_planned", "The round at which the run ends.")
         self._epsilon = gauge("epsilon", "At least what is spent. Inf without [privacy].")
@@ -60,11 +60,22 @@ class Board:
         )
         prometheus.ProcessCollector(registry=self.metrics)
 
+    def say(self, doing: str) -> None:
+        self.doing = doing
+        if doing.startswith("waiting") and doing != self._said and time.monotonic() > self._quiet:
+            self._said, self._quiet = doing, time.monotonic() + 1
+            self._tell(doing.capitalize())
+
+    def count_refusal(self, status: int) -> None:
+        self._refusals.labels(status).inc()
+
     def observe(self, now: Progress) -> None:
+        if self._also:
+            self._also(now)
         self.progress = now
         self._round.set(now.round)
         self._planned.set(now.planned)
-        self._epsilon.set(float("inf") if now.epsilon is None else now.epsilon)
+        self._epsilon.set(math.inf if now.epsilon is None else now.epsilon)
         if now.line:
             line = {k: float(v) for k, v in now.line.items() if isinstance(v, int | float)}
             self._aborted.inc(line["aborted"])
@@ -131,7 +142,7 @@ class Monitor:
             with suppress(ValueError):
                 token = b64decode(token).partition(b":")[2]
         if not hmac.compare_digest(token, self._token):
-            self._board.refusals.labels(401).inc()
+            self._board.count_refusal(401)
             raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="operator"'})
 
 

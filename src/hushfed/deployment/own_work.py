@@ -1,7 +1,7 @@
 """A client's own rows and model, and the update that they give."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ import numpy as np
 import safetensors.torch
 import torch
 from msgspec.structs import replace as replace_key
-from torch import Tensor
+from torch import Tensor, nn
+from hushfed.deployment.wire import MOST_EXTRA
 
 from hushfed.coordination.modelling import modelled
 from hushfed.data.clients import Block, Clients, Indices
@@ -65,7 +66,7 @@ class OwnWork:
         data: Path | Federation,
         code: Iterable[Path],
         reading: Mapping[str, Any],
-        start: bytes | None,
+        fetch: Callable[[int], bytes],
     ) -> None:
         terms, plan = agreement.terms, agreement.plan
         spec = _with_own_spelling(_with_own_code(terms, code), reading)
@@ -81,11 +82,8 @@ class OwnWork:
                     "The model that is built here has other weights than the coordinator's. "
                     "Both sides need the same versions of hushfed and of what the model imports."
                 )
-            if start is not None:
-                try:
-                    learner.module.load_state_dict(safetensors.torch.load(start))
-                except (safetensors.SafetensorError, RuntimeError):
-                    raise CheatError("sends a starting model that is not the plan's") from None
+            if terms.start:
+                _load_start(learner.module, terms.start, fetch)
             training = engine_training(spec)
             trained = sizes if training is spec.training else np.ones(1)
             choice = choose_engine(
@@ -117,6 +115,16 @@ class OwnWork:
             name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()
         }
         return safetensors.torch.save(plain, {"format": str(FORMAT)})
+
+
+def _load_start(module: nn.Module, pinned: str, fetch: Callable[[int], bytes]) -> None:
+    """A warm start's frozen weights and buffers do not travel in the rounds."""
+    model = fetch(sum(8 * t.numel() for t in module.state_dict().values()) + MOST_EXTRA)
+    with suppress(safetensors.SafetensorError, RuntimeError):
+        if digest(model) == pinned:
+            module.load_state_dict(safetensors.torch.load(model))
+            return
+    raise CheatError("sends a starting model that is not the plan's")
 
 
 def _renumbered(memory: Arrays, member: int) -> Arrays:

@@ -1,5 +1,6 @@
 """A real client's rounds: it asks for work, checks it, charges itself, and only then answers."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,8 @@ from hushfed.secagg.client import Client
 from hushfed.updates.bounding import Uploads
 
 WITHDRAWN, FINISHED = "withdrawn", "finished"
+
+BREATH = 0.01
 
 Answer = tuple[wire.Reply, wire.Buffer]
 
@@ -66,6 +69,7 @@ class Participant:
         while not self._diary.has(WITHDRAWN):
             task, payload = link.send(wire.Poll(after), most=most)
             if isinstance(task, wire.Noted | wire.Refusal):
+                time.sleep(BREATH)
                 continue
             if task.turn <= after or (isinstance(task, wire.Train) and self._repeats(task.turn)):
                 raise CheatError(f"replays round {task.turn.round:,}")
@@ -133,7 +137,15 @@ class Participant:
         assert held.protocol and held.sum
         if isinstance(request, messages.Inbox):
             vector = held.sum.vector(held.uploads, 0)
-        reply = held.protocol.answer(request, vector)
+        try:
+            reply = held.protocol.answer(request, vector)
+        except messages.PeerError as error:
+            if vector is None:
+                raise
+            # A sealed share may be another client's doing, and must not end this one's run.
+            self._tell(f"Leaving round {task.turn.round:,} without an update: {error}")
+            self._held = None
+            return wire.Decline(task.turn), b""
         if vector is not None:
             self._charge(held.task, held.head)
         return wire.Secure(task.turn), messages.encode(reply)

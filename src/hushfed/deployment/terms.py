@@ -29,7 +29,7 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     noise_seed: Seed | None  # A warm start's differs from the spec's seed.
     layout: str
     code: dict[str, str]  # For each role, the hash of the file that the client must have.
-    start: tuple[str, int] | None  # The hash and size of the model that the run starts from.
+    start: str | None  # The hash of the model that the run starts from.
 
     @property
     def is_rehearsal(self) -> bool:
@@ -49,7 +49,7 @@ def terms_of(subject: Subject, plan: Plan) -> Terms:
         noise_seed=plan.spec.seed,
         layout=layout_hash(subject.learner.layout),
         code={role: digest(code.source) for role, code in subject.code.items()},
-        start=(digest(start.model), len(start.model)) if start else None,
+        start=digest(start.model) if start else None,
     )
 
 

@@ -1,0 +1,73 @@
+"""The command line in real processes, which may kill themselves. They fork from a warm one."""
+
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+import torch
+from runs import victim
+
+from hushfed.cli import run
+from hushfed.deployment import calling, fleet, hub, link, own_work, serving, wire
+from hushfed.privacy import mechanism
+
+WARM = [*victim.WARM, "hushfed.deployment.serving", "hushfed.deployment.api", "hushfed.cli"]
+
+
+def start(*arguments, fatal=None, releases=None):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(WARM)
+    process = context.Process(target=_command, args=(arguments, fatal, releases), daemon=True)
+    process.start()
+    return process
+
+
+def status(process):
+    process.join(180)
+    process.kill()
+    return process.exitcode
+
+
+def _command(arguments, fatal, releases):
+    torch.set_num_threads(1)
+    serving.write_report = lambda _: None
+    if releases:
+        mechanism.add_noise = victim.noting_releases(releases, lambda: _passing("noised", fatal))
+    _plant(lambda moment: _passing(moment, fatal))
+    raise SystemExit(run([str(argument) for argument in arguments]))
+
+
+def _passing(moment, fatal):
+    if moment == fatal:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _plant(passing):
+    def around(owner, name, moment):
+        real = getattr(owner, name)
+
+        def marked(*arguments, **options):
+            passing(f"before {moment(*arguments)}")
+            result = real(*arguments, **options)
+            passing(f"after {moment(*arguments)}")
+            return result
+
+        setattr(owner, name, marked)
+
+    def asking(self, phase, ask=hub.Hub.ask):
+        for answer in ask(self, phase):
+            passing(f"in step {phase.turn.step}")
+            yield answer
+
+    def sent(_, message, *__):
+        answers = isinstance(message, wire.Reply) and message.turn.round != wire.LAST
+        return f"answer {message.turn.step}" if answers else None
+
+    hub.Hub.ask = asking
+    around(fleet.RemoteFleet, "call", lambda *_: "the call")
+    around(calling.RemoteCall, "close", lambda *_: "the close")
+    around(fleet.RemoteFleet, "dismiss", lambda *_: "the goodbye")
+    around(os, "replace", lambda _, target: f"saving {Path(target).name}")
+    around(link.Link, "send", sent)
+    around(own_work.OwnWork, "uploads", lambda *_: "training")
