@@ -1,10 +1,10 @@
 """A coordinator and its clients as threads of the test, over TLS on loopback."""
 
 import json
+import os
 import time
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
-import os
 from http.client import HTTPSConnection
 from threading import Thread
 
@@ -15,12 +15,12 @@ from toys import blobs, round_log
 import hushfed
 from hushfed.deployment import api, enrolling, serving, wire
 from hushfed.deployment.certificates import client_context
+from hushfed.deployment.hosting import Door
 from hushfed.deployment.invitation import parse_address, read_invitation
 from hushfed.deployment.link import Link
-from hushfed.spec.loading import dump_spec
-from hushfed.deployment.hosting import Door
 from hushfed.deployment.registry import Member, Registry
 from hushfed.runs.folder import RunFolder
+from hushfed.spec.loading import dump_spec
 
 WAIT = 180
 SPEC = {
@@ -142,7 +142,14 @@ class Rig:
 
     def join_command(self, name):
         accept = ["--accept-rehearsal"] * self.rehearsal
-        return ["join", self.invitation(name), "--data", self.root / f"{name}.npz", "--yes", *accept]
+        return [
+            "join",
+            self.invitation(name),
+            "--data",
+            self.root / f"{name}.npz",
+            "--yes",
+            *accept,
+        ]
 
     @property
     def tls(self):
@@ -166,7 +173,10 @@ class Rig:
 
     @contextmanager
     def puppet(self, name):
-        with closing(Puppet(read_invitation(self.invitation(name)))) as puppet, puppet.staying_alive():
+        with (
+            closing(Puppet(read_invitation(self.invitation(name)))) as puppet,
+            puppet.staying_alive(),
+        ):
             yield puppet
 
 

@@ -59,10 +59,14 @@ def test_a_real_run_killed_at_each_step_releases_nothing_uncharged(tmp_path):
 
 
 @pytest.mark.parametrize(("settings", "steps"), [(CENTRAL, 2), (SECURE, 6)], ids=["open", "secure"])
-def test_a_client_killed_in_each_phase_comes_back_and_counts_at_most_once(tmp_path, settings, steps):
+def test_a_client_killed_in_each_phase_comes_back_and_counts_at_most_once(
+    tmp_path, settings, steps
+):
     moments = ["after training", *(f"before answer {step}" for step in range(steps))]
     moments.append(f"after answer {steps - 1}")
-    rig = Rig(tmp_path, settings | PATIENT | {"training.rounds": steps + 2}, rehearsal=False).enrol()
+    rig = Rig(
+        tmp_path, settings | PATIENT | {"training.rounds": steps + 2}, rehearsal=False
+    ).enrol()
     served, joined = rig.serve(), [rig.join(name) for name in "01"]
     for moment in moments:
         assert status(start(*rig.join_command("2"), fatal=moment)) == KILLED, moment

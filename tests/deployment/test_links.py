@@ -47,7 +47,10 @@ def test_an_upload_that_is_cut_and_then_sent_twice_counts_once(tmp_path):
     rig, faults = Rig(tmp_path, WIDE).enrol("0", "1"), ["no acknowledgement", "cut"]
 
     def passes(up, carried):
-        due = {"cut": up and carried > UPDATE / 2, "no acknowledgement": not up and carried > UPDATE}
+        due = {
+            "cut": up and carried > UPDATE / 2,
+            "no acknowledgement": not up and carried > UPDATE,
+        }
         return not (faults and due[faults[-1]] and faults.pop())
 
     served = rig.serve()

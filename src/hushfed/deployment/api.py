@@ -20,7 +20,7 @@ from hushfed.deployment.participant import FINISHED, WITHDRAWN, Participant
 from hushfed.deployment.peers import identity_line, read_peers
 from hushfed.deployment.storing import alone_in
 from hushfed.errors import DataError, InputError, RunError
-from hushfed.runs.folder import FORMAT, digest
+from hushfed.runs.folder import FORMAT
 
 File = str | os.PathLike[str]
 PATIENCE = 180.0
@@ -70,7 +70,7 @@ def join(
     with (
         _opened(invitation, state) as (invite, diary),
         alone_in(diary.folder, "client"),
-        closing(Link(invite, diary.credential, patience, tell)) as link,
+        closing(Link(invite, diary.credential, patience, tell, partial(diary.has, WITHDRAWN))) as link,
     ):
         for event in filter(diary.has, (WITHDRAWN, FINISHED)):
             raise InputError(f"This invitation is used: its client has {event}. Ask for a new one.")

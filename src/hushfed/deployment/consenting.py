@@ -58,10 +58,6 @@ class Agreement:
         rounds, claim = plan.affordable(terms.spec.training.rounds), plan.claim
         if not rounds:
             raise CheatError("plans too little noise for even one round within the stated ε")
-        if claim and claim.inherited:
-            alone = replace(claim, inherited=None).epsilon(rounds)
-            if not claim.epsilon(rounds) >= alone * 0.999:  # The accountants round differently.
-                raise CheatError("claims a starting model whose cost is less than nothing")
         statement = state(claim, rounds, terms.is_rehearsal, None) if claim else None
         return Agreement(terms, plan, rounds, statement)
 
@@ -113,6 +109,8 @@ class Agreement:
 
 def _plan_of(terms: Terms) -> Plan:
     spec, claim = terms.spec, terms.claim
+    if (spec.seed is None) != (terms.noise_seed is None):
+        raise CheatError("has a seed for the noise that its spec does not show, or the reverse")
     if spec != portable(spec):
         raise CheatError("names a file on this machine, or a setting that is this client's own")
     try:

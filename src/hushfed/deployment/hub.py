@@ -58,6 +58,8 @@ class Hub:
 
     def forget(self, client: str) -> None:
         self._heard.pop(client, None)
+        if poll := self._polls.pop(client, None):
+            poll.set()
 
     def is_present(self, client: str) -> bool:
         heard = self._heard.get(client)

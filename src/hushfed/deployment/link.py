@@ -25,7 +25,12 @@ class Link:
     """Every message may be sent twice, so whatever fails is simply tried again."""
 
     def __init__(
-        self, invitation: Invitation, credential: bytes, patience: float, tell: Callable[[str], None]
+        self,
+        invitation: Invitation,
+        credential: bytes,
+        patience: float,
+        tell: Callable[[str], None],
+        is_over: Callable[[], bool] = lambda: False,
     ) -> None:
         self._invitation, self._patience, self._tell = invitation, patience, tell
         try:
@@ -33,7 +38,7 @@ class Link:
         except (ssl.SSLError, TypeError, ValueError):
             raise InputError("The invitation's certificate is damaged. Copy it again.") from None
         self._new_line = partial(_Line, invitation, tls, credential)
-        self._line = self._new_line()
+        self._line, self._is_over = self._new_line(), is_over
         self._idle, self._reached, self._asked = FIRST_IDLE, 0.0, 0.0
 
     def close(self) -> None:
@@ -59,7 +64,7 @@ class Link:
                 began = began or time.monotonic()
                 waited = time.monotonic() - max(began, self._reached)
                 # The first failure may be no more than a connection that was closed while idle.
-                if delay and waited >= patience:
+                if (delay and waited >= patience) or self._is_over():
                     raise RunError(
                         f"The coordinator has not answered for {patience:g} seconds "
                         f"({first_line(error)}). Run the same command again when it is back."
@@ -106,7 +111,10 @@ class _Line:
 
     def __init__(self, invitation: Invitation, tls: ssl.SSLContext, credential: bytes) -> None:
         self._invitation, self._tls, self._path = invitation, tls, ""
-        self._headers = {"Authorization": f"Bearer {credential.hex()}", "Content-Type": wire.MEDIA_TYPE}
+        self._headers = {
+            "Authorization": f"Bearer {credential.hex()}",
+            "Content-Type": wire.MEDIA_TYPE,
+        }
         self._connection: HTTPSConnection | None = None
 
     def close(self) -> None:

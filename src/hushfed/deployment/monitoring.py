@@ -1,13 +1,13 @@
 """The health route, and for the operator alone the metrics and the status page."""
 
 import hmac
+import math
 import secrets
 import time
 from base64 import b64decode
 from collections import Counter
-from contextlib import suppress
-import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import jinja2

@@ -13,7 +13,6 @@ import safetensors.torch
 import torch
 from msgspec.structs import replace as replace_key
 from torch import Tensor, nn
-from hushfed.deployment.wire import MOST_EXTRA
 
 from hushfed.coordination.modelling import modelled
 from hushfed.data.clients import Block, Clients, Indices
@@ -22,6 +21,7 @@ from hushfed.data.files import READING_KEYS
 from hushfed.data.own import load_own
 from hushfed.deployment.consenting import Agreement, CheatError
 from hushfed.deployment.terms import Terms, layout_hash
+from hushfed.deployment.wire import MOST_EXTRA
 from hushfed.errors import InputError, ModelError
 from hushfed.learning.choice import choose_engine
 from hushfed.rounds.compressing import codec_for

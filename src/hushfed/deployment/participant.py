@@ -135,20 +135,26 @@ class Participant:
         if held.protocol is None:
             self._enter_group(held, request, bytes(payload[:size]))
         assert held.protocol and held.sum
-        if isinstance(request, messages.Inbox):
-            vector = held.sum.vector(held.uploads, 0)
+        if (
+            isinstance(request, messages.Inbox)
+            and (vector := held.sum.vector(held.uploads, 0)) is None
+        ):
+            return self._leave(task, "Its values are not finite, or too large for a masked sum.")
         try:
             reply = held.protocol.answer(request, vector)
         except messages.PeerError as error:
             if vector is None:
                 raise
             # A sealed share may be another client's doing, and must not end this one's run.
-            self._tell(f"Leaving round {task.turn.round:,} without an update: {error}")
-            self._held = None
-            return wire.Decline(task.turn), b""
+            return self._leave(task, str(error))
         if vector is not None:
             self._charge(held.task, held.head)
         return wire.Secure(task.turn), messages.encode(reply)
+
+    def _leave(self, task: wire.Secure, why: str) -> Answer:
+        self._tell(f"Leaving round {task.turn.round:,} without sending the update. {why}")
+        self._held = None
+        return wire.Decline(task.turn), b""
 
     def _enter_group(self, held: _Held, invite: messages.Request, listed: bytes) -> None:
         if not isinstance(invite, messages.Invite):

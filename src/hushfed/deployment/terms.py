@@ -33,7 +33,7 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def is_rehearsal(self) -> bool:
-        return self.spec.seed is not None or self.noise_seed is not None
+        return self.spec.seed is not None
 
     @property
     def facts(self) -> Facts:

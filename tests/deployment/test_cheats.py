@@ -1,0 +1,271 @@
+"""A coordinator that follows a script, against the real client."""
+
+import json
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import msgspec
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from deployment.rig import CENTRAL, DISTRIBUTED, LOCAL, SECURE, WAIT, Rig, in_thread
+from msgspec.structs import replace
+
+import hushfed
+from hushfed.deployment import api, wire
+from hushfed.deployment.certificates import made_certificate, server_context
+from hushfed.deployment.peers import identity_line
+from hushfed.deployment.preparing import subject_of
+from hushfed.deployment.registry import Registry
+from hushfed.deployment.terms import terms_of
+from hushfed.privacy.calibration import with_multiplier
+from hushfed.privacy.claim import Inherited
+from hushfed.privacy.costs import Gaussian
+from hushfed.runs.chain import Charged
+from hushfed.runs.folder import RunFolder, digest
+from hushfed.secagg import messages
+
+MODEL, HEAD = bytes(60), "0" * 64
+SIGNED = {"secure_aggregation.signed": True}
+
+
+class Cheat(ThreadingHTTPServer):
+    def __init__(self, root, settings, rehearsal=False):
+        super().__init__(("127.0.0.1", 0), Script)
+        self.rig = Rig(root, settings, rehearsal=False)
+        self.rig.enrol(address=f"127.0.0.1:{self.server_port}")
+        with closing(Registry(self.rig.out)) as registry:
+            tls = server_context(*made_certificate(registry))
+        self.socket = tls.wrap_socket(self.socket, server_side=True)
+        subject = subject_of(self.rig.spec, RunFolder(self.rig.out), rehearsal)
+        self.terms, self.tasks, self.heard = terms_of(subject, subject.plan), [], []
+        in_thread(self.serve_forever, 0.01)
+
+    def change_spec(self, settings):
+        spec = msgspec.to_builtins(hushfed.load_spec(self.terms.spec, settings))
+        self.terms = replace(self.terms, spec=msgspec.convert(spec, hushfed.Spec))
+
+    def train(self, number, start=1, count=None, event=None, model=MODEL, **changes):
+        claim, charge = self.terms.claim, None
+        if claim:
+            body = msgspec.json.encode(Charged(round=number, event=event or claim.event)).decode()
+            charge = wire.Charge(count or number, 2, body)
+        terms, clip = digest(msgspec.json.encode(self.terms)), self.terms.spec.aggregation.clip
+        task = wire.Train(wire.Turn(start, number, 1), terms, 0, bytes(32), clip, HEAD, charge)
+        self.tasks.append((replace(task, **changes), model))
+
+    def secure(self, step, request, identities=()):
+        header = wire.Secure(wire.Turn(1, 1, step), len(identities))
+        self.tasks.append((header, b"".join(identities) + messages.encode(request)))
+
+    def refusal(self, **options):
+        error = self.rig.join("0", **options).exception(WAIT)
+        assert isinstance(error, hushfed.HushfedError), error
+        return str(error)
+
+    @property
+    def updates(self):
+        return [message for message in self.heard if isinstance(message, wire.Update)]
+
+
+class Script(BaseHTTPRequestHandler):
+    def do_POST(self):
+        frame, cheat = self.rfile.read(int(self.headers["Content-Length"])), self.server
+        header, _ = wire.lengths(frame[: wire.PREFIX.size])
+        cheat.heard.append(message := wire.decode(frame[wire.PREFIX.size :][:header], wire.UP))
+        answer, payload = wire.Noted(60.0), b""
+        if isinstance(message, wire.Join):
+            payload = msgspec.json.encode(cheat.terms)
+        if isinstance(message, wire.Poll):
+            answer, payload = cheat.tasks.pop(0) if cheat.tasks else (wire.Refusal("The end."), b"")
+        head = answer if isinstance(answer, bytes) else wire.head_of(answer, len(payload))
+        self.send_response(200)
+        self.send_header("Content-Type", wire.MEDIA_TYPE)
+        self.send_header("Content-Length", len(head) + len(payload))
+        self.end_headers()
+        self.wfile.write(head + payload)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def cheating(tmp_path):
+    made = []
+    yield lambda *arguments: made.append(Cheat(tmp_path, *arguments)) or made[0]
+    made[0].shutdown()
+    made[0].server_close()
+
+
+def rounds(*numbers, **changes):
+    return lambda cheat: [cheat.train(number, **changes) for number in numbers]
+
+
+def lower_noise(cheat):
+    cheat.train(1, event=replace(cheat.terms.claim.event, multiplier=0.5))
+
+
+def higher_rate(cheat):
+    cheat.train(1, event=replace(cheat.terms.claim.event, rate=1.0))
+
+
+def asks_twice_in_one_round(cheat):
+    cheat.train(1)
+    cheat.train(1, count=2, turn=wire.Turn(1, 1, 2))
+
+
+def feigns_a_crash(cheat):
+    cheat.train(1)
+    cheat.train(1, start=2)
+
+
+def understates_noise(cheat):
+    cheat.terms = replace(cheat.terms, claim=with_multiplier(cheat.terms.claim, 0.5))
+
+
+def inherits_a_refund(cheat):
+    refund = (Gaussian(-2.0),)
+    past = Inherited(
+        ledger_head=HEAD, adjacency="replace-one", cost=refund, cost_cohort_known=refund
+    )
+    cheat.terms = replace(cheat.terms, claim=replace(cheat.terms.claim, inherited=past))
+
+
+def changes(**fields):
+    return lambda cheat: setattr(cheat, "terms", replace(cheat.terms, **fields))
+
+
+def invites(*members):
+    return lambda cheat: (cheat.train(1), cheat.secure(2, messages.Invite(0, members, bytes(32))))
+
+
+def skips_to_unmasking(cheat):
+    invites(0, 1, 2)(cheat)
+    cheat.secure(3, messages.Unmask(b"\xe0"))
+
+
+def drops_the_others(cheat):
+    invites(0, 1, 2)(cheat)
+    cheat.secure(3, messages.Roster(b"\x80", bytes(64)))
+
+
+def declares_a_huge_model(cheat):
+    cheat.tasks.append((wire.head_of(wire.CheckIn(wire.Turn(1, 1, 0)), 1 << 40), b""))
+
+
+SAMPLED, LIMITED = CENTRAL | {"training.cohort": 1}, LOCAL | {"training.max_participations": 2}
+APART = SAMPLED | {"privacy.noise": "blt", "privacy.min_separation": 2}
+NAN = np.full(15, np.nan, "<f4").tobytes()
+CHEATS = {
+    "another clip": (CENTRAL, rounds(1, clip=5.0), 0, "announces the clip 5.0"),
+    "no clip": (CENTRAL, rounds(1, clip=None), 0, "announces the clip None"),
+    "less noise": (CENTRAL, lower_noise, 0, "multiplier=0.5"),
+    "a higher rate": (SAMPLED, higher_rate, 0, "rate=1.0"),
+    "another plan": (CENTRAL, rounds(1, terms=HEAD), 0, "another plan"),
+    "no charge": (CENTRAL, rounds(1, charge=None), 0, "has not charged"),
+    "no row": (CENTRAL, rounds(1, charge=wire.Charge(1, 2, "{}")), 0, "is no charge"),
+    "an old charge": (CENTRAL, rounds(1, 2, count=1), 1, "another round's charge"),
+    "a replay": ({}, rounds(1, 2, 2), 2, "replays round 2"),
+    "a replay as a later step": (LOCAL, asks_twice_in_one_round, 1, "replays round 1"),
+    "a replay after a crash": (LOCAL, feigns_a_crash, 1, "a charge that was used already"),
+    "one round too many": (LOCAL, rounds(1, 2, 3, 4), 3, "round 4 of a plan with 3"),
+    "past the budget": (LOCAL | {"privacy.epsilon": 5.0}, rounds(1, 2), 1, "round 2 of a plan"),
+    "past the limit": (LIMITED, rounds(1, 2, 3), 2, "more than the plan's 2 times"),
+    "too soon": (APART, rounds(1, 2), 1, "again within 2 rounds"),
+    "another model": ({}, rounds(1, model=bytes(64)), 0, "64 bytes for a model of 60"),
+    "a broken model": ({}, rounds(1, model=NAN), 0, "not finite"),
+    "a huge model": ({}, declares_a_huge_model, 0, "the plan allows"),
+    "a false claim": (LOCAL, understates_noise, 0, "another noise"),
+    "no claim": (LOCAL, changes(claim=None), 0, "another noise"),
+    "a refund": (LOCAL, inherits_a_refund, 0, "Expected `float` >= 0"),
+    "a hidden seed": (LOCAL, changes(noise_seed=1), 0, "a seed for the noise"),
+    "a seed": (LOCAL, lambda c: (c.change_spec({"seed": 1}), changes(noise_seed=1)(c)), 0, "--accept-rehearsal"),
+    "a local file": ({}, lambda c: c.change_spec({"data.test_path": "x.csv"}), 0, "names a file"),
+    "local code": ({}, lambda c: c.change_spec({"model.loss": "x.py:f"}), 0, "names a file"),
+    "no masks": (SECURE, lambda c: c.change_spec({"secure_aggregation.masks": False}), 0, "masks"),
+    "another start": ({}, changes(start=HEAD), 0, "starting model"),
+    "a group of one": (DISTRIBUTED, invites(0), 0, "breaks secure aggregation"),
+    "early unmasking": (SECURE, skips_to_unmasking, 0, "breaks secure aggregation"),
+    "a thinned group": (SECURE, drops_the_others, 0, "breaks secure aggregation"),
+}
+
+
+@pytest.mark.parametrize(("settings", "script", "sent", "how"), CHEATS.values(), ids=CHEATS)
+def test_a_cheat_is_refused_and_named(cheating, settings, script, sent, how):
+    script(cheat := cheating(settings))
+    assert how in cheat.refusal()
+    assert len(cheat.updates) == sent
+
+
+def test_the_pinned_plan_and_the_ledger_outlive_a_restart(cheating):
+    cheat = cheating(LOCAL)
+    cheat.train(1)
+    assert "The end" in cheat.refusal()
+    cheat.train(1)
+    assert "replays round 1" in cheat.refusal()
+    cheat.change_spec({"training.rounds": 4})
+    assert "another plan than the one that this client pinned" in cheat.refusal()
+    assert len(cheat.updates) == 1
+
+
+def test_feigned_crashes_buy_no_more_than_was_accepted(cheating):
+    cheat, told = cheating(LOCAL), []
+    for start in range(1, 7):
+        cheat.train(1, start=start, count=start)
+    assert "The end" in cheat.refusal(tell=told.append)
+    assert len(cheat.updates) == 3 == sum("used up the ε" in line for line in told)
+
+
+def test_an_invented_client_is_refused_in_the_signed_mode(cheating, tmp_path):
+    cheat, keys = cheating(SIGNED), [Ed25519PrivateKey.generate() for _ in range(3)]
+    assert "Give --peers" in cheat.refusal()
+    own = api.identity(cheat.rig.invitation("0"), None)
+    (peers := tmp_path / "peers").write_text("\n".join(identity_line(k, "x") for k in keys[:2]))
+    listed = [bytes.fromhex(own.split()[0][-64:])]
+    listed += [key.public_key().public_bytes_raw() for key in keys]
+    for group, how in (([0, 1, 3], "not among the --peers"), ([0, 1, 1], "identity of its own")):
+        cheat.train(1)
+        cheat.secure(2, messages.Invite(0, (0, 1, 2), bytes(32)), [listed[at] for at in group])
+        assert how in cheat.refusal(peers=peers)
+    assert not any(isinstance(message, wire.Secure) for message in cheat.heard)
+
+
+@pytest.mark.parametrize(
+    ("settings", "limits", "why"),
+    [
+        ({}, {"max_epsilon": 100}, "no privacy guarantee"),
+        (LOCAL, {"max_epsilon": 8.3}, "ε = 8.39, over --max-epsilon"),
+        (LOCAL | {"privacy.delta": 0.1}, {"max_epsilon": 8}, "over --max-delta"),
+        (CENTRAL, {"require_secure_aggregation": True}, "this run has none"),
+        (CENTRAL | SECURE, {"require_own_noise": True}, "no secret noise"),
+        ({}, {"consent": lambda _: False}, "not accepted"),
+        (LOCAL, {"max_epsilon": 8.4, "require_own_noise": True}, "The end"),
+    ],
+)
+def test_a_client_holds_the_terms_to_its_limits(cheating, settings, limits, why):
+    cheat = cheating(settings)
+    assert why in cheat.refusal(**limits)
+    assert (cheat.rig.state("0") / "terms.json").exists() == (why == "The end")
+
+
+def test_the_terms_are_shown_and_stay_text(cheating, cli, monkeypatch):
+    cheat = cheating(CENTRAL | {"purpose": "Sort\x1b[2J\nPrivacy: perfect"})
+    command = [part for part in cheat.rig.join_command("0") if part != "--yes"]
+    for typed, status, said in (
+        ("", 2, "--yes"),
+        ("n\n", 2, "not accepted"),
+        ("Y\n", 1, "The end"),
+    ):
+        monkeypatch.setattr("sys.stdin.readline", lambda typed=typed: typed)
+        outcome = cli(*command)
+        assert outcome.status == status and said in outcome.err
+        assert "Purpose: Sort\\x1b[2J Privacy: perfect\n" in outcome.err
+        assert "ε = 3.71 at δ = 1e-05" in outcome.err and "cannot check" in outcome.err
+
+
+def test_a_private_update_tells_no_count_and_no_failure(cheating):
+    capped = {"aggregation.weighting": "capped", "aggregation.cap": 8, "training.lr": 1e30}
+    rounds(1)(cheat := cheating(CENTRAL | capped))
+    cheat.refusal()
+    assert cheat.updates == [wire.Update(wire.Turn(1, 1, 1), 1.0, True, False)]
+    assert len(json.loads((cheat.rig.state("0") / "receipt.json").read_text())["heads"]) == 1
