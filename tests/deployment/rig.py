@@ -20,6 +20,7 @@ from hushfed.deployment.invitation import parse_address, read_invitation
 from hushfed.deployment.link import Link
 from hushfed.deployment.registry import Member, Registry
 from hushfed.runs.folder import RunFolder
+from hushfed.simulation.api import train_in
 from hushfed.spec.loading import dump_spec
 
 WAIT = 180
@@ -117,9 +118,7 @@ class Rig:
 
     def simulated(self):
         out = self.root / "simulated"
-        hushfed.simulate(
-            hushfed.load_spec(self.spec, {"data.path": self.root / "all.npz"}), out=out
-        )
+        train_in(RunFolder(out), hushfed.load_spec(self.spec, {"data.path": self.root / "all.npz"}))
         return out
 
     @property

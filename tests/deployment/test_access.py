@@ -16,7 +16,6 @@ from deployment.rig import CENTRAL, WAIT, Rig, until, weights
 import hushfed
 from hushfed.deployment import exchange, wire
 from hushfed.deployment.invitation import parse_address, read_invitation
-from hushfed.deployment.link import Link
 from hushfed.deployment.registry import Registry
 
 ONE_ROUND = {"training.rounds": 1}

@@ -179,7 +179,12 @@ CHEATS = {
     "no claim": (LOCAL, changes(claim=None), 0, "another noise"),
     "a refund": (LOCAL, inherits_a_refund, 0, "Expected `float` >= 0"),
     "a hidden seed": (LOCAL, changes(noise_seed=1), 0, "a seed for the noise"),
-    "a seed": (LOCAL, lambda c: (c.change_spec({"seed": 1}), changes(noise_seed=1)(c)), 0, "--accept-rehearsal"),
+    "a seed": (
+        LOCAL,
+        lambda c: (c.change_spec({"seed": 1}), changes(noise_seed=1)(c)),
+        0,
+        "--accept-rehearsal",
+    ),
     "a local file": ({}, lambda c: c.change_spec({"data.test_path": "x.csv"}), 0, "names a file"),
     "local code": ({}, lambda c: c.change_spec({"model.loss": "x.py:f"}), 0, "names a file"),
     "no masks": (SECURE, lambda c: c.change_spec({"secure_aggregation.masks": False}), 0, "masks"),

@@ -70,7 +70,9 @@ def join(
     with (
         _opened(invitation, state) as (invite, diary),
         alone_in(diary.folder, "client"),
-        closing(Link(invite, diary.credential, patience, tell, partial(diary.has, WITHDRAWN))) as link,
+        closing(
+            Link(invite, diary.credential, patience, tell, partial(diary.has, WITHDRAWN))
+        ) as link,
     ):
         for event in filter(diary.has, (WITHDRAWN, FINISHED)):
             raise InputError(f"This invitation is used: its client has {event}. Ask for a new one.")
