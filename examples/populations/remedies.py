@@ -57,7 +57,8 @@ WRITERS = {
     "data": OWN_ROWS,
     "model": {"hidden": [32]},
     "training": {"rounds": 100, "cohort": 50, "sampling": "fixed", "batch_size": 10, "lr": 0.1},
-    "personalisation": {"epochs": 5, "lr": 0.02, "alone_epochs": 30},
+    "server": {"momentum": 0.9},
+    "personalisation": {"epochs": 10, "lr": 0.05, "alone_epochs": 60},
     "run": MNIST["run"],
 }
 HOMES = {

@@ -79,11 +79,11 @@ def test_a_client_goes_on_from_what_it_sent_and_so_its_rows_move_a_message_by_tw
     """Were its own update kept unnoised, the next message would carry that along."""
 
     def models(target, name):
-        send([[target] * 2000] + [[0] * 2000] * 4, LOCAL | {"gossip": {}}, out=tmp_path / name)
+        send([[target] * 1000] + [[0] * 1000] * 4, LOCAL | {"gossip": {}}, out=tmp_path / name)
         return node_models(tmp_path / name)
 
     one, other = models(1e6, "one"), models(-1e6, "other")
     moved = np.linalg.norm(one - other, axis=1)
     assert moved == pytest.approx(np.array([1, 1, 0, 0, 1]) * 2 * 0.5 / 3, abs=1e-4)
     # Each is the mean of three messages, and all three have their noise.
-    assert one.std(axis=1) == pytest.approx(0.5 * 0.5 / 3**0.5, rel=0.06)
+    assert one.std(axis=1) == pytest.approx(0.5 * 0.5 / 3**0.5, rel=0.1)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ from hushfed.updates.bounding import Bound
 from hushfed.updates.updates import DenseUpdates
 
 MEDIAN, TRIMMED = {"aggregation.rule": "median"}, {"aggregation.rule": "trimmed_mean"}
-BUCKETS = {"secure_aggregation": {}, "aggregation.buckets": 3}
+BUCKETS = {"secure_aggregation": {"max_dropout": 0.5}, "aggregation.buckets": 3}
 
 
 def centre(rows, blocks=1, **options):
@@ -67,7 +69,9 @@ def test_ten_clients_send_one_and_two_send_nan_and_infinity(settings, tmp_path):
     spec = {"seed": 0, "model": {"loss": "mse"}, "training": {"rounds": 1, "lr": 0.5}}
     result = hushfed.simulate(hushfed.load_spec(spec, settings), Faulty(), data, out=tmp_path)
     assert flat(result.model).item() == pytest.approx(1.0)
-    assert (round_log(tmp_path)[0]["included"], round_log(tmp_path)[0]["rejected"]) == (10, 2)
+    [line] = round_log(tmp_path)
+    assert line["included"] == 10
+    assert "secure_aggregation" in settings or line["rejected"] == 2  # Under masks they drop out.
 
 
 def test_a_round_in_which_nothing_is_finite_leaves_the_model_alone():
@@ -92,3 +96,11 @@ def test_under_local_noise_the_median_is_of_the_noised_updates():
     # The median of three standard normal values has the variance 1 − √3/π.
     found = flat(send(np.zeros((3, 4000)), settings).model).var()
     assert found == pytest.approx(1 - 3**0.5 / np.pi, rel=0.1)
+
+
+def test_a_claimed_weight_changes_nothing():
+    rows = torch.tensor([[1.0], [2.0], [9.0]])
+    uploads = Bound().uploads(np.arange(3), DenseUpdates(rows), np.ones(3))
+    claimed = replace(uploads, weights=np.array([1, 1, 1e300]))
+    tally = robust.robust_tally(Aggregation(rule="median"), 1, [claimed])
+    assert (tally.total.item(), tally.weight) == (6, 3)

@@ -3,6 +3,7 @@ from triggers import EXAMPLE, FIXED, LOCAL, PRIVATE
 MEDIAN, SECURE = {"aggregation.rule": "median"}, {"secure_aggregation": {}}
 BITS, GOSSIP = {"compression.bits": 4}, {"gossip": {}}
 OWN_ROWS = {"data.holdout": 0.3, "data.holdout_by": "rows"}
+LAYERS = OWN_ROWS | {"model.hidden": [3], "personalisation.layers": [-1]}
 
 TRIGGERS = {
     "capped-needs-cap": {"aggregation.weighting": "capped"},
@@ -14,9 +15,8 @@ TRIGGERS = {
     "local-noise-undoes-compression": BITS | LOCAL,
     "memory-couples-fixed-cohorts": PRIVATE | FIXED | {"compression.top_k": 0.1},
     "remedy-is-for-one-device": BITS | PRIVATE | {"privacy.unit": "person"},
-    "personal-layers-mix-examples": EXAMPLE
-    | OWN_ROWS
-    | {"model.hidden": [3], "personalisation.layers": [-1]},
+    "personal-layers-mix-examples": LAYERS | EXAMPLE,
+    "shared-model-is-not-whole": LAYERS | {"evaluation": {}},
     "personalisation-needs-own-rows": {"personalisation": {}},
     "masks-hold-only-numbers": SECURE | {"hostile.attack": "non_finite"},
     "unclipped-clients-need-a-seed": LOCAL | {"hostile": {}},

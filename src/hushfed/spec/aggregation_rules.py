@@ -131,6 +131,15 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
         fix="Remove personalisation.layers. Fine-tuning after the run costs no privacy.",
     ),
     Rule(
+        code="shared-model-is-not-whole",
+        applies=lambda spec, _: (
+            has_personal_layers(spec) and (spec.evaluation or spec.early_stopping)
+        ),
+        why="[evaluation] and [early_stopping] judge the shared model, in which the personal "
+        "layers are untrained.",
+        fix="Remove them, or remove personalisation.layers and only fine-tune.",
+    ),
+    Rule(
         code="personalisation-needs-own-rows",
         applies=lambda spec, facts: (
             spec.personalisation

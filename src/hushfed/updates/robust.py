@@ -36,8 +36,9 @@ def robust_tally(options: Aggregation, dimension: int, parts: Iterable[Uploads |
     cut = (count - 1) // 2
     if options.rule == "trimmed_mean":  # 0.29 × 100 is just below 29 in floating point.
         cut = min(cut, math.floor(options.trim * count + 1e-9))
+    total = _middle(votes, count, cut) * tally.included
     # The variance between clients follows from `squares` and the plain mean, which is gone.
-    return replace(tally, total=_middle(votes, count, cut) * tally.weight, squares=math.nan)
+    return replace(tally, total=total, weight=float(tally.included), squares=math.nan)
 
 
 def _middle(votes: list[Tensor], count: int, cut: int) -> Tensor:
