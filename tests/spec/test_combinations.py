@@ -119,7 +119,8 @@ def covering():
 
 def extras_spec(picks):
     settings = {key: value for i, pick in sorted(picks) for key, value in EXTRAS[i][pick].items()}
-    return hushfed.load_spec({"seed": 1, "training": {"rounds": 2}}, OWN_ROWS | settings)
+    spec = {"seed": 1, "training": {"rounds": 2}, "run": {"engine": "loop"}}
+    return hushfed.load_spec(spec, OWN_ROWS | settings)
 
 
 def packed_extras():
