@@ -16,6 +16,7 @@ import numpy as np
 import polars as pl
 
 import hushfed
+from hushfed.spec.loading import parse_overrides
 
 MNIST = {
     "seed": 0,
@@ -134,15 +135,6 @@ def hostile(study):
             line(clients, name, *found)
 
 
-def buckets(study):
-    data, attack = study.digits(), ATTACKS["flipped sign, ten times"]
-    secure = {"secure_aggregation": {"masks": False, "max_corrupt": 0.0}} | RULES["median"] | attack
-    line("hostile", "buckets", "accuracy")
-    for share in (0.05, 0.2):
-        settings = secure | {"hostile.share": share, "aggregation.buckets": 20}
-        line(f"{share:.0%}", "20", accuracy(study, settings, data))
-
-
 def compression(study):
     data = study.digits()
     line("compression", "bytes up", "accuracy")
@@ -189,11 +181,9 @@ def homes(study):
     personalised(study, HOMES, study.homes())
 
 
-FINDINGS = {f.__name__: f for f in (hostile, buckets, compression, gossip, writers, homes)}
+FINDINGS = {f.__name__: f for f in (hostile, compression, gossip, writers, homes)}
 
 if __name__ == "__main__":
-    from hushfed.spec.loading import parse_overrides
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("finding", choices=FINDINGS)
     parser.add_argument("folder", type=Path)

@@ -76,12 +76,9 @@ EXTRAS = [
         PRIVATE | {"privacy.noise": "blt"},
         CLIPS[1],
     ],
-    [
-        SECURE,
-        {"secure_aggregation.masks": False},
-        {"secure_aggregation.bits": 16} | BOUNDED,
-        {"secure_aggregation.signed": True},
-    ],
+    [{"secure_aggregation.masks": masks} for masks in (True, False)],
+    [{"secure_aggregation.bits": 16} | BOUNDED],
+    [{"secure_aggregation.signed": True}],
     [
         {"aggregation.rule": "median"},
         {"aggregation.rule": "trimmed_mean", "aggregation.buckets": 3} | SECURE,
