@@ -29,7 +29,6 @@ CASES = {
     "central-open": CENTRAL,
     "central-32-bits": CENTRAL | SECURE,
     "distributed-32-bits": DISTRIBUTED | SECURE,
-    "distributed-16-bits": DISTRIBUTED | NARROW,
 }
 
 

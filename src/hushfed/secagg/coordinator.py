@@ -15,6 +15,7 @@ from hushfed.secagg.messages import (
     Inbox,
     Invite,
     Keys,
+    Message,
     PeerError,
     Reply,
     Request,
@@ -113,7 +114,7 @@ class _Coordinator:
             if member not in requests or answered[seat := group.seats[member]]:
                 continue
             try:
-                reply = decode_reply(sent) if isinstance(sent, bytes) else sent
+                reply = sent if isinstance(sent, Message) else decode_reply(sent)
                 if not isinstance(reply, kind):
                     continue
                 take(seat, reply)

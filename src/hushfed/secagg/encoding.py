@@ -107,7 +107,8 @@ class Encoding:
 
     def decode(self, total: Vector, *, rotation: bytes | None = None) -> tuple[Reals, Reals]:
         """The sum of the values, and of each scalar."""
-        words, scalars = map(_fold, self.shape.check(total)) if self.folded else total
+        self.shape.check(total)
+        words, scalars = map(_fold, total) if self.folded else total
         values = words.view(f"<i{self.shape.bits // 8}") / self.scale
         if self.rotated:
             values = fft.idct(values, norm="ortho")[: self.dimension] * self._signs(rotation)
