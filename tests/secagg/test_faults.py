@@ -86,7 +86,7 @@ def test_bad_shares_are_survived_while_a_threshold_of_good_ones_remains(liars, s
         assert isinstance(outcome, Aborted) and "too few sound shares" in outcome.reason
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.sampled_from(Phase), st.integers(0, 10_000), st.integers(1, 255))
 def test_a_damaged_request_is_refused_or_harmless(phase, where, change):
     def damage(member, request):

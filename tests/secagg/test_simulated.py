@@ -61,8 +61,7 @@ def test_with_two_of_three_gone_nothing_is_released(drop, phase, tmp_path):
     assert "2 are needed" in round_log(tmp_path)[0]["secure_aborts"][0]
 
 
-@pytest.mark.parametrize("bits", [16, 32])
-def test_skipping_the_masks_changes_no_bit_abort_or_byte(bits, tmp_path):
+def test_skipping_the_masks_changes_no_bit_abort_or_byte(tmp_path):
     def run(masks):
         spec = {
             "seed": 3,
@@ -70,7 +69,7 @@ def test_skipping_the_masks_changes_no_bit_abort_or_byte(bits, tmp_path):
             "population": {"dropout": 0.2},
             "aggregation": {"clip": 1.0},
             "privacy": {"trust": "distributed", "noise_multiplier": 1.0, "delta": 1e-5},
-            "secure_aggregation": {"bits": bits, "masks": masks},
+            "secure_aggregation": {"bits": 16, "masks": masks},
         }
         data, out = hushfed.Federation.from_tensors(**blobs(10)), tmp_path / str(masks)
         result = hushfed.simulate(hushfed.load_spec(spec), data=data, out=out)

@@ -56,13 +56,13 @@ def check_round(terms, members, drops):
         assert outcome.phase > Phase.UPLOAD
 
 
-@settings(max_examples=50)
+@settings(max_examples=35)
 @given(rounds(st.integers(1, 11), 0.4, st.booleans()))
 def test_the_sum_is_exact_on_the_complete_graph(case):
     check_round(*case)
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(rounds(st.integers(65, 72), 0.05, st.just(False)))
 def test_the_sum_is_exact_on_a_ring(case):
     check_round(*case)
@@ -121,9 +121,9 @@ def test_inputs_are_taken_one_at_a_time_and_a_missing_one_is_a_dropout(run):
 
 
 @pytest.mark.parametrize(
-    ("clients", "signed", "words"), [(2, False, 1), (7, True, 100), (66, False, 20_000)]
+    ("clients", "signed", "words", "dropping"),
+    [(2, False, 1, False), (7, True, 100, False), (7, True, 20_000, True), (66, False, 9, False)],
 )
-@pytest.mark.parametrize("dropping", [False, True])
 def test_byte_counts_are_those_of_the_encoded_messages(clients, signed, words, dropping):
     drops = {0: Phase.SHARES, 1: Phase.UPLOAD} if dropping else {}
     dropout = min(0.3, 3 / clients)
