@@ -1,7 +1,12 @@
-"""What the population model adds to tiny-clients: `python -m benchmarks.population`."""
+"""What the population model adds to tiny-clients: `python -m benchmarks.population`.
+
+The cases take turns, round by round, in CPU time. The baseline is the clients' training alone,
+without the coordinator's noise, ledger and checkpoint, so a whole run's share is smaller.
+"""
 
 import time
-from dataclasses import replace
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,12 +15,16 @@ import polars as pl
 
 import hushfed
 from benchmarks.machine import cpu_model
-from benchmarks.workloads import WORKLOADS
-from hushfed.runs.folder import RunFolder
-from hushfed.simulation.api import train_in
+from benchmarks.workloads import CLIP, WORKLOADS
+from hushfed.privacy.sampling import Cohort
+from hushfed.rounds.fleet import Train
+from hushfed.rounds.torch_settings import own_torch_settings
+from hushfed.simulation.fleet import SimulatedFleet
+from hushfed.simulation.runner import open_fleet
+from hushfed.simulation.setup import set_up
 
-PASSES = 9
-WORKLOAD = replace(WORKLOADS["tiny-clients"], rounds=50)
+ROUNDS = 200
+WORKLOAD = WORKLOADS["tiny-clients"]
 # Every part of the model is at work, and turns almost nobody away: that would save training.
 NEARLY = 1 - 1e-6
 DEVICE = {
@@ -38,34 +47,54 @@ MODEL = {
 }
 
 
-def seconds_an_update(folder: Path, population: dict[str, object]) -> float:
-    """In CPU time, from the first round's start to the last one's end."""
-    spec = hushfed.load_spec(folder / "spec.toml", {"population": population})
-    marks: list[float] = []
-    with TemporaryDirectory(dir=folder) as run:
-        _, summary = train_in(
-            RunFolder(Path(run)), spec, observe=lambda _: marks.append(time.process_time())
-        )
-    # The median round, since a few of them also work out ε for the log.
-    return float(np.median(np.diff(marks))) * WORKLOAD.rounds / summary.cost.client_updates
+def one_round(fleet: SimulatedFleet, request: Train, invited: Cohort) -> None:
+    call = fleet.call(request, invited)
+    call.tally()
+    assert call.close().completing >= len(invited) - 1
+
+
+def training_alone(fleet: SimulatedFleet, request: Train, invited: Cohort) -> None:
+    fleet.workers.train(request, list(fleet.blocks(invited)))
 
 
 def main() -> None:
-    with TemporaryDirectory() as path:
+    with TemporaryDirectory() as path, ExitStack() as stack:
         folder = Path(path)
         WORKLOAD.write_data(folder / "data.npz")
         WORKLOAD.write_spec(folder / "spec.toml", folder / "data.npz", run={"threads": 1})
         client, hour = np.divmod(np.arange(WORKLOAD.population * 24), 24)
         trace = {"client": client, "hour": hour, "availability": NEARLY, "battery": 0.8}
         pl.DataFrame(trace).write_parquet(folder / "trace.parquet")
-        cases = {"by segment": MODEL, "with a trace": MODEL | {"trace": folder / "trace.parquet"}}
-        passes = np.array(
-            [[seconds_an_update(folder, p) for p in ({}, *cases.values())] for _ in range(PASSES)]
-        )
-    plain = np.median(passes[:, 0]) * WORKLOAD.cohort
-    print(f"{cpu_model()}; one thread; a round without the model takes {1000 * plain:.1f} ms")
-    for name, added in zip(cases, passes[:, 1:].T / passes[:, 0] - 1, strict=True):
-        print(f"{name}: {np.median(added):+.1%} ({added.min():+.1%} to {added.max():+.1%})")
+        models = {
+            "no model": {},
+            "by segment": MODEL,
+            "with a trace": MODEL | {"trace": folder / "trace.parquet"},
+        }
+        stack.enter_context(own_torch_settings())
+        cases = []
+        for model in models.values():
+            setup = set_up(
+                hushfed.load_spec(folder / "spec.toml", {"population": model}), None, None
+            )
+            fleet = stack.enter_context(open_fleet(setup, setup.plan))
+            assert isinstance(fleet, SimulatedFleet)
+            cases.append(partial(one_round, fleet))
+        cases.append(partial(training_alone, fleet))
+        params = setup.learner.layout.read(setup.learner.module)
+        seconds, generator = np.empty((ROUNDS, len(cases))), np.random.default_rng(0)
+        for number in range(ROUNDS):
+            request = Train(number, params, generator.bytes(32), CLIP)
+            for case in generator.permutation(len(cases)):
+                invited = np.sort(
+                    generator.choice(WORKLOAD.population, WORKLOAD.cohort, replace=False)
+                )
+                started = time.process_time()
+                cases[case](request, invited)
+                seconds[number, case] = time.process_time() - started
+    print(f"{cpu_model()}; one thread; training takes {1000 * np.median(seconds[:, -1]):.1f} ms")
+    for name, added in zip(models, seconds.T[:-1] / seconds[:, -1] - 1, strict=True):
+        low, median, high = np.quantile(added, [0.25, 0.5, 0.75])
+        print(f"{name}: {median:+.1%} (quartiles {low:+.1%} and {high:+.1%})")
 
 
 if __name__ == "__main__":
