@@ -152,6 +152,8 @@ def test_a_comparison_joins_only_the_run_of_its_own_spec_and_rows(cli, spec, mon
     rows = dict(np.load(spec.parent / "rows.npz"))
     np.savez(spec.parent / "rows.npz", **rows | {"x": rows["x"] + 1})
     assert "differs in its data" in compare(cli, spec).err
+    run.summary.write_text(json.dumps(json.loads(run.summary.read_text()) | {"deployment": {}}))
+    assert compare(cli, spec).status == 0  # A real run takes stand-in rows.
 
 
 def test_a_comparison_is_not_overwritten(cli, spec):

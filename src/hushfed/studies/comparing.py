@@ -20,6 +20,7 @@ from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE, SPEC, Comparison
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
+from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
 from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.population.worst import headline, worst_of
@@ -93,13 +94,16 @@ def _hash_if_same(contest: Contest, run: RunFolder) -> str:
     own = replace(
         setup.plan.spec, seed=spec.seed, privacy=spec.privacy, name=stored.name, run=stored.run
     )
+    # A real run's rows are with its clients, so any that fit its spec may stand in.
+    real = run.summary.exists() and read_summary(run.summary).deployment is not None
     same = {
-        "spec": spec_hash(dump_spec(own).encode()) == spec_hash(dump_spec(stored).encode()),
+        "spec": _placeless(own) == _placeless(stored),
         "model code": all(
             run.code(role).exists() and run.code(role).read_bytes() == code.source
             for role, code in setup.code.items()
         ),
-        "data": not run.checkpoint.exists()
+        "data": real
+        or not run.checkpoint.exists()
         or read_checkpoint(run.checkpoint)[0].data_fingerprint == fingerprint_of(*populated(setup)),
     }
     if other := [name for name, agrees in same.items() if not agrees]:
@@ -108,6 +112,11 @@ def _hash_if_same(contest: Contest, run: RunFolder) -> str:
             "not belong in its report. Choose another --out."
         )
     return spec_hash(run.spec.read_bytes())
+
+
+def _placeless(spec: Spec) -> str:
+    data = replace(spec.data, path=None, test_path=None)
+    return spec_hash(dump_spec(replace(spec, data=data)).encode())
 
 
 def _plan(path: Path, overrides: Mapping[str, Any], grid: Grid, count: int) -> Contest:

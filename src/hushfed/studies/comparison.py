@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
-from hushfed.runs.comparison_record import NON_PRIVATE, SPEC, Comparison, Row, Spread
+from hushfed.runs.comparison_record import CENTRALIZED, NON_PRIVATE, SPEC, Comparison, Row, Spread
 from hushfed.studies.grid import Settings
 
 Figures = Mapping[str, float | None]
@@ -30,13 +30,14 @@ def gather(
 ) -> Comparison:
     rows = tuple(_row(row, settings.get(row, {}), found) for row, found in outcomes.items())
     metric = "accuracy" if any("accuracy" in row.figures for row in rows) else "mae"
+    figures = {row.name: row.figures for row in rows}
     return Comparison(
         name=name,
         seeds=tuple(seeds),
         metric=metric,
         rows=rows,
-        privacy_cost=_privacy_cost({row.name: row.figures for row in rows}, metric),
-        notes=tuple(_notes(outcomes)),
+        privacy_cost=_privacy_cost(figures, metric),
+        notes=(*_notes(outcomes), *_untuned(figures)),
     )
 
 
@@ -81,6 +82,15 @@ def _privacy_cost(rows: Mapping[str, Mapping[str, Spread]], metric: str) -> dict
             for without, under in zip(plain[group].values, private[group].values, strict=True)
         ]
     )
+
+
+def _untuned(rows: Mapping[str, Mapping[str, Spread]]) -> Iterator[str]:
+    own, central = (rows[name].get("loss") for name in (SPEC, CENTRALIZED))
+    if own and central and central.mean - own.mean > abs(own.mean) / 20:
+        yield (
+            f"{CENTRALIZED}: its loss is above the spec's, so it is no upper bound here. It is not "
+            "tuned, and the spec's rates may not suit it."
+        )
 
 
 def _notes(outcomes: Mapping[str, Sequence[Outcome]]) -> Iterator[str]:

@@ -77,15 +77,13 @@ def privacy_cost(comparison: Comparison) -> str | None:
     if len(cost := comparison.privacy_cost) < 2:
         return None
     unusual, others = (_text(comparison, comparison.metric, cost[g]) for g in ("unusual", "others"))
-    change = (
-        "takes {} off the accuracy of"
-        if comparison.metric == "accuracy"
-        else "adds {} to the MAE of"
-    )
+    change = f"adds {unusual} to the MAE"
+    if comparison.metric == "accuracy":
+        change = f"takes {unusual} points off the accuracy"
     return (
-        f"Privacy {change.format(unusual)} the unusual tenth of the clients, whom the centralized "
-        f"model fits worst, against {others} for the others."
-    )
+        f"Privacy {change} of the unusual tenth of the clients, whom the centralized model fits "
+        f"worst, against {others} for the others."
+    ).replace("%", "")
 
 
 def _columns(comparison: Comparison) -> list[str]:
