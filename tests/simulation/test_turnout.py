@@ -227,6 +227,7 @@ someone else,0,0,0,1
 TRACED = {"training.rounds": 5, "population": {"interval": 6 * 3600, "min_battery": 0.5}}
 SAVED_AS = {
     "clean": TRACE,
+    "in words": TRACE.replace("examples_per_second", "Examples Per Second"),
     "european": TRACE.replace(",", ";").replace(".", ","),
     "titled": "\ufeffFleet export\n\n" + TRACE.upper().replace("\n", "\r\n") + ",,,,\r\n",
 }

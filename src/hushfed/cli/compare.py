@@ -24,7 +24,9 @@ MOST_SEGMENTS = 6
 
 def compare(
     spec: SpecFile,
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="A new folder, or the spec's run.")],
+    out: Annotated[
+        Path, typer.Option("--out", metavar="DIR", help="A new folder, or the spec's run.")
+    ],
     axes: Axes = None,
     seeds: Seeds = 3,
     settings: Settings = None,

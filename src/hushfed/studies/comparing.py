@@ -120,7 +120,7 @@ def _placeless(spec: Spec) -> str:
 
 
 def _plan(path: Path, overrides: Mapping[str, Any], grid: Grid, count: int) -> Contest:
-    settings = [{}, *(points_of(grid) if grid else ())]
+    settings: list[Settings] = [{}, *(points_of(grid) if grid else ())]
     spec, refusals = load_spec(path, overrides), Refusals(settings)
     contest = Contest([], [(spec.setup_seed + i) % 2**63 for i in range(count)])
     for number, values in enumerate(settings):

@@ -1,17 +1,19 @@
 """A table of device figures by client, and optionally by hour."""
 
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from hushfed.data.clients import Array, Indices, checksum
-from hushfed.data.opening import existing, open_table
+from hushfed.data.files import existing
+from hushfed.data.opening import open_table
 from hushfed.data.raw import header_key
 from hushfed.data.table import Table
 from hushfed.errors import DataError, suggestion
 from hushfed.learning.metrics import label_text
-from hushfed.spec.schema import Data
+from hushfed.spec.schema import Data, Label
 from hushfed.spec.sections.population import DAILY, DROPOUTS, RATES
 
 DAY = 86_400
@@ -48,19 +50,20 @@ def read_trace(file: str, names: Array) -> Trace:
     """`names` has the training clients' ids. Other clients' rows are left out."""
     table = open_table(existing(file), Data(client="client"))
     ids = table.codes("client")
-    for header in filter(None, table.headers):
-        if (key := header_key(header)) != "client" and key not in LIMITS:
+    headers = {header_key(header).replace(" ", "_"): header for header in table.headers if header}
+    for key, header in headers.items():
+        if key != "client" and key not in LIMITS:
             raise DataError(
                 f"{table.name} has the column {header!r}, which is no device figure. "
-                + suggestion(key, LIMITS, "figures")
+                f"Remove or rename it. {suggestion(key, LIMITS, 'figures')}"
             )
-    figures = {name: _column(table, name) for name in LIMITS if table.has(name)}
+    figures = {name: _column(table, name, headers[name]) for name in LIMITS if name in headers}
     hours = figures.pop("hour", np.zeros(len(table)))
     if np.isnan(hours).any():
         row, _ = table.first(table.number("hour").is_null(), table.raw("hour"))
         raise DataError(f"{table.where('hour', row)} is empty. Fill it in, or remove the row.")
-    numbers = {label_text(name): number for number, name in enumerate(names.tolist())}
-    clients = np.array([numbers.get(label_text(name), -1) for name in ids.names], np.int64)
+    numbers = {_id(name): number for number, name in enumerate(names.tolist())}
+    clients = np.array([numbers.get(_id(name), -1) for name in ids.names], np.int64)
     clients, seconds = clients[ids.codes], np.rint(hours * 3600).astype(np.int64)
     if not (clients >= 0).any():
         raise DataError(
@@ -79,17 +82,21 @@ def read_trace(file: str, names: Array) -> Trace:
     return Trace(period, starts[rows], figures, len(np.unique(clients[rows])))
 
 
-def _column(table: Table, name: str) -> Array:
-    values, (lowest, highest) = table.number(name), LIMITS[name]
+def _id(name: Label) -> str:
+    return unicodedata.normalize("NFC", label_text(name))
+
+
+def _column(table: Table, name: str, header: str) -> Array:
+    values, (lowest, highest) = table.number(header), LIMITS[name]
     if name in DAILY:
-        words = table.label(name).cast(pl.String).str.to_lowercase()
+        words = table.label(header).cast(pl.String).str.to_lowercase()
         values = pl.coalesce(words.replace_strict(WORDS, default=None), values)
-    wrong = table.label(name).is_not_null() & ~values.is_between(lowest, highest).fill_null(False)
+    wrong = table.label(header).is_not_null() & ~values.is_between(lowest, highest).fill_null(False)
     if table.series(wrong).any():
-        row, cell = table.first(wrong, table.raw(name))
+        row, cell = table.first(wrong, table.raw(header))
         also = ", or yes or no" if name in DAILY else ""
         raise DataError(
-            f"{table.where(name, row)} is {str(cell)!r}. "
+            f"{table.where(header, row)} is {str(cell)!r}. "
             f"Give a number from {lowest:g} to {highest:g}{also}."
         )
     return table.array(values, np.float64)
