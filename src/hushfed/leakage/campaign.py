@@ -14,7 +14,7 @@ from hushfed.leakage.form import Kind, kind_of
 from hushfed.leakage.gallery import Exhibit
 from hushfed.leakage.imitation import Imitation
 from hushfed.leakage.inference import Labels
-from hushfed.leakage.knowledge import Attacker, Observed
+from hushfed.leakage.knowledge import ENCODED, PIXELS, Attacker, Observed
 from hushfed.leakage.levers import FEWEST_TRIALS, Budget, lever_settings, own_setting
 from hushfed.leakage.matching import match
 from hushfed.leakage.observing import ClientPath
@@ -53,7 +53,7 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
         return outcome
     torch.default_generator.manual_seed(int(randomness.generator("attack").integers(2**63)))
     outcome.kind, outcome.victims = kind_of(spec, x.shape[1:]), len(victims.members)
-    box = (0.0, 1.0) if x.dtype == np.uint8 else (-1.0, 1.0) if spec.data.features else None
+    box = PIXELS if x.dtype == np.uint8 else ENCODED if spec.data.features else None
     attacker = Attacker.of(learner, spec.training, learner.inputs(x), learner.targets(y), box)
     try:
         imitation = Imitation.of(attacker)
@@ -151,5 +151,5 @@ class Campaign:
         }
         firsts = {prior: found[0] for prior, found in likenesses.items()}
         self.outcome.exhibits.append(Exhibit(setting, true_rows[0], firsts))
-        pictures = self.outcome.kind == "image" and attacker.box is not None
+        pictures = self.outcome.kind == "image" and attacker.box == PIXELS
         return list(reconstructions(setting, attacker.x, true_rows, likenesses, pictures, **effort))

@@ -16,6 +16,7 @@ from hushfed.spec.schema import Training
 
 TRIAL_ROWS = 7
 SOME_ROWS = 256
+PIXELS, ENCODED = (0.0, 1.0), (-1.0, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,14 @@ from torch.nn.functional import one_hot
 
 from hushfed.leakage.cosine import Target
 from hushfed.leakage.imitation import Imitation, staging, step_shares
-from hushfed.leakage.knowledge import Attacker, Observed
+from hushfed.leakage.knowledge import PIXELS, Attacker, Observed
 from hushfed.leakage.levers import Search
 from hushfed.leakage.priors import Prior, spread_of
 
-K = {"lr": 1.0, "slr": 0.15, "floor": 1e-4, "b1": 0.8, "b2": 0.95}
+# Adam's steps: for rows in spreads of their values, and for the unknowns at the output.
+PIXEL_RATE, VALUE_RATE, ERROR_RATE = 1.0, 0.3, 0.15
+BETAS = (0.8, 0.95)
+LEAST_MISFIT = 1e-4  # Below it a cosine is mostly rounding.
 
 
 def match(
@@ -49,10 +52,11 @@ def match(
         errors = _Labelled(x.new_zeros(shape).view(*axes, 1), named.view(axes))
     unknowns = [x.requires_grad_(), errors.unknown.requires_grad_()]
     target = Target.of(imitation, observed.updates[:trials], setting.rows)
-    rates = float(spread_of(attacker.x)) * K["lr"], K["slr"]
-    optimizer = torch.optim.Adam(
-        [{"params": [t]} for t in unknowns], betas=(K["b1"], K["b2"]), eps=1e-12
+    rates = (
+        float(spread_of(attacker.x)) * (PIXEL_RATE if attacker.box == PIXELS else VALUE_RATE),
+        ERROR_RATE,
     )
+    optimizer = torch.optim.Adam([{"params": [t]} for t in unknowns], betas=BETAS, eps=1e-12)
     best, lowest = x.detach().clone(), x.new_full(shape[:3], math.inf)
     for iteration in range(search.iterations):
         if attacker.box:
@@ -60,7 +64,7 @@ def match(
         change = imitation.train(x.view(*axes, *x.shape[4:]), errors, shares)
         misfit = 1 - target.cosines(change, len(priors) * search.restarts).view(shape[:3])
         penalty = torch.stack([p.penalty(x[:, i], named[:, i]) for i, p in enumerate(priors)], 1)
-        cost = (misfit.clamp_min(0) + K["floor"]).log() + penalty.mean(3)
+        cost = (misfit.clamp_min(0) + LEAST_MISFIT).log() + penalty.mean(3)
         better = cost < lowest
         best[better], lowest[better] = x.detach()[better], cost.detach()[better]
         slopes = torch.autograd.grad(cost.sum(), unknowns, materialize_grads=True)

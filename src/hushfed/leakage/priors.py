@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from hushfed.leakage.form import Kind, signal_axes
-from hushfed.leakage.inference import class_means
 from hushfed.leakage.knowledge import Attacker
 from hushfed.runs.audit_record import PriorName
 
 MOST_COMPONENTS = 96
-K = {"tv": 1.0, "learnt": 0.3, "jitter": 0.3, "lj": 0.3, "rest": 0.05}
+CLUSTER_PASSES = 8
+ROWS_PER_CLUSTER = 64
+JITTER = 0.3  # Of a start without a prior, in spreads.
+SMOOTH_WEIGHT, LEARNT_WEIGHT = 0.4, 0.3
+UNSEEN_VARIANCE = 0.2  # The share that other clients may vary by in ways that these do not.
 
 
 class Prior(Protocol):
@@ -32,7 +35,7 @@ class NoPrior:
     spread: Tensor
 
     def start(self, labels: Tensor) -> Tensor:
-        return self.level + K["jitter"] * self.spread * torch.randn(*labels.shape, *self.shape)
+        return self.level + JITTER * self.spread * torch.randn(*labels.shape, *self.shape)
 
     def penalty(self, x: Tensor, labels: Tensor) -> Tensor:
         return x.new_zeros(labels.shape)
@@ -46,38 +49,70 @@ class Smooth(NoPrior):
 
     def penalty(self, x: Tensor, labels: Tensor) -> Tensor:
         steps = [x.diff(dim=axis).abs().flatten(labels.ndim).mean(-1) for axis in self.axes]
-        return K["tv"] * torch.stack(steps).mean(0) / self.spread
+        return SMOOTH_WEIGHT * torch.stack(steps).mean(0) / self.spread
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """k-means, where a row may only join a centre of its own class if there is one."""
+
+    centres: Tensor
+    classes: Tensor
+
+    @staticmethod
+    def of(rows: Tensor, labels: Tensor, count: int) -> "Clusters":
+        seeds = torch.arange(count) % len(rows)
+        clusters = Clusters(rows[seeds], labels[seeds])
+        for _ in range(CLUSTER_PASSES):
+            nearest = clusters.nearest(rows, labels)
+            sums = clusters.centres.index_add(0, nearest, rows)
+            members = 1 + nearest.bincount(minlength=count)
+            clusters = Clusters(sums / members[:, None], clusters.classes)
+        return clusters
+
+    def nearest(self, rows: Tensor, labels: Tensor) -> Tensor:
+        distances = self.centres.square().sum(1) - 2 * rows.detach() @ self.centres.T
+        return self._least(distances, labels)
+
+    def drawn(self, labels: Tensor) -> Tensor:
+        return self._least(torch.rand(*labels.shape, len(self.centres)), labels)
+
+    def _least(self, costs: Tensor, labels: Tensor) -> Tensor:
+        own = labels[..., None] == self.classes
+        return costs.where(own | ~own.any(-1, keepdim=True), torch.inf).argmin(-1)
 
 
 @dataclass(frozen=True)
 class Learnt:
-    """A Gaussian fitted to other clients' rows, with a mean for each class."""
+    """A mixture of Gaussians with one covariance, fitted to other clients' rows."""
 
     shape: torch.Size
-    means: Tensor
+    clusters: Clusters
     directions: Tensor  # (values, components)
     variances: Tensor
     rest: Tensor  # The variance in every other direction.
 
     @staticmethod
-    def fitted(x: Tensor, labels: Tensor, classes: int) -> "Learnt":
+    def fitted(x: Tensor, labels: Tensor) -> "Learnt":
         rows = x.reshape(len(x), -1)
-        means = class_means(rows, labels, classes)
-        centred = (rows - means[labels]) / len(rows) ** 0.5
-        _, deviations, directions = torch.svd_lowrank(centred, min(MOST_COMPONENTS, *rows.shape))
-        variances, total = deviations.square(), centred.square().sum()
-        rest = (total - variances.sum() + K["rest"] * total) / rows.shape[1] + 1e-12
-        return Learnt(x.shape[1:], means, directions, variances, rest)
+        clusters = Clusters.of(rows, labels, 1 + len(rows) // ROWS_PER_CLUSTER)
+        gaps = (rows - clusters.centres[clusters.nearest(rows, labels)]) / len(rows) ** 0.5
+        _, deviations, directions = torch.svd_lowrank(gaps, min(MOST_COMPONENTS, *rows.shape))
+        variances, total = deviations.square(), gaps.square().sum()
+        rest = ((1 + UNSEEN_VARIANCE) * total - variances.sum()) / rows.shape[1] + 1e-12
+        return Learnt(x.shape[1:], clusters, directions, variances, rest)
 
     def start(self, labels: Tensor) -> Tensor:
-        draws = torch.randn(*labels.shape, len(self.variances)) * self.variances.sqrt()
-        rows = self.means[labels] + K["lj"] * draws @ self.directions.T
+        draws = self.variances.sqrt() * torch.randn(*labels.shape, len(self.variances))
+        rows = self.clusters.centres[self.clusters.drawn(labels)] + draws @ self.directions.T
         return rows.view(*labels.shape, *self.shape)
 
     def penalty(self, x: Tensor, labels: Tensor) -> Tensor:
-        gaps = x.reshape(*labels.shape, -1) - self.means[labels]
+        """By the Mahalanobis distance from the nearest centre."""
+        rows = x.reshape(*labels.shape, -1)
+        gaps = rows - self.clusters.centres[self.clusters.nearest(rows, labels)]
         expected = (gaps @ self.directions).square() @ (1 / (1 + self.rest / self.variances))
-        return K["learnt"] * (gaps.square().sum(-1) - expected) / self.rest / gaps.shape[-1]
+        return LEARNT_WEIGHT * (gaps.square().sum(-1) - expected) / self.rest / gaps.shape[-1]
 
 
 def priors(attacker: Attacker, kind: Kind) -> dict[PriorName, Prior]:
@@ -87,7 +122,7 @@ def priors(attacker: Attacker, kind: Kind) -> dict[PriorName, Prior]:
     if axes := signal_axes(kind, x.shape[1:]):
         found["smooth"] = Smooth(*vague, axes)
     labels = attacker.y if named else torch.zeros(len(x), dtype=torch.int64)
-    found["learnt"] = Learnt.fitted(x, labels, attacker.classes if named else 1)
+    found["learnt"] = Learnt.fitted(x, labels)
     return found
 
 

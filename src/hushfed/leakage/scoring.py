@@ -7,7 +7,8 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-CLUSTER_PASSES = 8
+from hushfed.leakage.priors import Clusters
+
 FLAT = 1e-6
 
 
@@ -67,12 +68,8 @@ def likeness(truth: Tensor, guess: Tensor, known: Tensor) -> Likeness:
 def prior_guesses(known: Tensor, count: int) -> list[Tensor]:
     """As many rows as the attack offers: the known rows' mean, some of them, and their clusters."""
     rows = known.reshape(len(known), -1)
-    centres = drawn = rows[torch.arange(count) % len(rows)]
-    for _ in range(CLUSTER_PASSES):
-        nearest = torch.cdist(rows, centres).argmin(1)
-        sums = centres.index_add(0, nearest, rows)
-        centres = sums / (1 + nearest.bincount(minlength=count))[:, None]
-    guesses = rows.mean(0).expand(count, -1), drawn, centres
+    centres = Clusters.of(rows, torch.zeros(len(rows)), count).centres
+    guesses = rows.mean(0).expand(count, -1), rows[torch.arange(count) % len(rows)], centres
     return [guess.reshape(count, *known.shape[1:]) for guess in guesses]
 
 

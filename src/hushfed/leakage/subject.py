@@ -18,6 +18,7 @@ from hushfed.runs.ledger import read_chain
 from hushfed.runs.lineage import Start
 from hushfed.runs.model_file import read_model_record
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
+from hushfed.simulation.population.outlook import fingerprint_of, populated
 from hushfed.simulation.setup import Setup, set_up
 from hushfed.spec.loading import dump_spec
 from hushfed.spec.schema import Spec
@@ -51,7 +52,7 @@ def audited(
     stored, chain = read_stored_spec(run.spec), read_chain(run.ledger)
     position, arrays = read_checkpoint(run.checkpoint) if run.checkpoint.exists() else (None, {})
     changes = _changed_keys(stored, spec)
-    if position and position.data_fingerprint != setup.dataset.clients.fingerprint():
+    if position and position.data_fingerprint != fingerprint_of(*populated(setup)):
         changes.append("the rows")
     if joins and changes:
         raise SpecError(
