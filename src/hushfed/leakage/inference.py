@@ -52,9 +52,9 @@ class Labels:
         fit = (self._errors @ block * self._inputs).sum(1)[classes, None]
         wanted = torch.linalg.solve_triangular(root, fit / (fit.norm() + 1e-300), upper=False)
         shares = torch.from_numpy(nnls(root.T.numpy(), wanted[:, 0].numpy())[0]) + 1e-12
-        wishes = rows * shares / shares.sum()
-        for _ in range(rows - int(counts.sum())):
-            counts[classes[(wishes - counts[classes]).argmax()]] += 1
+        wishes = (rows * shares / shares.sum() - counts[classes]).clamp_min(1e-12)
+        edges = ((rows - counts.sum()) * wishes.cumsum(0) / wishes.sum()).round().long()
+        counts[classes] += edges.diff(prepend=edges.new_zeros(1))
         return counts
 
 

@@ -22,6 +22,7 @@ SEARCH_WORK, OBSERVING_WORK = 100.0, 35.0  # Of a whole audit at effort 1.
 OVERDRAFT = 3  # A setting that needs more than so many shares for the least attack is left out.
 FEWEST_TRIALS, FEWEST_ITERATIONS = 3, 20
 MOST_VALUES = 1 << 27
+MOST_ROWS = 2048  # Of one reconstruction. Matching guesses to rows takes the cube of their count.
 
 
 def lever_settings(least_batch: int) -> dict[Setting, tuple[str, ...]]:
@@ -78,7 +79,7 @@ class Budget:
         """How many updates to observe, or 0 where even the fewest would cost too much."""
         per_weight = 2e-7 if secure else 3e-8 if setting.noise else 3e-9
         client = 1e-3 * secure + 2e-4 * setting.steps + per_weight * self.weights
-        work = setting.cohort * (client + 4 * self.row * setting.batch * setting.steps)
+        work = setting.cohort * (client + (2e-6 + 4 * self.row) * setting.batch * setting.steps)
         work += 64 * self.row + 3e-10 * self.weights * min(setting.rows + 50, 600)
         share = OBSERVING_WORK * self.effort / self.shares
         if FEWEST_TRIALS * work > 2 * OVERDRAFT * share and setting.rows > 2:
@@ -97,6 +98,8 @@ class Budget:
         self, imitation: Imitation, setting: Setting, priors: int, seen: int
     ) -> Search | None:
         """Gradient matching's work on so many `seen` updates, unless it would cost too much."""
+        if setting.rows > MOST_ROWS:
+            return None
         root, share = math.sqrt(self.effort), SEARCH_WORK * self.effort / self.shares
         mixes = imitation.attacker.learner.smallest_batch > 1  # Merged batches would differ.
         stages = max(LEVERS["steps"]) if mixes else max(2, round(2 * self.effort))

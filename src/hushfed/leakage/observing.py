@@ -20,7 +20,7 @@ from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.fleet import Train
 from hushfed.rounds.halves import client_half, engine_training, own_starts
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.secure import secure_sum
+from hushfed.rounds.secure import SCORES, secure_sum
 from hushfed.runs.audit_record import Setting
 from hushfed.secagg.messages import Invite
 from hushfed.secagg.outcome import Summed
@@ -114,6 +114,8 @@ def _secure_tally(
     total = hidden.terms.shape.zeros()
     for block in blocks:
         uploads = half.uploads(request, clients, block)
+        if hidden.bound.score_share:  # Scores take their room in the vector, and are not attacked.
+            uploads = replace(uploads, scores=torch.zeros(len(block), SCORES, dtype=torch.float64))
         for place in range(len(block)):
             if (vector := hidden.vector(uploads, place)) is not None:
                 total.add(vector)

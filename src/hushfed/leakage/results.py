@@ -58,6 +58,11 @@ def reconstructions(
     alone = [[float(scoring.assigned(x, guess)[1].mean()) for x in true_rows] for guess in guesses]
     blend = [float(scoring.correlations(x, x.mean(0, keepdim=True)).mean()) for x in true_rows]
     for prior, found in likenesses.items():
+        # Among many guesses some fit by luck: as many as fit the rows of another trial.
+        swapped = zip(true_rows, [*found[1:], found[0]], strict=True)
+        luck = np.mean(
+            [scoring.likeness(x, other.matched, known).recovered for x, other in swapped]
+        )
         yield _result(
             setting,
             "reconstruction",
@@ -65,7 +70,7 @@ def reconstructions(
             [float(one.correlations.mean()) for one in found],
             max(alone, key=sum),
             batch_average=float(np.mean(blend)),
-            recovered=float(np.mean([one.recovered for one in found])),
+            recovered=max(float(np.mean([one.recovered for one in found]) - luck), 0.0),
             relative_error=float(np.mean([one.relative_error for one in found])),
             psnr=float(np.median([one.psnr for one in found])) if pictures else None,
             **effort,

@@ -18,6 +18,7 @@ from hushfed.runs.ledger import read_chain
 from hushfed.runs.lineage import Start
 from hushfed.runs.model_file import read_model_record
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
+from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
 from hushfed.simulation.setup import Setup, set_up
 from hushfed.spec.loading import dump_spec
@@ -52,7 +53,9 @@ def audited(
     stored, chain = read_stored_spec(run.spec), read_chain(run.ledger)
     position, arrays = read_checkpoint(run.checkpoint) if run.checkpoint.exists() else (None, {})
     changes = _changed_keys(stored, spec)
-    if position and position.data_fingerprint != fingerprint_of(*populated(setup)):
+    # A real coordinator had no rows, so any that the audit is given are stand-ins.
+    deployed = run.summary.exists() and read_summary(run.summary).deployment is not None
+    if position and not deployed and position.data_fingerprint != fingerprint_of(*populated(setup)):
         changes.append("the rows")
     if joins and changes:
         raise SpecError(
@@ -99,13 +102,15 @@ def audited(
         path=path,
         spec_hash=spec_hash(run.spec.read_bytes()) if joins else _hash(spec),
         rounds=rounds,
-        trained=None if changes else (learner.layout.read(learner.module), rounds),
+        trained=None if changes or deployed else (learner.layout.read(learner.module), rounds),
     )
 
 
 def _changed_keys(stored: Spec, spec: Spec) -> list[str]:
     """Top-level ones. Paths, the name, the count of rounds and [run] change no update."""
-    spec = replace_key(spec, training=replace_key(spec.training, rounds=stored.training.rounds))
+    data = replace_key(spec.data, path=stored.data.path, test_path=stored.data.test_path)
+    training = replace_key(spec.training, rounds=stored.training.rounds)
+    spec = replace_key(spec, data=data, training=training)
     keys = (key for key in Spec.__struct_fields__ if key not in ("name", "run"))
     same = _hash(stored)
     return [key for key in keys if _hash(replace_key(stored, **{key: getattr(spec, key)})) != same]

@@ -9,6 +9,7 @@ from hushfed.spec.aggregation_rules import has_personal_layers
 from hushfed.spec.schema import Spec
 
 CONTROL_SCORE = 0.9
+RECOVERED_SHARE = 0.05
 FEW_VICTIMS = 10
 CAVEAT = (
     "A low score shows only what these attacks cost: a better prior or more effort can raise it. "
@@ -33,7 +34,8 @@ def verdict(outcome: Outcome) -> Verdict:
         return "inconclusive"
     # A cohort's labels, mean target or average row is nobody's own.
     alone = outcome.own.cohort == 1
-    if any(r.recovered or (r.beats_prior and (alone or r.attack == "span")) for r in own):
+    beating = any(r.beats_prior and (alone or r.attack == "span") for r in own)
+    if beating or any((r.recovered or 0) >= RECOVERED_SHARE for r in own):
         return "leaks"
     return "degraded" if _best(own) else "untested"
 

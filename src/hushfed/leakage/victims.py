@@ -1,6 +1,7 @@
 """The truth: the rows under attack, kept apart from those that the attacker holds."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from hushfed.data.clients import Array, Block, Clients, Groups, Indices
 from hushfed.errors import DataError
 from hushfed.runs.audit_record import Setting
 
-MOST_KNOWN_CLIENTS = 1000
+MOST_KNOWN_CLIENTS, MOST_CLIENTS = 1_000, 20_000
 MOST_KNOWN_VALUES = 1 << 22
 MOST_KNOWN_ROWS = 2000
 MOST_CANDIDATES = 32
@@ -49,17 +50,19 @@ class Victims:
     def _truth(self, cohort: Indices, rows: int, rng: np.random.Generator) -> Truth:
         used: dict[int, int] = {}
         orders: dict[int, Indices] = {}
-        others = rng.permutation(self.members).tolist()
+        others, most = rng.permutation(self.members).tolist(), len(cohort) * rows + MOST_CANDIDATES
 
         def take(first: list[int], count: int) -> list[tuple[Array, Array]]:
             """Rows that this trial has not had yet, of the first clients who have any."""
             parts = []
-            for client in (*first, *others):
+            for client in chain(first, others):
                 if not count:
                     break
                 start, size = used.get(client, 0), int(self.clients.sizes[client])
                 if start < size:
-                    order = orders.setdefault(client, rng.permutation(size))
+                    if client not in orders:
+                        orders[client] = rng.choice(size, min(size, most), replace=False)
+                    order = orders[client]
                     parts.append(_rows_at(self.clients, client, order[start : start + count]))
                     used[client], count = start + len(parts[-1][1]), count - len(parts[-1][1])
             return parts
@@ -83,7 +86,7 @@ def divide(
             "An audit needs two or more training clients: one to attack, and one whose rows show "
             "what could be guessed anyway. Add clients, or lower data.holdout."
         )
-    known, members = np.split(order, [min(len(order) // 2, MOST_KNOWN_CLIENTS)])
+    known, members = np.split(order[:MOST_CLIENTS], [min(len(order) // 2, MOST_KNOWN_CLIENTS)])
     values = _rows_at(clients, known[0], np.arange(1))[0].size
     most = min(MOST_KNOWN_ROWS, max(32, MOST_KNOWN_VALUES // values))
     parts = [

@@ -49,7 +49,7 @@ class Result(Setting, frozen=True, kw_only=True):
     restarts: int = 0
     # For a reconstruction:
     batch_average: float | None = None  # The score of the true rows' average.
-    recovered: float | None = None  # The share of rows that came back as themselves.
+    recovered: float | None = None  # The share of rows that came back as themselves, less luck.
     relative_error: float | None = None
     psnr: float | None = None  # Of images, in dB.
 
