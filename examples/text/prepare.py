@@ -8,7 +8,7 @@ import polars as pl
 
 PADDING = -100
 LENGTH = 32  # Tokens in a row.
-TRAINING_ROWS = 2  # At most, for each role.
+TRAINING_ROWS = 1  # At most, for each role.
 TEST_ROWS = 4
 HELD_OUT = 0.2  # Of the roles.
 
