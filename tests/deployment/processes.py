@@ -13,6 +13,7 @@ from hushfed.deployment import calling, fleet, hub, link, own_work, serving, wir
 from hushfed.privacy import mechanism
 
 WARM = [*victim.WARM, "hushfed.deployment.serving", "hushfed.deployment.api", "hushfed.cli"]
+WARM += ["hushfed.cli.progress", "hushfed.cli.describing", "typer._adapters", "pytest"]
 
 
 def start(*arguments, fatal=None, releases=None):

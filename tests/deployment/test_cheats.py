@@ -12,7 +12,7 @@ from deployment.rig import CENTRAL, DISTRIBUTED, LOCAL, SECURE, WAIT, Rig, in_th
 from msgspec.structs import replace
 
 import hushfed
-from hushfed.deployment import api, wire
+from hushfed.deployment import standing, wire
 from hushfed.deployment.certificates import made_certificate, server_context
 from hushfed.deployment.peers import identity_line
 from hushfed.deployment.preparing import subject_of
@@ -224,7 +224,7 @@ def test_feigned_crashes_buy_no_more_than_was_accepted(cheating):
 def test_an_invented_client_is_refused_in_the_signed_mode(cheating, tmp_path):
     cheat, keys = cheating(SIGNED), [Ed25519PrivateKey.generate() for _ in range(3)]
     assert "Give --peers" in cheat.refusal()
-    own = api.identity(cheat.rig.invitation("0"), None)
+    own = standing.identity(cheat.rig.invitation("0"), None)
     (peers := tmp_path / "peers").write_text("\n".join(identity_line(k, "x") for k in keys[:2]))
     listed = [bytes.fromhex(own.split()[0][-64:])]
     listed += [key.public_key().public_bytes_raw() for key in keys]

@@ -1,8 +1,8 @@
 """`join` and `withdraw`, as Python calls."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,20 @@ import msgspec
 
 from hushfed.data.federation import Federation
 from hushfed.deployment import wire
-from hushfed.deployment.consenting import Agreement, CheatError, Limits
-from hushfed.deployment.diary import Diary
-from hushfed.deployment.invitation import Invitation, read_invitation
+from hushfed.deployment.consenting import Agreement, Limits
+from hushfed.deployment.diary import FINISHED, WITHDRAWN, Diary
+from hushfed.deployment.invitation import Invitation
 from hushfed.deployment.link import Link
 from hushfed.deployment.own_work import OwnWork
-from hushfed.deployment.participant import FINISHED, WITHDRAWN, Participant
-from hushfed.deployment.peers import identity_line, read_peers
+from hushfed.deployment.participant import Participant
+from hushfed.deployment.peers import read_peers
+from hushfed.deployment.standing import PATIENCE, File, opened, withdraw
 from hushfed.deployment.storing import alone_in
+from hushfed.deployment.wire import CheatError
 from hushfed.errors import DataError, InputError, RunError
 from hushfed.runs.folder import FORMAT
 
-File = str | os.PathLike[str]
-PATIENCE = 180.0
-AFTER_WITHDRAWAL = (
-    "This client sends nothing more. That does not undo what it has sent: its updates stay in the "
-    "model and in every model trained from it, and their ε stays spent. The coordinator keeps its "
-    "name, unit and number, so that its past rounds still count if it is invited again."
-)
+__all__ = ["join", "withdraw"]
 
 
 def join(
@@ -68,7 +64,7 @@ def join(
         has_peers=bool(known),
     )
     with (
-        _opened(invitation, state) as (invite, diary),
+        opened(invitation, state) as (invite, diary),
         alone_in(diary.folder, "client"),
         closing(
             Link(invite, diary.credential, patience, tell, partial(diary.has, WITHDRAWN))
@@ -99,35 +95,6 @@ def join(
             Participant(agreement, work, diary, known, eligible, tell), link, diary, agreement
         )
         return _outcome(invite, agreement, diary)
-
-
-def withdraw(invitation: File, *, state: File | None = None, patience: float = PATIENCE) -> str:
-    """End a client's part in a run, also while it runs. Says what that does and does not undo."""
-    with (
-        _opened(invitation, state) as (invite, diary),
-        closing(Link(invite, diary.credential, patience, lambda _: None)) as link,
-    ):
-        if diary.pinned is None:
-            raise InputError(f"No run was joined from {diary.folder}. Give the client's --state.")
-        diary.mark(WITHDRAWN)  # First, so that it holds whatever the coordinator does.
-        try:
-            if not diary.has(FINISHED):
-                link.send(wire.Withdraw())
-        except RunError as error:
-            return f"{AFTER_WITHDRAWAL} It has not confirmed this. {error}"
-    return AFTER_WITHDRAWAL
-
-
-def identity(invitation: File, state: File | None) -> str:
-    with _opened(invitation, state) as (invite, diary):
-        return identity_line(diary.identity, invite.client)
-
-
-@contextmanager
-def _opened(invitation: File, state: File | None) -> Iterator[tuple[Invitation, Diary]]:
-    invite = read_invitation(Path(invitation))
-    with closing(Diary(Path(state or f"{os.fspath(invitation)}.state"), invite)) as diary:
-        yield invite, diary
 
 
 def _agreed(text: bytes, diary: Diary, limits: Limits, consent: Callable[[str], bool]) -> Agreement:

@@ -5,8 +5,9 @@ import math
 import msgspec
 
 from hushfed.deployment import wire
-from hushfed.deployment.consenting import Agreement, CheatError
+from hushfed.deployment.consenting import Agreement
 from hushfed.deployment.diary import Entry
+from hushfed.deployment.wire import CheatError
 from hushfed.privacy.events import BltGaussian
 from hushfed.runs.budget import is_on_terms
 from hushfed.runs.chain import Charged

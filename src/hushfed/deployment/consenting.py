@@ -7,23 +7,17 @@ import msgspec
 from msgspec.structs import replace
 
 from hushfed.deployment.terms import Terms, portable
+from hushfed.deployment.wire import CheatError
 from hushfed.errors import RunError, SpecError
 from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.statement import Statement, rounded_up, state
 from hushfed.report.wording import NO_GUARANTEE, count
 from hushfed.rounds.plan import Plan
+from hushfed.rounds.secure_forecast import secure_figures
+from hushfed.rounds.secure_groups import policy_of
 from hushfed.runs.folder import FORMAT
+from hushfed.secagg.sizing import size_group
 from hushfed.spec.rules import refuse
-
-
-class CheatError(RunError):
-    """The coordinator has left the plan or the protocol."""
-
-    def __init__(self, how: str) -> None:
-        super().__init__(
-            f"Refused: the coordinator {how}. Nothing was sent in answer. Tell the operator, and "
-            "keep the state folder."
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +69,10 @@ class Agreement:
         joined = min(self.rounds, spec.training.max_participations or self.rounds)
         scores = " with scores on held-out rows" if spec.evaluation else ""
         yield f"Sends: a model update{scores} in up to {count(joined, 'round')}, {seen}."
+        if hiding := secure_figures(self.plan, None):
+            yield from (f"Hiding: {sentence}" for sentence in hiding.sentences())
+            least = policy_of(spec, self.plan.population).least
+            yield f"Hiding: A smaller group withstands less. No sum has fewer than {least:,} clients."
         for sentence in self.statement.sentences() if self.statement else [NO_GUARANTEE]:
             yield f"Privacy: {sentence}"
         if self.statement and self.statement.trust == "central":
@@ -122,6 +120,10 @@ def _plan_of(terms: Terms) -> Plan:
         population=spec.population.size or 0,
         fewest_examples=spec.training.min_examples,
     )
+    if spec.secure_aggregation and not size_group(
+        plan.group_size, policy_of(spec, plan.population)
+    ):
+        raise CheatError("plans groups that are too small to hide a client")
     own = plan.draft_claim(claim.inherited if claim else None)
     if own and claim and spec.privacy:
         # What calibration settles is taken as announced, and ε is then worked out from it.

@@ -22,6 +22,7 @@ from hushfed.runs.folder import FORMAT, digest, write_atomically
 from hushfed.runs.receipt import Receipt
 from hushfed.runs.records import read_record
 
+WITHDRAWN, FINISHED = "withdrawn", "finished"
 TABLE = "rounds (start INTEGER, round INTEGER, charge INTEGER, head TEXT NOT NULL)"
 
 

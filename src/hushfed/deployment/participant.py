@@ -9,19 +9,18 @@ from torch import Tensor
 from hushfed.deployment import wire
 from hushfed.deployment.carrying import Carrier, tensor
 from hushfed.deployment.checking import checked_head, reason_to_sit_out
-from hushfed.deployment.consenting import Agreement, CheatError
-from hushfed.deployment.diary import Diary
+from hushfed.deployment.consenting import Agreement
+from hushfed.deployment.diary import WITHDRAWN, Diary
 from hushfed.deployment.link import Link
 from hushfed.deployment.own_work import OwnWork
 from hushfed.deployment.peers import identity_among
+from hushfed.deployment.wire import CheatError
 from hushfed.rounds.fleet import Train
 from hushfed.rounds.secure import SecureSum, secure_sum
 from hushfed.runs.folder import digest, write_atomically
 from hushfed.secagg import messages
 from hushfed.secagg.client import Client
 from hushfed.updates.bounding import Uploads
-
-WITHDRAWN, FINISHED = "withdrawn", "finished"
 
 BREATH = 0.01
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from hushfed.deployment.consenting import CheatError
+from hushfed.deployment.wire import CheatError
 from hushfed.errors import InputError
 from hushfed.secagg.keys import Identity
 

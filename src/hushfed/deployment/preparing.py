@@ -73,11 +73,6 @@ def _unlike_a_simulation(given: Spec, plan: Plan) -> Iterator[str]:
             "No real client is held out. To measure quality, give data.test_path, or "
             '[evaluation] with data.holdout_by = "rows".'
         )
-    if spec.privacy and spec.privacy.unit == "example":
-        yield (
-            f"DP-SGD is planned for clients of training.min_examples = {plan.fewest_examples:,} "
-            "rows. A simulation plans it for the smallest client in the data."
-        )
     if claim and claim.abort_probability:
         yield (
             "The amplified ε allows for aborts at the stated population.size and "

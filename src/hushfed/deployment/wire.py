@@ -30,6 +30,16 @@ class WireError(RunError):
     """What arrived is no message of this format."""
 
 
+class CheatError(RunError):
+    """The coordinator has left the plan or the protocol."""
+
+    def __init__(self, how: str) -> None:
+        super().__init__(
+            f"Refused: the coordinator {how}. Nothing was sent in answer. Tell the operator, and "
+            "keep the state folder."
+        )
+
+
 class Turn(NamedTuple):
     """Names one request of the coordinator. Turns only ever rise."""
 
