@@ -73,7 +73,7 @@ async def light_client(
     arriving: asyncio.Semaphore,
     seen: Seen,
 ) -> None:
-    """Notes when each round was first announced. Like a real client, it sends again after a fault."""
+    """Notes when each round is announced. Like a real client, it sends again after a fault."""
     url, headers = f"{invitation.current_address()}{wire.ROUTE}", {}
     headers["Authorization"] = f"Bearer {os.urandom(32).hex()}"
     connector = aiohttp.TCPConnector(ssl=tls, keepalive_timeout=5)

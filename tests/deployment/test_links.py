@@ -53,19 +53,20 @@ def test_an_upload_that_is_cut_and_then_sent_twice_counts_once(tmp_path):
         }
         return not (faults and due[faults[-1]] and faults.pop())
 
+    def hold_back(line):
+        until(lambda: not (faults and "sending" in line))
+
     served = rig.serve()
     with relay(rig, passes) as address:
         rig.enrol("2", address=address)
         # The round stays open for the second copy, since another client is still to answer.
-        others = [rig.join(name, eligible=_after_check_in(lambda: not faults)) for name in "01"]
+        others = [rig.join(name, tell=hold_back) for name in "01"]
         rig.finish(served, [*others, rig.join("2")])
     assert [(line["included"], line["bytes_up"]) for line in rig.log] == [(3, 3 * UPDATE)] * 2
     np.testing.assert_allclose(weights(rig.out), weights(rig.simulated()), atol=2e-6)
 
 
-def _after_check_in(condition):
-    asked = []
-    return lambda: asked.append(1) or len(asked) == 1 or until(condition)
+
 
 
 def test_rounds_go_on_through_a_partition_and_the_client_comes_back(tmp_path):
@@ -122,8 +123,17 @@ def test_no_round_is_charged_while_too_few_clients_are_there(tmp_path):
     assert [line["aborted"] for line in rig.log] == [False] * 3
 
 
+def test_no_round_is_charged_while_every_client_is_ineligible(tmp_path):
+    rig, on_mains = Rig(tmp_path, {"deployment.idle_seconds": 3.0}, clients=1).enrol(), Event()
+    served, joined = rig.serve(), rig.join("0", eligible=on_mains.is_set)
+    until(lambda: rig.out.joinpath("rounds.jsonl").exists() and "0 of 1" in rig.get("/status", rig.token)[1])
+    on_mains.set()
+    rig.finish(served, [joined])
+    assert [line["included"] for line in rig.log] == [1, 1, 1]
+
+
 def test_a_client_may_declare_itself_ineligible(tmp_path):
-    rig, now = Rig(tmp_path).enrol(), []
+    rig, now = Rig(tmp_path).enrol(), [0]
     served = rig.serve(observe=lambda progress: now.append(progress.round))
     on_battery = rig.join("2", eligible=lambda: now[-1] != 1)
     rig.finish(served, [rig.join("0"), rig.join("1"), on_battery])

@@ -106,3 +106,4 @@ def test_a_folder_is_served_once_at_a_time_and_on_the_same_terms(tmp_path, cli):
     shutil.rmtree(rig.out)
     rig.simulated().rename(rig.out)
     assert "holds a simulated run" in cli(*rig.serve_command).err
+    assert not (rig.out / "coordinator").exists()

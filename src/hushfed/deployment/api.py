@@ -48,7 +48,7 @@ def join(
     """Take part in a real run until it ends. The result is what `join --json` prints.
 
     The arguments are those of the command. `consent` is shown the terms once, and may decline them.
-    `eligible` is asked before each round, and may say no: on battery, or on a metered link.
+    `eligible` is asked every few seconds, and may say no: on battery, or on a metered link.
     `tell` gets the lines that the command prints on its way.
     """
     source = data if isinstance(data, Federation) else Path(data)

@@ -72,7 +72,7 @@ class Agreement:
         if hiding := secure_figures(self.plan, None):
             yield from (f"Hiding: {sentence}" for sentence in hiding.sentences())
             least = policy_of(spec, self.plan.population).least
-            yield f"Hiding: A smaller group withstands less. No sum has fewer than {least:,} clients."
+            yield f"Hiding: A smaller group withstands less. A sum has at least {least:,} clients."
         for sentence in self.statement.sentences() if self.statement else [NO_GUARANTEE]:
             yield f"Privacy: {sentence}"
         if self.statement and self.statement.trust == "central":

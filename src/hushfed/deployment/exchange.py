@@ -81,7 +81,7 @@ class Exchange:
             case wire.Fetch():
                 return self._noted, self._offer.start
             case wire.Poll():
-                task = await hub.task_for(client, message.after)
+                task = await hub.task_for(client, message)
                 self._registry.holder_of(credential)  # It may have been revoked while it waited.
                 if task and hub.phase:
                     hub.phase.sent += len(task[1])

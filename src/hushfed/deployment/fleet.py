@@ -61,7 +61,7 @@ class RemoteFleet:
             return
 
         def missing() -> tuple[int, int]:
-            ready = {m.unit_name for m in self._present() if m.client in self._hub.polled}
+            ready = {m.unit_name for m in self._present() if m.client in self._hub.eligible}
             enrolled = len(self._unnumbered()) if spec.seed is not None else 0
             return len(ready), wait_for or max(self._plan.population, enrolled)
 
@@ -71,12 +71,13 @@ class RemoteFleet:
             self._registry.number(order.training, order.held_out)
 
     def pause(self, interrupted: Event) -> None:
-        """A round that could only abort is not begun, so an outage spends no budget."""
+        """A round that could only abort is not begun, so an outage or a day on battery is free."""
         spec = self._plan.spec
         least = policy_of(spec, self._plan.population).least if spec.secure_aggregation else 1
 
         def missing() -> tuple[int, int]:
-            able = {member.unit_name for member in self._present() if member.number != HELD_OUT}
+            there = (m for m in self._present() if self._hub.eligible.get(m.client, True))
+            able = {member.unit_name for member in there if member.number != HELD_OUT}
             return len(able), max(least, spec.training.min_cohort)
 
         self._wait(missing, interrupted)

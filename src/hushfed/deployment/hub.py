@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from hushfed.deployment.wire import Buffer, Reply, Task, Turn
+from hushfed.deployment.wire import Buffer, Poll, Reply, Task, Turn
 from hushfed.spec.schema import Deployment
 
 UPLOAD_MEMORY = 1 << 26
@@ -49,7 +49,7 @@ class Hub:
     def __init__(self, timers: Deployment, loop: asyncio.AbstractEventLoop) -> None:
         self.timers, self._loop = timers, loop
         self.phase: Phase | None = None
-        self.polled: set[str] = set()  # They have accepted the terms and read their data.
+        self.eligible: dict[str, bool] = {}  # For those who have accepted and read their data.
         self._heard: dict[str, float] = {}
         self._polls: dict[str, asyncio.Event] = {}
 
@@ -75,9 +75,9 @@ class Hub:
         finally:
             running.cancel()
 
-    async def task_for(self, client: str, after: Turn) -> tuple[Task, Buffer] | None:
+    async def task_for(self, client: str, poll: Poll) -> tuple[Task, Buffer] | None:
         """Waits a while for one. A client that has passed the open turn is not waited for."""
-        self.polled.add(client)
+        self.eligible[client], after = poll.eligible, poll.after
         if earlier := self._polls.get(client):
             earlier.set()
         if not self._task(client, after):

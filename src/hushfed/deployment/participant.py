@@ -66,7 +66,7 @@ class Participant:
         past, most = self._diary.entries(), max(self._model_size, wire.MOST_EXTRA)
         after = wire.Turn(past[-1].start, past[-1].round, wire.LAST) if past else self._trained
         while not self._diary.has(WITHDRAWN):
-            task, payload = link.send(wire.Poll(after), most=most)
+            task, payload = link.send(wire.Poll(after, bool(self._eligible())), most=most)
             if isinstance(task, wire.Noted | wire.Refusal):
                 time.sleep(BREATH)
                 continue

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from hushfed.deployment.storing import make_private_folder, open_database, transaction
 from hushfed.deployment.wire import Join
 from hushfed.errors import InputError, RunError, suggestion
-from hushfed.runs.folder import digest
+from hushfed.runs.folder import RunFolder, digest
 
 Status = Literal["invited", "joined", "withdrawn", "revoked"]
 HELD_OUT = -1
@@ -57,6 +57,8 @@ class Registry:
 
     def __init__(self, run: Path) -> None:
         self.home = home_of(run)
+        if RunFolder(run).ledger.exists() and not self.home.exists():
+            raise InputError(f"{run} already holds a simulated run. Choose another folder.")
         make_private_folder(self.home)
         self._db = open_database(self.home / "clients.sqlite", *TABLES)
         self.forget_old_events()

@@ -66,6 +66,7 @@ class Fetch(Message, frozen=True):
 
 class Poll(Message, frozen=True):
     after: Turn
+    eligible: bool = True  # As the device says. Its rows have no part in this.
 
 
 class Alive(Message, frozen=True):
