@@ -66,9 +66,6 @@ def test_an_upload_that_is_cut_and_then_sent_twice_counts_once(tmp_path):
     np.testing.assert_allclose(weights(rig.out), weights(rig.simulated()), atol=2e-6)
 
 
-
-
-
 def test_rounds_go_on_through_a_partition_and_the_client_comes_back(tmp_path):
     settings = {"deployment.idle_seconds": 3.0, "training.min_cohort": 2, "training.rounds": 4}
     rig, whole, told = Rig(tmp_path, settings).enrol("0", "1"), Event(), []
@@ -126,7 +123,12 @@ def test_no_round_is_charged_while_too_few_clients_are_there(tmp_path):
 def test_no_round_is_charged_while_every_client_is_ineligible(tmp_path):
     rig, on_mains = Rig(tmp_path, {"deployment.idle_seconds": 3.0}, clients=1).enrol(), Event()
     served, joined = rig.serve(), rig.join("0", eligible=on_mains.is_set)
-    until(lambda: rig.out.joinpath("rounds.jsonl").exists() and "0 of 1" in rig.get("/status", rig.token)[1])
+    until(
+        lambda: (
+            rig.out.joinpath("rounds.jsonl").exists()
+            and "0 of 1" in rig.get("/status", rig.token)[1]
+        )
+    )
     on_mains.set()
     rig.finish(served, [joined])
     assert [line["included"] for line in rig.log] == [1, 1, 1]
