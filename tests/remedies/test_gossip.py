@@ -3,6 +3,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from scipy.sparse import coo_array, csgraph
+from torch import nn
 from toys import blobs, flat, round_log, send
 
 import hushfed
@@ -38,6 +39,17 @@ def test_gossip_on_the_complete_graph_is_fedavg(graph, clients, settings):
     torch.testing.assert_close(flat(gossip.model), flat(fedavg.model))
     assert gossip.summary["privacy"] == fedavg.summary["privacy"]
     assert gossip.summary["cost"]["bytes_up"] == (clients - 1) * fedavg.summary["cost"]["bytes_up"]
+
+
+def test_in_float64_the_two_stay_together_over_many_rounds():
+    def weights(settings):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3)).double()
+        spec = hushfed.load_spec({"seed": 0, "training": {"rounds": 20}}, settings)
+        data = hushfed.Federation.from_tensors(**blobs(5, rows=[2, 3, 5, 8, 40]))
+        return flat(hushfed.simulate(spec, model, data).model)
+
+    assert (weights({"gossip.graph": "complete"}) - weights({})).abs().max() < 1e-12
 
 
 def test_a_ring_follows_its_recurrence(tmp_path):
