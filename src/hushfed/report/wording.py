@@ -22,7 +22,19 @@ COUNTS = {
     "participating": "eligible",
     "completing": "sent an update",
     "included": "included",
-    "clipped": "clipped",
+}
+CAUSES = {
+    "unavailable": "offline",
+    "ineligible": "ineligible",
+    "left_download": "left while downloading",
+    "left_training": "left while training",
+    "left_upload": "left at the upload",
+    "late": "late",
+}
+TRUSTS = {
+    "central": "the coordinator adds the noise",
+    "local": "each client adds the noise",
+    "distributed": "each client adds a share of the noise",
 }
 METRICS = {
     "perplexity": "perplexity",

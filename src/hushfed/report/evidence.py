@@ -1,0 +1,159 @@
+"""What a folder shows. The page's words follow from this, and from nothing else."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from hushfed.errors import RunError
+from hushfed.privacy.hiding import Hiding
+from hushfed.privacy.statement import Statement, rounded_up
+from hushfed.runs.audit_record import Audit, AuditFiles
+from hushfed.runs.comparison_record import Comparison, comparison_file
+from hushfed.runs.folder import RunFolder
+from hushfed.runs.published import read_published
+from hushfed.runs.records import read_record
+from hushfed.runs.round_log import read_round_log
+from hushfed.runs.stored_spec import read_stored_spec, spec_hash
+from hushfed.runs.summary import Summary, read_summary
+from hushfed.runs.verification import Verification
+from hushfed.spec.schema import Spec
+
+Line = dict[str, Any]
+Study = TypeVar("Study", Audit, Comparison)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Books:
+    """All that a published copy shows."""
+
+    spec: Spec
+    check: Verification
+    stated: Statement | None
+    ledger_head: str
+    setting: Literal["simulated", "deployed", "published"]
+    refuted: bool = False  # By the audit's canaries.
+    belied: bool = False  # By aborts, so that only the ε for known cohorts is left.
+
+    @property
+    def failed(self) -> bool:
+        return self.check.status == "failed"
+
+    @property
+    def privacy(self) -> Statement | None:
+        """The statement, unless the records or the audit contradict it."""
+        return None if self.failed or self.refuted else self.stated
+
+    @property
+    def hiding(self) -> Hiding | None:
+        """From the spec, since the ledger vouches for that. None unless the masks were on."""
+        terms = Hiding.of(self.spec)
+        return terms if terms and terms.masks and not self.failed else None
+
+    @property
+    def has_derived_encoding(self) -> bool:
+        found = self.spec.data.encoding
+        told = found and (found.ranges or found.categories or found.classes or found.target_range)
+        return bool(found and told and found.source != "public")
+
+    def bound(self, cohorts_known: bool = False) -> str:
+        """The ε that can be relied on, as a heading."""
+        privacy = self.privacy
+        assert privacy
+        needs_secrecy = privacy.amplified or privacy.inherits_amplification
+        weaker = needs_secrecy and (cohorts_known or self.belied)
+        epsilon = rounded_up(privacy.epsilon_cohort_known if weaker else privacy.epsilon)
+        return f"{'Rehearsal of ' if privacy.rehearsal else ''}ε = {epsilon}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence(Books):
+    """All that the operator's folder shows."""
+
+    folder: RunFolder
+    summary: Summary
+    log: Sequence[Line]
+    audit: Audit | None
+    comparison: Comparison | None
+    set_aside: Mapping[str, str] = field(default_factory=dict)  # Why a file is not used.
+
+    @property
+    def population(self) -> Mapping[str, Any]:
+        """Empty for a real run, and for one that an early release stored."""
+        return self.summary.population or {}
+
+    @property
+    def quality(self) -> Mapping[str, Any]:
+        return self.summary.quality or {}
+
+    @property
+    def metric(self) -> str:
+        return "accuracy" if self.spec.data.task == "classification" else "mae"
+
+    @property
+    def clip_rate(self) -> float | None:
+        """None where nothing is clipped, or noise or masks keep the norms from the log."""
+        if self.population:
+            return self.population["clip_rate"]  # type: ignore[no-any-return]
+        spec, included = self.spec, sum(line["included"] or 0 for line in self.log)
+        hidden = self.setting == "deployed" and (spec.privacy or spec.secure_aggregation)
+        noised = self.stated and self.stated.trust == "local"
+        if hidden or noised or not (spec.aggregation.clip and included):
+            return None
+        return float(sum(line["clipped"] for line in self.log) / included)
+
+    @property
+    def round_seconds(self) -> list[float]:
+        """Measured in a real run, and modelled in a simulation that has devices."""
+        name = "seconds" if self.setting == "deployed" else "round_seconds"
+        return [line[name] for line in self.log if line.get(name) is not None]
+
+
+def read_copy(folder: RunFolder, check: Verification) -> Books:
+    published = read_published(folder.published)
+    return Books(
+        spec=read_stored_spec(folder.spec),
+        check=check,
+        stated=published.privacy,
+        ledger_head=published.ledger_head,
+        setting="published",
+    )
+
+
+def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
+    summary, spec = read_summary(folder.summary), read_stored_spec(folder.spec)
+    own_hash, set_aside = spec_hash(folder.spec.read_bytes()), {}
+
+    def study(name: str, path: Path, kind: type[Study]) -> Study | None:
+        try:
+            record = read_record(path, kind) if path.exists() else None
+        except RunError as error:
+            set_aside[name] = str(error)
+            return None
+        if record and record.spec_hash != own_hash:
+            set_aside[name] = f"{path.name} was not made for this spec, and is left out."
+            if _refutes(record):
+                set_aside[name] += " It refuted the ε of the spec that it was made for."
+            return None
+        return record
+
+    audit = study("audit", AuditFiles(folder.path).record, Audit)
+    return Evidence(
+        spec=spec,
+        check=check,
+        stated=summary.privacy,
+        ledger_head=summary.ledger_head,
+        setting="simulated" if summary.deployment is None else "deployed",
+        refuted=_refutes(audit),
+        belied=summary.aborts_belie_the_claim,
+        folder=folder,
+        summary=summary,
+        log=read_round_log(folder.rounds),
+        audit=audit,
+        comparison=study("comparison", comparison_file(folder.path), Comparison),
+        set_aside=set_aside,
+    )
+
+
+def _refutes(record: Audit | Comparison | None) -> bool:
+    return isinstance(record, Audit) and bool(record.release and record.release.refutes_claim)

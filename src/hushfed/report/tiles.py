@@ -1,0 +1,148 @@
+"""Single figures, each with a line that says what it is."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hushfed.report.evidence import Evidence
+from hushfed.report.tables import spread_in_words
+from hushfed.report.wording import CAUSES, METRICS, STOPS, count, figure, size
+from hushfed.runs.comparison_record import CENTRALIZED, SPEC
+from hushfed.spec.schema import Spec
+
+MODELS = {
+    "linear": "A linear model",
+    "mlp": "A neural network",
+    "cnn": "A convolutional network",
+    "seq2point": "A sequence-to-point network",
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    label: str
+    value: str
+    note: str = ""
+    exact: bool = True
+
+
+def tiles(run: Evidence) -> dict[str, list[Tile]]:
+    return {
+        "trained": [_trained(run)],
+        "headline": [_headline(run)],
+        "evenness": list(_evenness(run)),
+        "turnout": list(_turnout(run)),
+        "costs": [_latency(run), *_traffic(run), _energy(run)],
+    }
+
+
+def model_in_words(spec: Spec) -> str:
+    model = "A model of the operator's own" if spec.model.factory else MODELS.get(spec.model.kind or "")
+    return (model or "A model") + (f" that predicts {spec.data.target}" if spec.data.target else "")
+
+
+def _trained(run: Evidence) -> Tile:
+    summary = run.summary
+    clients, rounds = summary.clients, summary.rounds
+    rows = "" if clients.examples is None else f" on {count(clients.examples, 'example')}"
+    aborted = f" {count(rounds.aborted, 'more round')} aborted." if rounds.aborted else ""
+    where = "by real clients" if run.setting == "deployed" else "in simulation"
+    note = f"{model_in_words(run.spec)}, trained{rows} {where}: {STOPS[summary.stopped]}.{aborted}"
+    value = f"{count(clients.training, 'client')}, {count(rounds.completed, 'round')}"
+    return Tile("What was trained", value, note)
+
+
+def _headline(run: Evidence) -> Tile:
+    label, quality = "How good it is", run.quality or run.summary.client_quality
+    if not quality:
+        return Tile(label, "Not measured", "The spec has no test data.")
+    metric = next(name for name in METRICS if name in quality)
+    value = f"{figure(metric, quality[metric])} {METRICS[metric]}"
+    if not run.quality:
+        noised = ", with noise" if run.stated else ""
+        return Tile(label, value, f"As the clients scored their held-out rows{noised}.", False)
+    note = f"On {count(run.quality['examples'], 'test example')}"
+    parts = [own[metric] for own in run.quality.get("segments", {}).values()]
+    if len(parts := [part for part in parts if part is not None]) > 1:
+        note += f", from {figure(metric, min(parts))} to {figure(metric, max(parts))} by segment"
+    note += "." if metric == "accuracy" else "; lower is better."
+    found = {row.name: row.figures.get(metric) for row in run.comparison.rows} if run.comparison else {}
+    if (central := found.get(CENTRALIZED)) and (own := found.get(SPEC)):
+        note += (
+            f" In a comparison, pooling all rows gave {spread_in_words(metric, central)}, and "
+            f"this spec {spread_in_words(metric, own)}."
+        )
+    return Tile(label, value, note)
+
+
+def _evenness(run: Evidence) -> Iterator[Tile]:
+    population = run.population
+    if (worst := population.get("worst_tenth")) and worst["of"] > 1:
+        metric = "accuracy" if "accuracy" in worst else "mae"
+        rows = run.quality["examples"] / worst["of"]
+        yield Tile(
+            "The worst tenth",
+            f"{figure(metric, worst[metric])} {METRICS[metric]}",
+            f"For the {worst['clients']:,} worst served of {count(worst['of'], 'tested client')}. "
+            f"A client has {rows:,.1f} test rows on average, and few rows mean more luck.",
+        )
+    if (rate := run.clip_rate) is not None:
+        note = "Of the updates were shortened. A segment that is clipped more is heard less."
+        yield Tile("Clipped", f"{rate:.1%}", note)
+    if drift := population.get("drift"):
+        note = (
+            "The mean distance from a client's own optimum to the shared one, over "
+            f"{count(drift['clients'], 'client')}. The largest is {figure('', drift['most'])}."
+        )
+        yield Tile("Drift", figure("", drift["mean"]), note)
+    if (share := population.get("disagreement")) is not None:
+        yield Tile("Disagreement", f"{share:.1%}", "Of the updates' mean square cancels in their mean.")
+    if run.quality and (scored := run.summary.client_quality):
+        metric = next(name for name in METRICS if name in scored)
+        value = f"{figure(metric, scored[metric])} {METRICS[metric]}"
+        yield Tile("The clients' own score", value, "On their held-out rows.", exact=False)
+
+
+def _turnout(run: Evidence) -> Iterator[Tile]:
+    if (bias := run.population.get("bias")) is not None:
+        note = "Of the included updates would have to come from other segments to match the clients."
+        yield Tile("Participation bias", f"{bias:.1%}", note)
+    if clock := run.population.get("clock"):
+        lost = ", ".join(f"{n:,} {CAUSES[cause]}" for cause, n in clock["lost"].items() if n)
+        note = f"{lost or 'Every invited client answered in time'}, as modelled."
+        yield Tile("Invitations lost", f"{sum(clock['lost'].values()):,}", note)
+    if members := (run.summary.deployment or {}).get("clients"):
+        note = ", ".join(f"{n:,} {status}" for status, n in members.items())
+        yield Tile("Enrolled", f"{sum(members.values()):,}", f"{note}.")
+    aborted, rounds = run.summary.rounds.aborted, len(run.log)
+    yield Tile("Aborted rounds", f"{aborted:,}", f"Of {count(rounds, 'round')}.")
+
+
+def _latency(run: Evidence) -> Tile:
+    if not any(seconds := sorted(run.round_seconds)):
+        return Tile("Tail latency", "Not modelled", "The spec gives no speeds for its devices.")
+    median, p95, p99 = (figure("", seconds[math.ceil(len(seconds) * n / 100) - 1]) for n in (50, 95, 99))
+    label = f"Tail latency, {'measured' if run.setting == 'deployed' else 'modelled'}"
+    note = f"95% of the rounds took no longer. The median is {median} s, and p99 {p99} s."
+    return Tile(label, f"{p95} s", note)
+
+
+def _traffic(run: Evidence) -> Iterator[Tile]:
+    cost = run.summary.cost
+    each = f", {size(cost.bytes_up / cost.client_updates)} each" if cost.client_updates else ""
+    note = f"For {count(cost.client_updates, 'update')}{each}. {size(cost.bytes_down)} went down."
+    yield Tile("Traffic", f"{size(cost.bytes_up)} up", note)
+    where = "At the coordinator" if run.setting == "deployed" else "In this simulation"
+    note = f"{where}, on the {run.summary.engine} engine."
+    yield Tile("Training time", f"{cost.train_seconds:,.1f} s", note)
+
+
+def _energy(run: Evidence) -> Tile:
+    if not (energy := run.population.get("modelled_watt_hours")):
+        real = run.setting == "deployed"
+        note = "A real run does not report it." if real else "The spec gives no device's power."
+        return Tile("Energy", "Not modelled", note)
+    share = run.population["modelled_battery_share"]
+    battery = f" A round takes {100 * share:.2g}% of a battery." if share else ""
+    note = f"On all devices, from the spec's watts. It was not measured.{battery}"
+    return Tile("Energy, modelled", f"{figure('', energy)} Wh", note)
