@@ -29,7 +29,6 @@ RUN_ELSEWHERE = {
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    monkeypatch.setattr("hushfed.report.page._charts", lambda *_: {})  # Slow, and tested apart.
 
 
 def text_of(page):

@@ -21,6 +21,22 @@ QUIET = [
 SCRIPT = "</title></pre><script>document.title = 'taken'</script>"
 IMAGE = '"><img src="absent.png">{{ 7 * 7 }}'
 LONG = "w" * 150
+FORMULA = "=1+1"
+NAMES = [SCRIPT, IMAGE, LONG, FORMULA]
+NOISED = {"aggregation.clip": 1.0, "privacy": {"delta": 1e-5, "noise_multiplier": 4.0}}
+OVERFLOWING = """[document.documentElement, ...document.querySelectorAll(".tile, .panel, li, p")]
+    .filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.innerText.slice(0, 60))"""
+EVERYTHING = {
+    "secure_aggregation": {"max_dropout": 0.5},
+    "privacy.amplification": False,
+    "aggregation.clip": "adaptive",
+    "training.cohort": 12,
+    "data.holdout_by": "rows",
+    "evaluation": {},
+    "personalisation": {},
+    "population.drift_steps": 2,
+    "population.devices.all": {"examples_per_second": 9, "compute_watts": 2, "availability": 0.9},
+}
 
 
 @pytest.fixture(scope="module")
@@ -36,38 +52,46 @@ def browser():
 def show(browser):
     # Without the page's own policy, so that it cannot hide a fault in the escaping.
     page = browser.new_page(bypass_csp=True)
-    requests = []
+    requests, errors = [], []
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("pageerror", errors.append)
     page.on("request", lambda request: requests.append(request.url))
 
     def visit(folder):
         address = (folder / "report.html").as_uri()
         page.goto(address)
-        assert requests == [address]
+        assert (requests, errors) == ([address], [])
         return page
 
     yield visit
     page.close()
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    x = np.random.default_rng(0).normal(size=90)
-    columns = {"id": np.arange(90) // 3, "x": x, IMAGE: [SCRIPT, IMAGE, LONG] * 30}
-    frame = pl.DataFrame(columns | {"y": np.where(x > 0, "<b>yes</b>", "no")})
-    data = hushfed.Federation.from_frame(frame, client="id", target="y", segment=IMAGE)
+def train(folder, settings):
+    x, client = np.random.default_rng(0).normal(size=120), np.arange(120) // 3
+    names = [NAMES[number % 4] for number in client]
+    ids = [f"{name}{number}" for name, number in zip(names, client, strict=True)]
+    frame = pl.DataFrame(
+        {"id": ids, "x": x, IMAGE: names, SCRIPT: np.where(x > 0, "<b>y</b>", "n")}
+    )
+    data = hushfed.Federation.from_frame(frame, client="id", target=SCRIPT, segment=IMAGE)
     spec = {
         "name": SCRIPT,
         "purpose": IMAGE + LONG,
         "authorization": SCRIPT,
         "seed": 0,
-        "data": {"holdout": 0.3},
+        "data": {"holdout": 0.4},
         "training": {"rounds": 3, "cohort": 5},
         "aggregation": {"clip": 1.0},
-        "privacy": {"epsilon": 1.0, "delta": 1e-5, "noise_multiplier": 5.0},
+        "privacy": {"epsilon": 1.0, "delta": 1e-5, "noise_multiplier": 9.0},
     }
-    folder = tmp_path_factory.mktemp("run")
-    hushfed.simulate(spec, data=data, out=folder)
+    hushfed.simulate(hushfed.load_spec(spec, settings), data=data, out=folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("run") / f"<img src=x> {LONG}", {})
 
 
 def edited(run, tmp_path, name, change):
@@ -79,13 +103,13 @@ def edited(run, tmp_path, name, change):
 def test_it_shows_the_commitments_the_charts_and_the_segments(show, run):
     page, summary = show(run), json.loads((run / "summary.json").read_bytes())
     assert page.inner_text("#verdict").startswith("Verified")
-    local, hidden, private = page.locator(".cards .status").all_inner_texts()
+    local, hidden, private = page.locator(".commitment .status").all_inner_texts()
     assert (local, hidden) == ("Simulated", "Not claimed")
     assert (
         0 <= float(private.removeprefix("Rehearsal of ε = ")) - summary["privacy"]["epsilon"] < 0.01
     )
     for chart in ("#quality-chart", "#epsilon-chart"):
-        assert page.locator(f"{chart} svg").bounding_box()["width"] > 200
+        assert page.locator(f"{chart} > svg").bounding_box()["width"] > 200
     rows = page.locator("#quality tbody tr").all_inner_texts()
     for row, figures in zip(rows, summary["quality"]["segments"].values(), strict=True):
         assert f"{figures['accuracy']:.1%}" in row
@@ -96,18 +120,49 @@ def test_hostile_names_stay_text(show, run):
     assert page.locator("script, img, b").count() == 0
     assert page.inner_text("h1") == SCRIPT
     assert page.title().startswith(SCRIPT)
-    assert set(page.locator("#quality tbody th").all_inner_texts()) == {SCRIPT, IMAGE, LONG}
-    assert "recall of <b>yes</b>" in page.inner_text("#quality thead")
+    assert set(page.locator("#quality tbody th").all_inner_texts()) == set(NAMES)
+    assert set(page.locator("#shares tbody th").all_inner_texts()) == set(NAMES)
+    assert f"that predicts {SCRIPT}" in page.inner_text("header")
+    assert "recall of <b>y</b>" in page.inner_text("#quality thead")
 
 
-def test_it_fits_a_phone_and_follows_the_dark_scheme(show, run):
+@pytest.mark.parametrize("kind", ["plain", "private", "everything", "failed", "published"])
+def test_it_fits_a_phone_and_a_desk_without_error_or_request(show, run, cli, tmp_path, kind):
+    folder = run
+    if kind == "failed":
+        cli("report", folder := edited(run, tmp_path, "ledger.sqlite", lambda _: b"cut"))
+    elif kind == "published":
+        public = {"seed": None, "population.size": 24}
+        send([0.5] * 24, public | {"name": SCRIPT + LONG} | NOISED, out=tmp_path / "own")
+        assert cli("publish", tmp_path / "own", "--out", folder := tmp_path / "copy").status == 0
+    elif kind != "private":
+        folder = train(tmp_path, {"privacy": None} if kind == "plain" else EVERYTHING)
+    page = show(folder)
+    assert page.locator("script, img, b").count() == 0
+    for width in (390, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate(OVERFLOWING) == []
+
+
+def test_every_figure_is_marked(show, run):
+    unmarked = """[...document.querySelectorAll("table, figure, .tile")].filter(part =>
+        ![part, part.previousElementSibling, part.parentElement.previousElementSibling,
+          part.closest("section")?.querySelector("h2")].some(near => near?.querySelector(".tag"))
+    ).map(part => part.textContent)"""
     page = show(run)
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate(unmarked) == []
+    for exact in ("#segments h2", "#turnout h2", "#costs h2", "#quality-chart"):
+        assert page.inner_text(f"{exact} .tag") == "outside the guarantee"
+
+
+def test_it_follows_the_dark_scheme_except_on_paper(show, run):
+    page = show(run)
     colour = "getComputedStyle(document.querySelector('svg text')).fill"
     light = page.evaluate(colour)
     page.emulate_media(color_scheme="dark")
     assert page.evaluate(colour) != light
+    page.emulate_media(media="print")
+    assert page.evaluate(colour) == light
 
 
 @pytest.mark.parametrize(

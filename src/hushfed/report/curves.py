@@ -88,7 +88,9 @@ def curve(
         return round(100 * (levels[-1] - value) / (levels[-1] - levels[0]), 2)
 
     def label(level: float) -> str:
-        return f"1e{level:g}" if log and abs(level) > 3 else f"{10**level if log else level:g}{unit}"
+        if log:
+            return f"1e{level:g}" if abs(level) > 3 else f"{10**level:g}"
+        return f"{level:g}{unit}"
 
     shown = [*points[: -1 : 1 + len(points) // MOST_POINTS], points[-1]]
     return Curve(

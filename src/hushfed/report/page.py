@@ -1,11 +1,9 @@
 """report.html: one file that makes no request."""
 
-import shlex
-
 import jinja2
 
 from hushfed.errors import RunError, first_line
-from hushfed.report import promises
+from hushfed.report import commands, promises
 from hushfed.report.audit import audit_section
 from hushfed.report.checklist import checklist
 from hushfed.report.curves import curves
@@ -53,7 +51,7 @@ def _page(folder: RunFolder, check: Verification) -> str:
         tables=tables(run),
         curves=curves(run),
         remedies=list(remedy_lines(run.summary.remedies)),
-        show_ledger=ledger and shlex.join(["hushfed", "budget", "show", ledger]),
+        show_ledger=ledger and commands.show_budget(ledger),
         audit=audit_section(folder) if run.audit else None,
     )
 

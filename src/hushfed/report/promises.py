@@ -41,7 +41,7 @@ def _local(books: Books) -> Promise:
         why = "Each client trained on its own rows in a process of its own, and sent none of them."
         return Promise(title, "Deployed", why, "held")
     why = (
-        "Each client trained on its own rows and gave back only a change to the model, but all "
+        "Each client trained on its own rows and passed on only what it learnt, but all "
         "ran under one operator, who held all the data."
     )
     return Promise(title, "Simulated", why, "partly")
@@ -115,13 +115,13 @@ def _readers(books: Books, privacy: Statement) -> Iterator[Promise]:
     tone, unit = _private(books).tone, privacy.unit
     secret = privacy.amplified or privacy.inherits_amplification
     rounds = f", for any {unit} in up to {count(privacy.participations, 'round')}" if secret else ""
-    why = f"Covers one {unit}, at δ = {privacy.delta:g}"
+    why = f"For one {unit}, at δ = {privacy.delta:g}"
     if books.belied:
         why += f"{rounds}. Aborted rounds void the lower ε that was planned."
     else:
-        why += ", if they never learn who was sampled, or how many." if secret else "."
+        why += ", if they never learn who or how many took part." if secret else "."
     yield Promise("Anyone who gets the model", books.bound(), why, tone)
-    why = f"Covers what was sent and not the taking part{rounds}."
+    why = f"Covers what was sent, not the taking part{rounds}."
     yield Promise("Someone who also knows who took part", books.bound(True), why, tone)
 
 
@@ -136,8 +136,10 @@ def _coordinator(books: Books) -> Promise:
             why += " The starting model's ε must hold against them too."
         return Promise(who, books.bound(True), why, _private(books).tone)
     if hiding:
-        return Promise(who, NOTHING, f"Sees each round's sum, and more unless {hiding.assumption}.")
-    return Promise(who, NOTHING, "Each client's update is theirs to see.")
+        why = f"Sees each round's sum. Single updates are hidden as long as {hiding.assumption}."
+        return Promise(who, NOTHING, why)
+    sees = "They see" if books.spec.gossip else "Sees"
+    return Promise(who, NOTHING, f"{sees} each client's update, and must be trusted with it.")
 
 
 def limits(books: Books) -> Iterator[str]:
@@ -146,19 +148,22 @@ def limits(books: Books) -> Iterator[str]:
     if books.failed:
         yield "Nothing about this run holds until its records are restored."
         return
-    if isinstance(books, Evidence):
-        yield from _found_by_audit(books)
     if privacy is None:
         yield "Nothing limits what the model reveals. Keeping data local does not, nor does a clip."
-    else:
+    elif privacy.rehearsal:
+        yield "This run is not private: it has a seed, which this page shows."
+    if books.hiding is None:
+        yield "Updates are not hidden: they travelled one by one, without masks."
+    if isinstance(books, Evidence):
+        yield from _found_by_audit(books)
+    if privacy:
         yield from _edges(books, privacy)
     if isinstance(books, Evidence):
         if privacy:
-            voids = f", and leave only {books.bound(True)}" if privacy.amplified else ""
-            voids = "" if privacy.rehearsal or books.belied else voids
+            voids = ", and its counts void the credit for sampling" if privacy.amplified else ""
             yield (
-                f"This report is not covered: its test results and counts are exact{voids}. "
-                "Hand out only what `hushfed publish` copies."
+                f"This report is not covered: its test results are exact{voids}. "
+                "Hand out only the copy that `hushfed publish` makes."
             )
         return
     yield "If the clients were simulated, nothing holds against the operator who held their data."
@@ -172,13 +177,11 @@ def _found_by_audit(run: Evidence) -> Iterator[str]:
     elif run.audit.verdict == "leaks":
         yield "Updates leak: in the audit, the coordinator learnt about a client's rows."
     elif run.audit.verdict != "degraded":
-        yield f"The audit shows nothing of this spec's updates: it was {run.audit.verdict}."
+        yield f"The audit shows nothing about these updates: its verdict is {run.audit.verdict}."
 
 
 def _edges(books: Books, privacy: Statement) -> Iterator[str]:
     spec, unit = books.spec, privacy.unit
-    if privacy.rehearsal:
-        yield "This run is not private: it has a seed, which this page shows."
     if books.check.status == "unchecked":
         yield "No second accountant has confirmed ε."
     if privacy.epsilon > WEAK_EPSILON:

@@ -66,8 +66,9 @@ def _quality(run: Evidence) -> Table | None:
         "update_norm": ("update norm", _number),
         "drift": ("drift", _number),
     }
+    drifts = drift.get("segments", {})
     segments = {
-        name: joined(tested.get(name, {}), trained.get(name, {}), drift.get("segments", {}).get(name))
+        name: joined(tested.get(name, {}), trained.get(name, {}), drifts.get(name))
         for name in {**tested, **trained}
     }
     whole = joined(run.quality, {**run.population, "clip_rate": run.clip_rate}, drift.get("mean"))

@@ -37,8 +37,8 @@ def tiles(run: Evidence) -> dict[str, list[Tile]]:
 
 
 def model_in_words(spec: Spec) -> str:
-    model = "A model of the operator's own" if spec.model.factory else MODELS.get(spec.model.kind or "")
-    return (model or "A model") + (f" that predicts {spec.data.target}" if spec.data.target else "")
+    model = MODELS.get(spec.model.kind or "", "A model of the operator's own")
+    return model + (f" that predicts {spec.data.target}" if spec.data.target else "")
 
 
 def _trained(run: Evidence) -> Tile:
@@ -66,7 +66,8 @@ def _headline(run: Evidence) -> Tile:
     if len(parts := [part for part in parts if part is not None]) > 1:
         note += f", from {figure(metric, min(parts))} to {figure(metric, max(parts))} by segment"
     note += "." if metric == "accuracy" else "; lower is better."
-    found = {row.name: row.figures.get(metric) for row in run.comparison.rows} if run.comparison else {}
+    rows = run.comparison.rows if run.comparison and run.setting == "simulated" else ()
+    found = {row.name: row.figures.get(metric) for row in rows}
     if (central := found.get(CENTRALIZED)) and (own := found.get(SPEC)):
         note += (
             f" In a comparison, pooling all rows gave {spread_in_words(metric, central)}, and "
@@ -96,16 +97,18 @@ def _evenness(run: Evidence) -> Iterator[Tile]:
         )
         yield Tile("Drift", figure("", drift["mean"]), note)
     if (share := population.get("disagreement")) is not None:
-        yield Tile("Disagreement", f"{share:.1%}", "Of the updates' mean square cancels in their mean.")
+        note = "Of the updates' mean square cancels out in their mean."
+        yield Tile("Disagreement", f"{share:.1%}", note)
     if run.quality and (scored := run.summary.client_quality):
         metric = next(name for name in METRICS if name in scored)
         value = f"{figure(metric, scored[metric])} {METRICS[metric]}"
-        yield Tile("The clients' own score", value, "On their held-out rows.", exact=False)
+        noised = " It is noised, and may be far off." if run.stated else ""
+        yield Tile("The clients' score", value, f"On their held-out rows.{noised}", exact=False)
 
 
 def _turnout(run: Evidence) -> Iterator[Tile]:
     if (bias := run.population.get("bias")) is not None:
-        note = "Of the included updates would have to come from other segments to match the clients."
+        note = "Of the included updates were due to other segments, going by their sizes."
         yield Tile("Participation bias", f"{bias:.1%}", note)
     if clock := run.population.get("clock"):
         lost = ", ".join(f"{n:,} {CAUSES[cause]}" for cause, n in clock["lost"].items() if n)
@@ -121,10 +124,11 @@ def _turnout(run: Evidence) -> Iterator[Tile]:
 def _latency(run: Evidence) -> Tile:
     if not any(seconds := sorted(run.round_seconds)):
         return Tile("Tail latency", "Not modelled", "The spec gives no speeds for its devices.")
-    median, p95, p99 = (figure("", seconds[math.ceil(len(seconds) * n / 100) - 1]) for n in (50, 95, 99))
+    places = (math.ceil(len(seconds) * percent / 100) - 1 for percent in (50, 95, 99))
+    median, p95, p99 = (f"{figure('', seconds[place])}\N{NO-BREAK SPACE}s" for place in places)
     label = f"Tail latency, {'measured' if run.setting == 'deployed' else 'modelled'}"
-    note = f"95% of the rounds took no longer. The median is {median} s, and p99 {p99} s."
-    return Tile(label, f"{p95} s", note)
+    note = f"95% of the rounds took no longer. The median is {median}, and p99 is {p99}."
+    return Tile(label, p95, note)
 
 
 def _traffic(run: Evidence) -> Iterator[Tile]:
