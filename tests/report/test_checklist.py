@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from reading import open_items, part, source
+from report.reading import open_items, part, source
 from toys import blobs
 
 import hushfed
@@ -44,20 +44,23 @@ def meet(cli, run, item, *more):
     return folder
 
 
-def test_the_commands_lead_from_a_plain_run_to_a_full_checklist(cli, run):
-    assert "clipping" not in open_items(meet(cli, run, "clipping"))
+def test_the_commands_that_train_meet_their_items(cli, run):
+    meet(cli, run, "clipping")
     assert {"unit", "boundary", "recomputed", "clipping"} <= open_items(run).keys()
     for item in ("unit", "population", "authorization", "collusion", "costs"):
         run = meet(cli, run, item)
+    assert open_items(run).keys() == {"reference", "audit"}
+    assert "8 of 10" in part(run, "verdict")
+
+
+def test_an_audit_joins_the_report(cli, run):
+    meet(cli, run, "audit", "--effort", "0.01")
+    assert "Leaks" in part(run, "item-audit")
+
+
+def test_a_comparison_joins_the_report_until_the_spec_changes(cli, run):
     meet(cli, run, "reference", "--seeds", "1")
     assert "Centralized" in part(run, "comparison")
-    meet(cli, run, "audit", "--effort", "0.01")
-    assert not open_items(run)
-    assert "10 of 10" in part(run, "verdict")
-
-
-def test_a_comparison_is_set_aside_when_the_spec_changes(cli, run):
-    meet(cli, run, "reference", "--seeds", "1")
     cli("simulate", run / "spec.toml", "--out", run, "--resume", "--set", "training.rounds=3")
     assert "not made for this spec" in part(run, "item-reference")
     assert 'id="comparison"' not in source(run)

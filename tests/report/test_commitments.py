@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from reading import observers, open_items, part, source, status
+from report.reading import observers, open_items, part, source, status
 from toys import round_log, send
 
 from hushfed.privacy.statement import rounded_up

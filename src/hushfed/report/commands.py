@@ -67,8 +67,11 @@ def _train(run: Evidence, out: str, settings: Settings) -> str:
 
 
 def _study(name: str, run: Evidence, *flags: str) -> str:
-    stand_in = _options({} if run.spec.data.path else {"data.path": STAND_IN})
-    return _shell(name, _spec(run), "--out", _path(run), *stand_in, *flags)
+    data = run.spec.data
+    stand_ins = {} if data.path else {"data.path": STAND_IN}
+    if name == "compare" and not (data.holdout or data.test_path):
+        stand_ins["data.test_path"] = f"TEST_{STAND_IN}"
+    return _shell(name, _spec(run), "--out", _path(run), *_options(stand_ins), *flags)
 
 
 def _options(settings: Settings) -> list[str]:
