@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 from report.reading import observers, open_items, part, source, status
-from toys import round_log, send
+from toys import blobs, round_log, send
 
+import hushfed
 from hushfed.privacy.statement import rounded_up
 from hushfed.runs.stored_spec import spec_hash
 
@@ -57,6 +58,13 @@ def test_a_rehearsal_covers_nothing(tmp_path):
     assert all(not bound.startswith("ε") for bound in observers(tmp_path).values())
     assert "covered by ε" not in source(tmp_path)
     assert open_items(tmp_path)["boundary"].count("'seed': None") == 1
+
+
+def test_many_classes_get_a_table_of_their_own(tmp_path):
+    data = hushfed.Federation.from_tensors(*blobs(classes=4).values())
+    spec = {"data": {"holdout": 0.5}, "training": {"rounds": 1}}
+    recall = hushfed.simulate(spec, data=data, out=tmp_path).summary["quality"]["recall"]
+    assert "".join(f"{value:.1%}" for value in recall.values()) in part(tmp_path, "recall")
 
 
 def test_a_remedy_is_shown(tmp_path):

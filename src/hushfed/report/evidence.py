@@ -1,13 +1,13 @@
 """What a folder shows. The page's words follow from this, and from nothing else."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from hushfed.errors import RunError
 from hushfed.privacy.hiding import Hiding
-from hushfed.privacy.statement import Statement, rounded_up
+from hushfed.privacy.statement import Statement
 from hushfed.runs.audit_record import Audit, AuditFiles
 from hushfed.runs.comparison_record import Comparison, comparison_file
 from hushfed.runs.folder import RunFolder
@@ -56,14 +56,13 @@ class Books:
         told = found and (found.ranges or found.categories or found.classes or found.target_range)
         return bool(found and told and found.source != "public")
 
-    def bound(self, cohorts_known: bool = False) -> str:
-        """The ε that can be relied on, as a heading."""
+    def epsilon(self, cohorts_known: bool = False) -> float:
+        """The one that can be relied on."""
         privacy = self.privacy
         assert privacy
         needs_secrecy = privacy.amplified or privacy.inherits_amplification
         weaker = needs_secrecy and (cohorts_known or self.belied)
-        epsilon = rounded_up(privacy.epsilon_cohort_known if weaker else privacy.epsilon)
-        return f"{'Rehearsal of ' if privacy.rehearsal else ''}ε = {epsilon}"
+        return privacy.epsilon_cohort_known if weaker else privacy.epsilon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +74,7 @@ class Evidence(Books):
     log: Sequence[Line]
     audit: Audit | None
     comparison: Comparison | None
-    set_aside: Mapping[str, str] = field(default_factory=dict)  # Why a file is not used.
+    set_aside: Mapping[str, str]  # Why a file is not used.
 
     @property
     def population(self) -> Mapping[str, Any]:
@@ -122,7 +121,8 @@ def read_copy(folder: RunFolder, check: Verification) -> Books:
 
 def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
     summary, spec = read_summary(folder.summary), read_stored_spec(folder.spec)
-    own_hash, set_aside = spec_hash(folder.spec.read_bytes()), {}
+    own_hash = spec_hash(folder.spec.read_bytes())
+    set_aside: dict[str, str] = {}
 
     def study(name: str, path: Path, kind: type[Study]) -> Study | None:
         try:

@@ -1,10 +1,10 @@
 """Who is promised what, in plain words. They may simplify a statement, and never strengthen it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from hushfed.privacy.statement import Statement
+from hushfed.privacy.statement import Statement, rounded_up
 from hushfed.report.evidence import Books, Evidence
 from hushfed.report.wording import NO_GUARANTEE, count
 
@@ -24,6 +24,7 @@ class Promise:
     status: str
     why: str
     tone: Literal["held", "partly", "none", "broken"] = "none"
+    counted: bool = False  # It gives an exact count.
 
 
 def commitments(books: Books) -> dict[str, Promise]:
@@ -88,8 +89,14 @@ def _private(books: Books) -> Promise:
     if privacy.rehearsal:
         why = "The seed fixes the noise, so this shows only what a run without it would give."
     why = BELIED if books.belied else why
-    doubted = privacy.rehearsal or books.belied or books.check.status != "verified"
-    return Promise(title, books.bound(), why, "partly" if doubted else "held")
+    return _bound(books, title, why)
+
+
+def _bound(books: Books, title: str, why: str, cohorts_known: bool = False) -> Promise:
+    epsilon, rehearsal = books.epsilon(cohorts_known), books.check.rehearsal
+    doubted = rehearsal or books.belied or books.check.status != "verified"
+    status = f"{'Rehearsal of ' if rehearsal else ''}ε = {rounded_up(epsilon)}"
+    return Promise(title, status, why, "partly" if doubted or epsilon > WEAK_EPSILON else "held")
 
 
 def observers(books: Books) -> Iterator[Promise]:
@@ -112,17 +119,17 @@ def observers(books: Books) -> Iterator[Promise]:
 
 
 def _readers(books: Books, privacy: Statement) -> Iterator[Promise]:
-    tone, unit = _private(books).tone, privacy.unit
-    secret = privacy.amplified or privacy.inherits_amplification
+    unit, secret = privacy.unit, privacy.amplified or privacy.inherits_amplification
     rounds = f", for any {unit} in up to {count(privacy.participations, 'round')}" if secret else ""
     why = f"For one {unit}, at δ = {privacy.delta:g}"
     if books.belied:
         why += f"{rounds}. Aborted rounds void the lower ε that was planned."
     else:
         why += ", if they never learn who or how many took part." if secret else "."
-    yield Promise("Anyone who gets the model", books.bound(), why, tone)
+    yield _bound(books, "Anyone who gets the model", why)
     why = f"Covers what was sent, not the taking part{rounds}."
-    yield Promise("Someone who also knows who took part", books.bound(True), why, tone)
+    insider = _bound(books, "Someone who also knows who took part", why, cohorts_known=True)
+    yield replace(insider, counted=secret and books.setting != "published")
 
 
 def _coordinator(books: Books) -> Promise:
@@ -134,7 +141,7 @@ def _coordinator(books: Books) -> Promise:
             why = f"Only as long as {hiding.assumption}."
         if privacy.epsilon_inherited is not None:
             why += " The starting model's ε must hold against them too."
-        return Promise(who, books.bound(True), why, _private(books).tone)
+        return _bound(books, who, why, cohorts_known=True)
     if hiding:
         why = f"Sees each round's sum. Single updates are hidden as long as {hiding.assumption}."
         return Promise(who, NOTHING, why)
@@ -144,7 +151,7 @@ def _coordinator(books: Books) -> Promise:
 
 def limits(books: Books) -> Iterator[str]:
     """What a reader might take for granted, the gravest first."""
-    spec, privacy = books.spec, books.privacy
+    privacy = books.privacy
     if books.failed:
         yield "Nothing about this run holds until its records are restored."
         return
@@ -167,8 +174,7 @@ def limits(books: Books) -> Iterator[str]:
             )
         return
     yield "If the clients were simulated, nothing holds against the operator who held their data."
-    if spec.privacy:
-        yield "The encoding and the population's size are public: the operator declared that."
+    yield "The encoding and the population's size are not covered: they were declared public."
 
 
 def _found_by_audit(run: Evidence) -> Iterator[str]:
@@ -184,7 +190,7 @@ def _edges(books: Books, privacy: Statement) -> Iterator[str]:
     spec, unit = books.spec, privacy.unit
     if books.check.status == "unchecked":
         yield "No second accountant has confirmed ε."
-    if privacy.epsilon > WEAK_EPSILON:
+    if books.epsilon() > WEAK_EPSILON:
         yield f"An ε above {WEAK_EPSILON} is a weak limit, which rules little out."
     if spec.data.partition:
         repeats = ", and a row may be in several" if spec.data.partition.repeat else ""

@@ -10,6 +10,7 @@ from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE,
 
 MOST_SEGMENTS = 200
 MOST_CLASSES = 20
+CLASSES_INLINE = 3  # More get a table of their own, so that each fits a sheet of paper.
 TWINS = {
     SPEC: "This spec",
     NON_PRIVATE: "Without clip and noise",
@@ -42,6 +43,7 @@ def tables(run: Evidence) -> dict[str, Table | None]:
     return {
         "comparison": _comparison(run),
         "quality": _quality(run),
+        "recall": _recall(run),
         "shares": _shares(run),
         "participation": _participation(run),
     }
@@ -50,12 +52,11 @@ def tables(run: Evidence) -> dict[str, Table | None]:
 def _quality(run: Evidence) -> Table | None:
     tested, trained = run.quality.get("segments", {}), run.population.get("segments", {})
     drift, classes = run.population.get("drift") or {}, run.quality.get("recall", {})
-    classes = classes if len(classes) <= MOST_CLASSES else {}
+    classes = classes if len(classes) <= CLASSES_INLINE else {}
 
     def joined(quality: Figures, training: Figures, distance: float | None) -> Figures:
-        recall = {f"recall {label}": value for label, value in quality.get("recall", {}).items()}
         clipping = {name: training.get(name) for name in ("clip_rate", "update_norm")}
-        return {**quality, **recall, **clipping, "drift": distance}
+        return {**quality, **_by_class(quality), **clipping, "drift": distance}
 
     shown: Columns = {
         "clients": ("tested clients", _whole),
@@ -73,6 +74,23 @@ def _quality(run: Evidence) -> Table | None:
     }
     whole = joined(run.quality, {**run.population, "clip_rate": run.clip_rate}, drift.get("mean"))
     return _by_segment(run, shown, segments, whole, "examples")
+
+
+def _recall(run: Evidence) -> Table | None:
+    whole = run.quality.get("recall", {})
+    if not CLASSES_INLINE < len(whole) <= MOST_CLASSES:
+        return None
+
+    def figures(quality: Figures) -> Figures:
+        return _by_class(quality) | {"examples": quality["examples"]}
+
+    columns: Columns = {f"recall {label}": (label, _percent) for label in whole}
+    segments = {name: figures(own) for name, own in run.quality.get("segments", {}).items()}
+    return _by_segment(run, columns, segments, figures(run.quality), "examples")
+
+
+def _by_class(quality: Figures) -> dict[str, Any]:
+    return {f"recall {label}": value for label, value in quality.get("recall", {}).items()}
 
 
 def _shares(run: Evidence) -> Table | None:
