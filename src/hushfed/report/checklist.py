@@ -101,7 +101,7 @@ def _boundary(run: Evidence) -> Item:
 
 
 def _authorization(run: Evidence) -> Item:
-    title = "The use is authorized"
+    title = "Authorization is on record"
     blanks = {"purpose": "WHAT THE MODEL IS FOR", "authorization": "WHY THE DATA MAY BE USED"}
     if missing := {key: text for key, text in blanks.items() if not getattr(run.spec, key)}:
         text = f"The spec has no {' and no '.join(missing)}."
@@ -205,7 +205,7 @@ def _with_privacy(run: Evidence) -> str:
 
 def _needs_stand_in(run: Evidence) -> str:
     lacks_data = run.setting == "deployed" and not run.spec.data.path
-    return f" A coordinator has no data: name a stand-in table as {STAND_IN}." if lacks_data else ""
+    return f" A coordinator has no data: name stand-in rows as {STAND_IN}." if lacks_data else ""
 
 
 def _stood_in(run: Evidence) -> str:
