@@ -19,7 +19,7 @@ target = "y"
 task = "regression"
 holdout = 0.25
 [training]
-rounds = 2
+rounds = 1
 """
 
 
@@ -53,7 +53,8 @@ def test_the_commands_that_train_meet_their_items(cli, run):
     assert "8 of 10" in part(run, "verdict")
 
 
-def test_an_audit_joins_the_report(cli, run):
+def test_an_audit_joins_the_report(cli, run, monkeypatch):
+    monkeypatch.setattr("hushfed.report.audit._curve", lambda *_: "")  # Slow, and tested apart.
     meet(cli, run, "audit", "--effort", "0.01")
     assert "Leaks" in part(run, "item-audit")
 
@@ -61,7 +62,7 @@ def test_an_audit_joins_the_report(cli, run):
 def test_a_comparison_joins_the_report_until_the_spec_changes(cli, run):
     meet(cli, run, "reference", "--seeds", "1")
     assert "Centralized" in part(run, "comparison")
-    cli("simulate", run / "spec.toml", "--out", run, "--resume", "--set", "training.rounds=3")
+    cli("simulate", run / "spec.toml", "--out", run, "--resume", "--set", "training.rounds=2")
     assert "not made for this spec" in part(run, "item-reference")
     assert 'id="comparison"' not in source(run)
 

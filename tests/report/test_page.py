@@ -31,6 +31,7 @@ EVERYTHING = {
     "privacy.amplification": False,
     "aggregation.clip": "adaptive",
     "training.cohort": 12,
+    "training.rounds": 2,
     "data.holdout_by": "rows",
     "evaluation": {},
     "personalisation": {},
