@@ -37,8 +37,10 @@ class Outcome:
     kind: Kind = "table"
     obstacle: str | None = None  # Why no row can be searched for.
     pooled: bool = False
+    strangers: bool = False
     too_large: list[Setting] = field(default_factory=list)
     victims: int = 0
+    full_cohort: int | None = None  # The spec's, where `own` had to be smaller.
 
 
 def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
@@ -61,6 +63,10 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
         imitation = None
         outcome.obstacle = f"the model's gradient has no gradient of its own ({first_line(error)})"
     settings = lever_settings(least)
+    whole = own
+    if own.cohort > (spared := int(victims.sizes.sum()) // own.client_rows) > 0:
+        own = replace_field(own, cohort=spared)
+        outcome.own, outcome.full_cohort = replace_field(outcome.own, cohort=spared), whole.cohort
     settings.setdefault(own, ())
     # Central noise comes after the coordinator has looked, so it needs no attack of its own.
     noises = (False, True) if path.noises_in_time else (False,)
@@ -77,7 +83,7 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
     outcome.control = campaign.control(path.bare(), Setting(batch=least))
     for place, (setting, levers) in enumerate(settings.items(), 1):
         tell(f"Attack {place}/{len(settings)}: {audit_wording.setting(setting)}")
-        secure = setting == own and spec.secure_aggregation is not None
+        secure = setting == whole and spec.secure_aggregation is not None
         for noise in noises:
             results = campaign.attack(path, replace_field(setting, noise=noise), secure)
             outcome.results += [replace_field(result, levers=levers) for result in results]
@@ -115,6 +121,7 @@ class Campaign:
             return []
         truths = self._truths(path, setting, trials)
         self.outcome.pooled |= any(truth.pooled for truth in truths)
+        self.outcome.strangers |= any(truth.strangers for truth in truths)
         observed = closed_form.without_adam(self.attacker, path.observe(setting, truths, secure))
         labels = self.labels(observed) if self.labels else None
         found = self._reconstruct(observed, labels, truths)

@@ -44,6 +44,7 @@ def recover(
         return wanted.view(-1, *attacker.x.shape[1:]), exact
     if not iterations:
         return None, False
+    exact &= not attacker.narrows  # Then many rows reach the layer alike.
     seed, tries = observed.dropout_seed, STARTS if exact else 1
     found = [_inverted(attacker, layer, one, seed, iterations, tries) for one in wanted[:trials]]
     errors, rows = zip(*found, strict=True)

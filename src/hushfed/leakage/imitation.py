@@ -51,7 +51,9 @@ class Imitation:
         sizes = zip(layout.parameters, layout.sizes, strict=False)
         others = {name: size for name, size in sizes if name not in factored}
         few = sum(others.values()) <= IGNORED_SHARE * layout.trainable_size
-        imitation = Imitation(attacker, attacker.dense, () if few else tuple(others))
+        imitation = Imitation(
+            attacker, attacker.dense, () if few and not attacker.narrows else tuple(others)
+        )
         try:
             return imitation._tried()
         except Exception:  # vmap refuses recurrent layers, and branches on a value.

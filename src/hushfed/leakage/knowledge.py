@@ -67,6 +67,12 @@ class Attacker:
         return self.dense[-1] if self.dense and self.dense[-1].gives_output else None
 
     @property
+    def narrows(self) -> bool:
+        """Whether fewer values than a row has reach the first dense layer, if there is one."""
+        width = self.module.get_parameter(self.first.weight).shape[1] if self.first else 0
+        return width < self.x[0].numel()
+
+    @property
     def names_labels(self) -> bool:
         """Whether a row has one class, and the last layer a line for each."""
         return self.learner.loss.name == "cross_entropy" and self.y.ndim == 1 and bool(self.last)

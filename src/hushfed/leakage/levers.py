@@ -116,6 +116,8 @@ class Budget:
             return 1.5e-3 * passes + memory + 7 * self.row * rows + products + followed
 
         most = max(FEWEST_ITERATIONS, round(100 * root))
+        if setting.rows <= 2 and not setting.noise:  # The control is such, and must not starve.
+            most, share = 3 * most, 2 * share
         trials = min(seen, max(FEWEST_TRIALS, round(4 * root)))
         if 2 * FEWEST_ITERATIONS * iteration(trials, 1) > share:
             trials = FEWEST_TRIALS

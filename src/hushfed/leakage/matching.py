@@ -16,6 +16,7 @@ from hushfed.leakage.priors import Prior, spread_of
 
 # Adam's steps: for rows in spreads of their values, and for the unknowns at the output.
 PIXEL_RATE, VALUE_RATE, ERROR_RATE = 1.0, 0.3, 0.15
+SETTLING = 0.1  # With no last layer to read, the rows wait so long for the output's unknowns.
 BETAS = (0.8, 0.95)
 LEAST_MISFIT = 1e-4  # Below it a cosine is mostly rounding.
 
@@ -69,6 +70,8 @@ def match(
         best[better], lowest[better] = x.detach()[better], cost.detach()[better]
         slopes = torch.autograd.grad(cost.sum(), unknowns, materialize_grads=True)
         decay = min(1, 2 * (1 - iteration / search.iterations)) ** 2
+        if attacker.last is None and iteration < search.iterations * SETTLING:
+            slopes[0].zero_()
         for group, rate, slope in zip(optimizer.param_groups, rates, slopes, strict=True):
             group["lr"], group["params"][0].grad = rate * decay, slope.nan_to_num(0, 0, 0)
         optimizer.step()

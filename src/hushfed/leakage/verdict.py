@@ -77,8 +77,18 @@ def notes(spec: Spec, outcome: Outcome) -> Iterator[str]:
         yield f"Only single rows were reconstructed: {outcome.obstacle}."
     if left_out := dict.fromkeys(map(words.setting, outcome.too_large)):
         yield f"Too large to reconstruct with this data and --effort: {'; '.join(left_out)}."
+    if outcome.full_cohort:
+        yield (
+            f"The spec sums {outcome.full_cohort:,} clients, and the attacker holds rows of too "
+            f"many of them. A sum of {outcome.own.cohort:,} stands in, which is easier to attack."
+        )
     if outcome.pooled:
         yield "Where a setting needs more rows than a client has, other clients' rows fill it up."
+    if outcome.strangers:
+        yield (
+            "Where a client has few rows to spare, the unused rows of the span test are other "
+            "clients'. Its score then also shows how clients differ."
+        )
     if 0 < outcome.victims < FEW_VICTIMS:
         yield f"Only {outcome.victims} of the clients could be attacked, so trials share clients."
     if spec.training.optimizer == "adam":

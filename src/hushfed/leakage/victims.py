@@ -24,6 +24,7 @@ class Truth:
     outsiders: Array  # Rows that were not used: the same clients', where they have more.
     cohort: int
     pooled: bool  # A client had too few rows, and got other clients' too.
+    strangers: bool  # Some of these rows, used or not, are other clients'.
 
     def block(self) -> Block:
         sizes = np.full(self.cohort, len(self.y) // self.cohort)
@@ -69,10 +70,16 @@ class Victims:
 
         parts = [part for client in cohort.tolist() for part in take([client], rows)]
         x, y = map(np.concatenate, zip(*parts, strict=True))
-        spare = [part[0] for part in take(cohort.tolist(), MOST_CANDIDATES)]
-        outsiders = np.concatenate([x[:0], *spare])
+        asked = cohort[:MOST_CANDIDATES].tolist()
+        each = MOST_CANDIDATES // len(asked)
+        spare = [part[0] for client in asked for part in take([client], each)]
         return Truth(
-            x=x, y=y, outsiders=outsiders, cohort=len(cohort), pooled=len(parts) > len(cohort)
+            x=x,
+            y=y,
+            outsiders=np.concatenate([x[:0], *spare]),
+            cohort=len(cohort),
+            pooled=len(parts) > len(cohort),
+            strangers=not set(used) <= set(cohort.tolist()),
         )
 
 

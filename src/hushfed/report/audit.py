@@ -60,7 +60,7 @@ def _curve(lever: str, results: Sequence[Result]) -> Markup:
     results = sorted(results, key=lambda r: getattr(r, lever))
     with rc_context(STYLE | {"svg.hashsalt": f"{lever}{results[0].noise}"}):
         figure = Figure(figsize=(4, 3.5))
-        figure.subplots_adjust(0.17, 0.15, 0.98, 0.8)
+        figure.subplots_adjust(0.17, 0.15, 0.98, 0.77)
         axes = figure.subplots()
         for prior, line in LINES.items():
             if own := [r for r in results if r.prior == prior]:
