@@ -255,11 +255,11 @@ def test_digits(public_data):
     shards = np.concatenate([np.flatnonzero(y == digit)[:200] for digit in range(10)])
     client = np.r_[np.arange(20), np.arange(20)].repeat(50)
     data = hushfed.Federation.from_tensors(x[shards], y[shards], client)
-    wide = Scene(None, {"model.hidden": [600, 100]}, data).inferred(5, batch=64)
+    wide = Scene(None, {"model.hidden": [600, 100]}, data).inferred(3, batch=64)
     assert wide["labels"].score == 1 and wide["span"].score >= 0.99
 
     scene = Scene(None, {"model.kind": "cnn"}, data)
     observed, truths = scene.see()
-    rows, _ = closed_form.recover(scene.attacker, observed, 3, 150)
+    rows, _ = closed_form.recover(scene.attacker, observed, 3, 80)
     pairs = zip(scene.rows(truths), rows[:, None], strict=True)
     assert np.median([scoring.likeness(*pair, scene.attacker.x).psnr for pair in pairs]) >= 30

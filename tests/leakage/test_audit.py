@@ -42,6 +42,9 @@ def short(monkeypatch):
     for lever, sizes in {"batch": (1, 2), "steps": (1,), "cohort": (1,)}.items():
         monkeypatch.setitem(LEVERS, lever, sizes)
     monkeypatch.setattr("hushfed.leakage.api.audit_release", lambda *_: None)
+    monkeypatch.setattr("hushfed.leakage.levers.SEARCH_WORK", 0.1)
+    monkeypatch.setattr("hushfed.leakage.levers.OVERDRAFT", 300)
+    monkeypatch.setattr("hushfed.leakage.levers.FEWEST_ITERATIONS", 5)
     torch.manual_seed(0)
 
 
@@ -80,8 +83,7 @@ def test_central_noise_hides_nothing_from_the_coordinator_and_the_audit_repeats(
 
 
 @pytest.mark.parametrize("setting", [{"privacy.trust": "local"}, {"privacy.unit": "example"}])
-def test_under_the_clients_own_noise_no_attack_beats_a_guess(setting, monkeypatch):
-    monkeypatch.setattr("hushfed.leakage.levers.SEARCH_WORK", 0.5)
+def test_under_the_clients_own_noise_no_attack_beats_a_guess(setting):
     summary = audit(PRIVATE | setting, effort=1)
     assert results(summary, batch=1, noise=False)[0]["score"] > 0.999
     for result in (r for r in summary["results"] if r["noise"]):

@@ -9,7 +9,7 @@ from hushfed.spec.aggregation_rules import has_personal_layers
 from hushfed.spec.schema import Spec
 
 CONTROL_SCORE = 0.9
-RECOVERED_SHARE = 0.05
+RECOVERED_SHARE = LUCKY_SHARE = 0.05
 FEW_VICTIMS = 10
 CAVEAT = (
     "A low score shows only what these attacks cost: a better prior or more effort can raise it. "
@@ -68,7 +68,9 @@ def findings(spec: Spec, outcome: Outcome) -> Iterator[str]:
             )
     if noised_results := [r for r in outcome.results if r.noise]:
         beating = sum(r.beats_prior for r in noised_results)
-        yield f"With the spec's noise, {beating} of {len(noised_results)} attacks beat a guess."
+        luck = " So few may by chance." if 0 < beating <= LUCKY_SHARE * len(noised_results) else ""
+        total = len(noised_results)
+        yield f"With the spec's noise, {beating} of {total} attacks beat a guess.{luck}"
     yield CAVEAT
 
 
