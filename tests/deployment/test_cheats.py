@@ -243,6 +243,8 @@ def test_an_invented_client_is_refused_in_the_signed_mode(cheating, tmp_path):
         (LOCAL | {"privacy.delta": 0.1}, {"max_epsilon": 8}, "over --max-delta"),
         (CENTRAL, {"require_secure_aggregation": True}, "this run has none"),
         (CENTRAL | SECURE, {"require_own_noise": True}, "no secret noise"),
+        (DISTRIBUTED, {"require_own_noise": True}, "could invent"),
+        ({}, {"consent": lambda terms: "its number of rows" in terms}, "The end"),
         ({}, {"consent": lambda _: False}, "not accepted"),
         (LOCAL, {"max_epsilon": 8.4, "require_own_noise": True}, "The end"),
     ],

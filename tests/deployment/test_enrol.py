@@ -36,7 +36,7 @@ def test_a_table_enrols_many(tmp_path, cli, text):
 
 def test_bad_input_enrols_nobody(tmp_path, cli):
     run, out, table = tmp_path / "run", tmp_path / "out", tmp_path / "clients.csv"
-    assert cli("enrol", run, "--client", "a", "--out", tmp_path / "a").status == 0
+    assert cli("enrol", run, "--client", "a", "--unit", "ann", "--out", tmp_path / "a").status == 0
     for rows, why in (("b\na", "enrolled already"), ("b\nb", "'b' 2 times"), ("", "no ")):
         table.write_text(f"client\n{rows}\n")
         outcome = cli("enrol", run, "--clients", table, "--out", out)
@@ -44,6 +44,7 @@ def test_bad_input_enrols_nobody(tmp_path, cli):
     for flags, why in [
         (["--client", "b", "--out", tmp_path / "a"], "exists already"),
         (["--client", "b"], "--out"),
+        (["--client", "b", "--unit", "Ann", "--out", out / "b"], "only in spelling"),
         (["--client", "b\x1b[0m", "--out", out / "b"], "cannot be a name"),
         (
             ["--client", "b", "--out", out / "b", "--address", "http://localhost"],
@@ -56,7 +57,7 @@ def test_bad_input_enrols_nobody(tmp_path, cli):
         outcome = cli("enrol", run, *flags)
         assert outcome.status == 2 and why in outcome.err
     assert not list(out.iterdir())
-    assert cli("enrol", run, "--list").out.split()[4:] == ["a", "invited"]
+    assert cli("enrol", run, "--list").out.split()[4:] == ["a", "ann", "invited"]
 
 
 def test_a_persons_devices_share_one_place_in_a_round(tmp_path):

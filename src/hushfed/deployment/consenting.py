@@ -67,8 +67,7 @@ class Agreement:
         yield f"Reads: {' '.join(', '.join(used).split())}. The rows stay on this machine."
         seen = "masked, within a sum" if spec.secure_aggregation else "unmasked"
         joined = min(self.rounds, spec.training.max_participations or self.rounds)
-        scores = " with scores on held-out rows" if spec.evaluation else ""
-        yield f"Sends: a model update{scores} in up to {count(joined, 'round')}, {seen}."
+        yield f"Sends: {', '.join(self._sent())}; in up to {count(joined, 'round')}, {seen}."
         if hiding := secure_figures(self.plan, None):
             yield from (f"Hiding: {sentence}" for sentence in hiding.sentences())
             least = policy_of(spec, self.plan.population).least
@@ -78,8 +77,20 @@ class Agreement:
         if self.statement and self.statement.trust == "central":
             yield "Privacy: This client cannot check that the coordinator adds the noise."
 
+    def _sent(self) -> Iterator[str]:
+        spec = self.terms.spec
+        options, by_example = spec.aggregation, spec.privacy and spec.privacy.unit == "example"
+        yield "a model update"
+        if options.weighting != "equal" and (by_example or not spec.privacy):
+            yield "its number of rows"
+        if options.clip == "adaptive" or (options.clip and not spec.privacy):
+            yield "whether it was clipped"
+        if spec.evaluation:
+            yield "scores on held-out rows"
+
     def unmet(self, limits: Limits) -> Iterator[str]:
         found, secure = self.statement, self.terms.spec.secure_aggregation
+        signed = secure is not None and secure.signed
         if self.terms.is_rehearsal and not limits.accept_rehearsal:
             yield (
                 "This run is a rehearsal: the coordinator knows the seed of all its noise, so "
@@ -96,9 +107,14 @@ class Agreement:
             yield "--require-secure-aggregation is set, and this run has none."
         if limits.require_own_noise and (not found or found.rehearsal or found.trust == "central"):
             yield "--require-own-noise is set, and clients add no secret noise in this run."
-        if limits.has_peers and not (secure and secure.signed):
+        elif limits.require_own_noise and found and found.trust == "distributed" and not signed:
+            yield (
+                "--require-own-noise is set, and this run's noise is shared among clients whom the "
+                "coordinator could invent. It needs secure_aggregation.signed."
+            )
+        if limits.has_peers and not signed:
             yield "--peers is given, and this run's secure aggregation is not signed."
-        if secure and secure.signed and not limits.has_peers:
+        if signed and not limits.has_peers:
             yield (
                 "This run's secure aggregation is signed. Give --peers, a file with the line that "
                 "each client's `join --identity` prints."

@@ -1,8 +1,9 @@
 """Makes invitations, before or while the coordinator runs."""
 
 import secrets
+import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
@@ -31,6 +32,7 @@ def enrol(
     if registry.setting("finished"):
         raise InputError(f"The run in {registry.home.parent} is over. Choose another folder.")
     members, made = list(map(_checked, files.values())), made_certificate(registry)[0]
+    _require_one_spelling(member.unit for member in (*registry.members(), *members))
     settings = _settings(registry, address, authority)
     whereabouts, written = _whereabouts(registry, made, settings), list[Path]()
     keys = [secrets.token_bytes(32) for _ in members]
@@ -91,6 +93,18 @@ def _checked(member: Member) -> Member:
                 f"Give 1 to {MOST_NAME} printable characters."
             )
     return member
+
+
+def _require_one_spelling(units: Iterable[str | None]) -> None:
+    """Under two spellings, one person would have two places in a round."""
+    first: dict[str, str] = {}
+    for unit in filter(None, units):
+        key = " ".join(unicodedata.normalize("NFKC", unit).casefold().split()).rstrip(".")
+        if first.setdefault(key, unit) != unit:
+            raise InputError(
+                f"The units {first[key]!r} and {unit!r} differ only in spelling. "
+                "Spell one person alike, and give two people clearly different ids."
+            )
 
 
 def _settings(registry: Registry, address: str | None, authority: str | None) -> dict[str, str]:

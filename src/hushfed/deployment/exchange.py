@@ -51,8 +51,8 @@ class Exchange:
             self._count_refusal(status := STATUS[type(error)])
             refusal = wire.Refusal(str(error) or "The request came too slowly.")
             return await self._send(request, refusal, b"", status, last=True)
-        # TLS keeps its buffers at their largest size for as long as a connection lasts.
-        return await self._send(request, answer, payload, last=max(size, len(payload)) > CHUNK)
+        # TLS keeps its buffers at their largest while a connection lasts, so an upload ends it.
+        return await self._send(request, answer, payload, last=size > CHUNK)
 
     async def _read_head(self, request: web.Request) -> tuple[wire.Up, int]:
         _credential(request)
