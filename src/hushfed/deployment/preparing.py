@@ -73,6 +73,12 @@ def _unlike_a_simulation(given: Spec, plan: Plan) -> Iterator[str]:
             "No real client is held out. To measure quality, give data.test_path, or "
             '[evaluation] with data.holdout_by = "rows".'
         )
+    by_rows = spec.data.holdout and spec.data.holdout_by == "rows" and not spec.data.window
+    if by_rows and spec.seed is not None and Path(spec.data.path or "").suffix:
+        yield (
+            "A client with a file of its own holds out other rows than a simulation of one table. "
+            "For the same model, simulate a folder of the clients' files, or give each the table."
+        )
     if claim and claim.abort_probability:
         yield (
             "The amplified ε allows for aborts at the stated population.size and "
