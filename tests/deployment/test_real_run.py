@@ -5,10 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
-from deployment.rig import CENTRAL, LOCAL, WAIT, Rig, until, weights
+from deployment.rig import CENTRAL, LOCAL, SECURE, WAIT, Rig, until, weights
 
 import hushfed
 from hushfed.deployment import wire
+from hushfed.runs.budget import LedgerBudget
+from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.ledger import read_chain
 
 
@@ -59,6 +61,31 @@ def test_a_sentinel_loss_and_the_counts_of_rows_are_stored_nowhere(tmp_path, set
     assert max(stored) < 1e5 and not {37, 74} & set(stored)
     assert rig.summary["clients"] == {"training": 3, "eligible": None, "examples": None}
     assert {line.get(key) for line in rig.log for key in ("v_c", "u_c", "clipped")} == {None}
+
+
+@pytest.mark.parametrize("settings", [CENTRAL, CENTRAL | SECURE], ids=["open", "masked"])
+def test_that_a_clients_training_failed_is_stored_nowhere(tmp_path, settings):
+    rig = Rig(tmp_path, settings | {"training.lr": 1e30, "model.hidden": [4]}, rehearsal=False)
+    simulated = json.loads((rig.simulated() / "summary.json").read_text())
+    assert "not finite" in str(simulated["notes"])
+    rig.run()
+    assert {(line["included"], line["rejected"]) for line in rig.log} == {(3, None)}
+    assert "not finite" not in str(rig.summary["notes"])
+    assert read_checkpoint(rig.out / "checkpoint.safetensors")[0].rejected == 0
+
+
+def test_correlated_noise_saves_a_grown_roster_before_it_draws_from_it(tmp_path, monkeypatch):
+    settings = CENTRAL | {"privacy.noise": "blt", "population.size": 2}
+    rig, saved, charge = Rig(tmp_path, settings, rehearsal=False), [], LedgerBudget.charge
+
+    def charging(*arguments):
+        saved.append(len(read_checkpoint(rig.out / "checkpoint.safetensors")[1]["next_allowed"]))
+        return charge(*arguments)
+
+    monkeypatch.setattr(LedgerBudget, "charge", charging)
+    served = rig.enrol("0", "1").serve(observe=lambda now: now.round == 1 and rig.enrol("2"))
+    rig.finish(served, [rig.join(name) for name in "01"])
+    assert saved == [line["invited"] for line in rig.log] == [2, 3, 3]
 
 
 def test_an_empty_place_keeps_a_fixed_cohort_at_its_planned_rate(tmp_path):

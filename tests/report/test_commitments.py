@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 from report.reading import observers, open_items, part, source, status
+from runs.small_run import write_audit
 from toys import blobs, round_log, send
 
 import hushfed
 from hushfed.privacy.statement import rounded_up
-from hushfed.runs.stored_spec import spec_hash
 
 MASKED = {"secure_aggregation": {}, "aggregation.clip": 1.0}
 NO_MASKS = {"secure_aggregation.masks": False}
@@ -114,27 +114,6 @@ def test_a_real_run_shows_measured_times_and_no_count_that_it_lacks(run, cli):
     assert open_items(run)["collusion"].startswith("hushfed serve ")
 
 
-def write_audit(run, lower_bound=0.0, **fields):
-    canaries = {"claimed": 1.0, "rounds": 2, "estimate": 0.1, "lower_bound": lower_bound}
-    canaries |= {"ceiling": 9.0, "canaries": 99, "controls": 99}
-    audit = {
-        "format": 1,
-        "name": "run",
-        "spec_hash": spec_hash((run / "spec.toml").read_bytes()),
-        "rounds": 2,
-        "effort": 1.0,
-        "verdict": "degraded",
-        "control": "passed",
-        "control_score": 1.0,
-        "own": {},
-        "findings": ["The finding."],
-        "notes": [],
-        "results": [],
-        "release": {"canaries": canaries, "membership": None, "differencing": [], "notes": []},
-    }
-    (run / "audit.json").write_text(json.dumps(audit | fields))
-
-
 @pytest.mark.parametrize(
     ("fields", "met", "words"),
     [
@@ -153,6 +132,13 @@ def test_an_audit_counts_only_if_it_is_sound_and_of_this_run(run, cli, fields, m
     assert ("audit" not in open_items(run)) == met
     assert words in part(run, "limits")
     assert ("The finding." in source(run)) == fields.keys().isdisjoint({"spec_hash", "own"})
+
+
+@pytest.mark.parametrize("amplified", [True, False])
+def test_under_masks_no_credit_for_sampling_holds_against_a_client(tmp_path, amplified):
+    sampled = {"training.cohort": 90, "privacy.amplification": amplified}
+    send([0.5] * 100, PRIVATE | MASKED | NO_MASKS | sampled, out=tmp_path)
+    assert source(tmp_path).count("own clients know its cohort") == 2 * amplified
 
 
 def test_an_audit_that_refutes_epsilon_withdraws_it(run, cli):

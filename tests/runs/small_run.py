@@ -15,6 +15,7 @@ from toys import blobs
 
 import hushfed
 from hushfed.runs.folder import RunFolder
+from hushfed.runs.stored_spec import spec_hash
 from hushfed.simulation.api import train_in
 from hushfed.spec.loading import dump_spec
 
@@ -89,3 +90,24 @@ def spec_file(folder, settings=None, clients=10):
 def edit(path, old, new):
     assert old.encode() in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(old.encode(), new.encode()))
+
+
+def write_audit(run, lower_bound=0.0, **fields):
+    canaries = {"claimed": 1.0, "rounds": 2, "estimate": 0.1, "lower_bound": lower_bound}
+    canaries |= {"ceiling": 9.0, "canaries": 99, "controls": 99}
+    audit = {
+        "format": 1,
+        "name": "run",
+        "spec_hash": spec_hash((run / "spec.toml").read_bytes()),
+        "rounds": 2,
+        "effort": 1.0,
+        "verdict": "degraded",
+        "control": "passed",
+        "control_score": 1.0,
+        "own": {},
+        "findings": ["The finding."],
+        "notes": [],
+        "results": [],
+        "release": {"canaries": canaries, "membership": None, "differencing": [], "notes": []},
+    }
+    (run / "audit.json").write_text(json.dumps(audit | fields))

@@ -65,6 +65,15 @@ def test_an_unfinished_run_resumes_and_keeps_its_lost_charge(cli, tmp_path):
     assert hushfed.verify(run).problems == []
 
 
+def test_a_search_resumes_with_the_scores_that_it_had(cli, tmp_path):
+    out = shutil.copytree(STORED / "search", tmp_path / "search")
+    search = ("sweep", STORED / "search.toml", "--grid", "training.lr=0.1,0.5", "--folds", 2)
+    outcome = cli(*search, "--out", out, "--resume", "--json")
+    assert outcome.status == 0 and len(outcome.json["rows"]) == 2 and "to run" not in outcome.err
+    changed = cli(*search, "--out", out, "--resume", "--set", "training.proximal=0.1")
+    assert "the spec has changed" in changed.err
+
+
 def test_the_summary_and_the_model_header_can_grow(finished, monkeypatch):
     fields = summary(finished) | {"later": 1}
     fields["privacy"]["later"] = 1

@@ -24,10 +24,12 @@ from runs.small_run import (
     summary,
     train,
     weights,
+    write_audit,
 )
 from toys import blobs, round_log
 
 import hushfed
+from hushfed.privacy.sampling import Poisson
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.population import create_population
 from hushfed.runs.stored_spec import without_paths
@@ -224,6 +226,20 @@ def test_an_unfinished_or_changed_run_is_refused(tmp_path, cli):
     outcome = cli(*publish)
     assert outcome.status == 1 and "spec.toml was changed" in outcome.err
     assert not (tmp_path / "copy").exists()
+
+
+@pytest.mark.parametrize("doubt", ["Rounds aborted", "canaries in audit.json"])
+def test_an_epsilon_in_doubt_is_neither_published_nor_inherited(tmp_path, cli, monkeypatch, doubt):
+    run, settings = tmp_path / "run", PUBLIC | {"training.cohort": 9, "training.min_cohort": 1}
+    if "aborted" in doubt:
+        monkeypatch.setattr(Poisson, "draw", lambda *_: np.zeros(0, np.int64))
+    train(run, settings | {"privacy.noise_multiplier": 5.0})
+    write_audit(run, lower_bound=0.0 if "aborted" in doubt else 5.0, spec_hash="before a resume")
+    outcome = cli("publish", run, "--out", tmp_path / "copy")
+    assert outcome.status == 2 and doubt in outcome.err and "problems" not in outcome.err
+    with pytest.raises(hushfed.SpecError, match=doubt):
+        train(tmp_path / "child", PUBLIC | {"model.init": str(run)})
+    train(tmp_path / "child", {"privacy": None, "model.init": str(run)})
 
 
 def test_an_ancestors_counted_size_is_refused_too(tmp_path, cli):

@@ -3,13 +3,17 @@ import shutil
 import numpy as np
 import pytest
 import tomlkit
+import torch
 from runs.small_run import SPEC, UNSEEDED, charges, contents, sql, train, weights
+from torch import nn
 from toys import blobs, round_log
 
 import hushfed
 from hushfed.privacy.events import PoissonGaussian
 from hushfed.runs.budget import LedgerBudget
+from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import Ledger
+from hushfed.simulation.api import train_in
 
 BUDGETED = UNSEEDED | {
     "training.sampling": "all",
@@ -112,6 +116,24 @@ def test_resuming_a_finished_run_changes_neither_ledger_nor_model(tmp_path):
     model = weights(tmp_path)
     assert train(tmp_path, UNSEEDED, resume=True)["ledger_head"] == first["ledger_head"]
     assert weights(tmp_path) == model
+
+
+@pytest.mark.parametrize("fixed", ["weight", "shift"])
+def test_a_live_model_must_have_the_frozen_weights_that_the_run_began_with(tmp_path, fixed):
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 3))
+    model[0].register_buffer("shift", torch.arange(4.0))
+    data, values = hushfed.Federation.from_tensors(**blobs()), getattr(model[0], fixed)
+
+    def go_on(number):
+        spec = hushfed.load_spec(SPEC, rounds(number))
+        train_in(RunFolder(tmp_path), spec, model, data, resume=True)
+
+    go_on(1)
+    values[0] *= 1 + 1e-6
+    go_on(2)
+    values[1] += 1
+    with pytest.raises(hushfed.ModelError, match="frozen weights or buffers"):
+        go_on(3)
 
 
 def test_a_log_line_cut_short_by_a_crash_is_dropped(tmp_path):

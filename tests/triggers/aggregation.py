@@ -19,7 +19,7 @@ TRIGGERS = {
     "shared-model-is-not-whole": LAYERS | {"evaluation": {}},
     "personalisation-needs-own-rows": {"personalisation": {}},
     "masks-hold-only-numbers": SECURE | {"hostile.attack": "non_finite"},
-    "unclipped-clients-need-a-seed": LOCAL | {"hostile": {}},
+    "hostile-clients-need-a-seed": PRIVATE | {"hostile": {}},
     "gossip-has-no-coordinator": GOSSIP | {"server.momentum": 0.9},
     "gossip-needs-local-noise": GOSSIP | PRIVATE,
     "gossip-sends-whole-models": GOSSIP | BITS,

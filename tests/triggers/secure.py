@@ -6,6 +6,8 @@ TRIGGERS = {
     "group-cannot-hide": {"secure_aggregation.max_corrupt": 0.95},
     "secure-aborts-break-amplification": PRIVATE | SECURE | {"training.cohort": 5},
     "signers-are-the-population": {"secure_aggregation.signed": True, "population.size": 5},
+    "signers-are-single-devices": PRIVATE
+    | {"secure_aggregation.signed": True, "privacy.trust": "distributed", "privacy.unit": "person"},
     "narrow-words-need-a-bound": {"secure_aggregation.bits": 32},
     "words-too-narrow": PRIVATE
     | {"secure_aggregation.bits": 16, "privacy.trust": "distributed"}

@@ -38,7 +38,7 @@ def audit(
 
         record = audit_into(out, loaded, run=run, effort=effort, tell=console.print)
     show(record, _lines(record, out), as_json)
-    if record.release and record.release.refutes_claim:
+    if record.refutes_claim:
         raise typer.Exit(FAILED)
 
 

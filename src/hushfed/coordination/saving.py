@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import safetensors.torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hushfed.coordination.subject import Subject
 from hushfed.data.clients import checksum
 from hushfed.errors import DataError, ModelError
+from hushfed.learning.learner import Learner
 from hushfed.rounds.state import Correlation, State
 from hushfed.runs.chain import Sealed
 from hushfed.runs.checkpoint import Arrays, Position, read_checkpoint, write_checkpoint
@@ -39,12 +40,15 @@ class Checkpoints:
     folder: RunFolder
     data_fingerprint: int
     model_fingerprint: int
+    fixed_weights: float
+    _pending: list[Future[None]] = field(default_factory=list)
 
     @staticmethod
     def of(folder: RunFolder, subject: Subject) -> "Checkpoints":
         layout = subject.learner.layout
         structure = np.frombuffer(repr((layout.names, layout.shapes, layout.dtype)).encode(), "u1")
-        return Checkpoints(folder, subject.data_fingerprint, checksum(structure))
+        fixed = _sketch_of_fixed_weights(subject.learner)
+        return Checkpoints(folder, subject.data_fingerprint, checksum(structure), fixed)
 
     def save(self, saved: Saved, ledger_head: str) -> None:
         state = saved.state
@@ -63,6 +67,7 @@ class Checkpoints:
             ledger_head=ledger_head,
             data_fingerprint=self.data_fingerprint,
             model_fingerprint=self.model_fingerprint,
+            fixed_weights=self.fixed_weights,
         )
         arrays: Arrays = {f"moment{i}": moment.numpy() for i, moment in enumerate(state.moments)}
         arrays |= {"params": state.params.numpy(), "invitations": state.invitations}
@@ -75,17 +80,19 @@ class Checkpoints:
     @contextmanager
     def in_background(self) -> Iterator[Save]:
         """A `save` that waits only for the one before it, so the next round trains meanwhile."""
-        pending: list[Future[None]] = []
 
         def save(saved: Saved, ledger_head: str) -> None:
-            while pending:
-                pending.pop().result()
-            pending.append(writer.submit(self.save, saved, ledger_head))
+            self.wait()
+            self._pending.append(writer.submit(self.save, saved, ledger_head))
 
         with ThreadPoolExecutor(1) as writer:
             yield save
-        for write in pending:
-            write.result()
+        self.wait()
+
+    def wait(self) -> None:
+        """Until what was saved in the background is on disk."""
+        while self._pending:
+            self._pending.pop().result()
 
     def load(self) -> Saved | None:
         if not self.folder.checkpoint.exists():
@@ -96,6 +103,11 @@ class Checkpoints:
             raise DataError(f"The data is not that of the run in {self.folder.path}. {way_out}")
         if position.model_fingerprint != self.model_fingerprint:
             raise ModelError(f"The model is not that of the run in {self.folder.path}. {way_out}")
+        if (fixed := position.fixed_weights) is not None and abs(fixed - self.fixed_weights) > 1e-3:
+            raise ModelError(
+                "The model's frozen weights or buffers are not those of the run in "
+                f"{self.folder.path}. {way_out}"
+            )
         moments = (arrays[name] for name in sorted(arrays) if name.startswith("moment"))
         state = State(
             round=position.round,
@@ -114,6 +126,15 @@ class Checkpoints:
         )
         kept = {n.removeprefix(FLEET): a for n, a in arrays.items() if n.startswith(FLEET)}
         return Saved(state, position.cost, kept)
+
+
+def _sketch_of_fixed_weights(learner: Learner) -> float:
+    """No checkpoint holds them. A hash would not do: another processor may round them otherwise."""
+    module, travelling = learner.module, learner.layout.statistics
+    frozen = [p for p in module.parameters() if not p.requires_grad]
+    constant = [b for name, b in module.named_buffers() if name not in travelling]
+    values = (t.detach().double().nan_to_num(0, 0, 0) for t in (*frozen, *constant))
+    return sum(float(t.sum() / (t.norm() or 1)) for t in values)
 
 
 def _correlation(position: Position, arrays: Arrays) -> Correlation:

@@ -27,7 +27,6 @@ from hushfed.runs.summary import Cost, Stopped, Summary
 # Waits, before a round is charged, until the fleet is ready or the event is set.
 Pause = Callable[[Event], None]
 CHECKPOINT_SECONDS = 1.0
-EXACT_STATISTICS = ("clipped", "v_c", "u_c")
 
 
 class RunFleet(Fleet, Protocol):
@@ -72,7 +71,7 @@ class Training:
             )
         self.state = past_lost_rounds(self._plan, replace(state, lost=lost))
         self.figures = Figures(subject)
-        self._withheld = EXACT_STATISTICS if subject.real and self._plan.claim else ()
+        self._withholds_statistics = subject.real and self._plan.claim is not None
         # The charges, in all, that the run's own budget pays for.
         self.wanted = self._plan.affordable(self._spec.training.rounds + lost)
         self._allow(self.wanted)
@@ -140,9 +139,12 @@ class Training:
 
     def _round(self, log: RoundLog, save: Save) -> dict[str, object]:
         started = time.perf_counter()
+        self._admit_new_clients(save)
         self.state, counts = run_round(
             self._plan, self._optimizer, self.state, self._fleet, self._budget
         )
+        if self._withholds_statistics:
+            self.state = replace(self.state, rejected=0)
         self._add_cost(counts, time.perf_counter() - started)
         if self._spec.early_stopping:
             loss, best = self.figures.watched_loss(self.state), self.state.best
@@ -150,12 +152,20 @@ class Training:
                 self.state = replace(self.state, best=(self.state.round, loss))
         figures = self.figures.for_log(self.state, self._last_round, not self._can_go_on())
         started = time.perf_counter()
-        line = counts.line() | figures | dict.fromkeys(self._withheld)
+        line = counts.line_without_statistics() if self._withholds_statistics else counts.line()
+        line |= figures
         log.append(line)
         if self._charges_are_final or started - self._saved_at > CHECKPOINT_SECONDS:
             self._save(save)
         self._add_cost(seconds=time.perf_counter() - started)
         return line
+
+    def _admit_new_clients(self, save: Save) -> None:
+        before, self.state = self.state, self.state.grown_to(self._fleet.roster)
+        # A lost round's cohort is worked out again from the checkpoint, so that needs this roster.
+        if self.state is not before and self.state.correlation:
+            self._save(save)
+            self._checkpoints.wait()
 
     def _add_cost(self, counts: RoundCounts | None = None, seconds: float = 0.0) -> None:
         cost = self.cost

@@ -42,7 +42,11 @@ class SecureFigures(Hiding, frozen=True, kw_only=True):
 
     def sentences(self) -> Iterator[str]:
         if self.masks:
-            yield f"The coordinator learns sums and no single update, as long as {self.assumption}."
+            yield f"The coordinator sees sums and no single update, as long as {self.assumption}."
+            yield (
+                "It may still single a client out, by comparing sums or by the model that it "
+                "sends. Only noise that the clients add limits that."
+            )
         else:
             yield (
                 "The masks are skipped, so no update is hidden. Sums, aborts and bytes are those "

@@ -10,6 +10,8 @@ from hushfed.privacy.claim import Claim
 from hushfed.privacy.events import Adjacency, BltGaussian
 from hushfed.privacy.hiding import Hiding
 
+CLIENTS_KNOW_COHORTS = "Under secure aggregation, a round's own clients know its cohort."
+
 
 class Statement(Struct, frozen=True, kw_only=True):
     """The `privacy` object of a plan or a summary."""
@@ -77,6 +79,8 @@ class Statement(Struct, frozen=True, kw_only=True):
             f"{rounded_up(self.epsilon_cohort_known)}, for any {self.unit} in up to "
             f"{self.participations:,} {rounds}. That covers what it sent, not that it took part."
         )
+        if self.amplified and self.secure_aggregation:
+            yield CLIENTS_KNOW_COHORTS
 
     def _against_the_coordinator(self) -> str:
         hiding = self.secure_aggregation

@@ -156,4 +156,4 @@ def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
 
 
 def _refutes(record: Audit | Comparison | None) -> bool:
-    return isinstance(record, Audit) and bool(record.release and record.release.refutes_claim)
+    return isinstance(record, Audit) and record.refutes_claim

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from hushfed.privacy.statement import Statement, rounded_up
+from hushfed.privacy.statement import CLIENTS_KNOW_COHORTS, Statement, rounded_up
 from hushfed.report.evidence import Books, Evidence
 from hushfed.report.wording import NO_GUARANTEE, count
 
@@ -128,6 +128,8 @@ def _readers(books: Books, privacy: Statement) -> Iterator[Promise]:
         why += ", if they never learn who or how many took part." if secret else "."
     yield _bound(books, "Anyone who gets the model", why)
     why = f"Covers what was sent, not the taking part{rounds}."
+    if privacy.amplified and privacy.secure_aggregation:
+        why += f" {CLIENTS_KNOW_COHORTS}"
     insider = _bound(books, "Someone who also knows who took part", why, cohorts_known=True)
     yield replace(insider, counted=secret and books.setting != "published")
 
@@ -143,7 +145,10 @@ def _coordinator(books: Books) -> Promise:
             why += " The starting model's ε must hold against them too."
         return _bound(books, who, why, cohorts_known=True)
     if hiding:
-        why = f"Sees each round's sum. Single updates are hidden as long as {hiding.assumption}."
+        why = (
+            "Sees each round's sum, and can compare sums. Single updates are hidden as long as "
+            f"{hiding.assumption}."
+        )
         return Promise(who, NOTHING, why)
     sees = "They see" if books.spec.gossip else "Sees"
     return Promise(who, NOTHING, f"{sees} each client's update, and must be trusted with it.")

@@ -54,6 +54,11 @@ class RoundCounts:
         fields = dict(vars(self))
         return fields | dict(fields.pop("details"))
 
+    def line_without_statistics(self) -> dict[str, object]:
+        """Nothing exact that follows from clients' rows. A failed update counts as a zero."""
+        withheld = dict.fromkeys(("rejected", "clipped", "v_c", "u_c"))
+        return self.line() | withheld | {"included": self.included + self.rejected}
+
 
 def run_round(
     plan: Plan, optimizer: ServerOptimizer, state: State, fleet: Fleet, budget: Budget
@@ -62,7 +67,6 @@ def run_round(
     receipt = budget.charge(number, mechanism.event) if mechanism.event else None
 
     randomness = Randomness(plan.spec.seed)
-    state = state.grown_to(fleet.roster)
     invited = _invite(plan, mechanism, state, len(state.invitations))
     request = Train(number, state.params, randomness.key("local", number), mechanism.bound.clip)
     call = fleet.call(request, invited)

@@ -81,6 +81,10 @@ class Audit(Struct, frozen=True, kw_only=True):
     release: ReleaseAudit | None = None
     operator_only: str = OUTSIDE
 
+    @property
+    def refutes_claim(self) -> bool:
+        return self.release is not None and self.release.refutes_claim
+
 
 @dataclass(frozen=True)
 class AuditFiles:

@@ -33,6 +33,7 @@ class Position(Struct, frozen=True, kw_only=True):
     ledger_head: str
     data_fingerprint: int
     model_fingerprint: int
+    fixed_weights: float | None = None
 
 
 def write_checkpoint(path: Path, position: Position, arrays: Arrays) -> None:

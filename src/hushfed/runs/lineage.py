@@ -6,6 +6,7 @@ from pathlib import Path
 from hushfed.errors import HushfedError, RunError, SpecError
 from hushfed.privacy.claim import Inherited
 from hushfed.runs.chain import Parent
+from hushfed.runs.doubts import doubts
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import read_chain
 from hushfed.runs.model_file import Interface, read_model_record
@@ -66,6 +67,8 @@ def _inherited(spec: Spec, run: VerifiedRun) -> Inherited | None:
             f"The run in {where} is a rehearsal: its seed gives its noise away, here too. "
             "Start from a run without a seed, or set seed to rehearse this one."
         )
+    if doubt := next(doubts(run.folder), None):
+        raise SpecError(f"No ε can cover a model that starts from the run in {where}. {doubt}")
     before = claim.inherited
     # The realised count of participations is the operator's secret, and this ledger is public.
     known = claim.cost_cohort_known(charges, claim.most_participations(charges))

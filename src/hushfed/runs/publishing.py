@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hushfed.errors import InputError, RunError
 from hushfed.privacy.statement import state
+from hushfed.runs.doubts import doubts
 from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.ledger import write_chain
 from hushfed.runs.published import Published, write_published
@@ -59,14 +60,11 @@ def _refusals(run: VerifiedRun) -> Iterator[str]:
         )
         return
     resume = f"`hushfed simulate {folder.spec} --out {folder.path} --resume"
-    if not folder.is_published and read_summary(folder.summary).stopped == "interrupted":
-        yield f"The run was interrupted. Finish it with {resume}`."
-    if not folder.is_published and read_summary(folder.summary).aborts_belie_the_claim:
-        yield (
-            "Rounds aborted, which the amplified ε allows for only as a rare accident, so it "
-            "cannot be relied on. State the real population.dropout, or set "
-            "privacy.amplification = false, and train again."
-        )
+    summary = None if folder.is_published else read_summary(folder.summary)
+    if summary and summary.stopped == "interrupted":
+        way = "the `hushfed serve` command that began it" if summary.deployment else f"{resume}`"
+        yield f"The run was interrupted. Finish it with {way}."
+    yield from doubts(folder)
     found = spec.data.encoding
     derived = found and (found.ranges or found.categories or found.classes or found.target_range)
     if found and derived and found.source != "public":

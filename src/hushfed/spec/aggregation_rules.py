@@ -159,10 +159,10 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
         fix='Set hostile.attack = "huge".',
     ),
     Rule(
-        code="unclipped-clients-need-a-seed",
-        applies=lambda spec, _: escapes_the_clip(spec) and spec.seed is None,
-        why="Hostile clients do not clip themselves, and here nobody else can, so ε does not "
-        "cover their rows.",
+        code="hostile-clients-need-a-seed",
+        applies=lambda spec, _: spec.hostile and _trust(spec) and spec.seed is None,
+        why="Hostile clients do not clip themselves, and one more client changes who they are. "
+        "ε allows for neither.",
         fix="Set seed, which makes the run a rehearsal, or remove [hostile].",
     ),
     Rule(

@@ -1,7 +1,7 @@
 """The rows of the table of refusals on the population."""
 
 from hushfed.spec.facts import Rule, size_of
-from hushfed.spec.privacy_rules import _amplified
+from hushfed.spec.privacy_rules import is_amplified
 from hushfed.spec.schema import Population
 from hushfed.spec.sections.population import DAILY, DROPOUTS, EVERYONE, RATES
 
@@ -50,10 +50,24 @@ POPULATION_RULES: tuple[Rule, ...] = (
         fix="Give a share to each table but `all`, so that they add up to 1.",
     ),
     Rule(
+        code="dealt-devices-need-a-seed",
+        applies=lambda spec, facts: (
+            not facts.serving
+            and spec.privacy
+            and spec.privacy.unit != "example"
+            and spec.seed is None
+            and any(spec.population.stated("share", "spread"))
+        ),
+        why="A share or a spread deals devices by each client's place among all, so one more "
+        "client changes the others' devices, which ε does not allow for.",
+        fix="Set seed, which makes the run a rehearsal, or describe devices by data.segment or "
+        "population.trace.",
+    ),
+    Rule(
         code="absences-break-amplification",
         applies=lambda spec, facts: (
             not facts.serving
-            and _amplified(spec)
+            and is_amplified(spec)
             and (spec.training.min_cohort or spec.secure_aggregation)
             and _turns_away(spec.population)
         ),

@@ -14,7 +14,7 @@ def _is_blt(spec: Spec) -> bool:
     return spec.privacy is not None and spec.privacy.noise == "blt"
 
 
-def _amplified(spec: Spec) -> bool:
+def is_amplified(spec: Spec) -> bool:
     asked = spec.privacy is not None and spec.privacy.amplification
     return asked and _is_plain_central(spec) and is_sampled(spec)
 
@@ -54,7 +54,7 @@ PRIVACY_RULES = (
     Rule(
         code="participation-limit-couples-clients",
         applies=lambda spec, _: (
-            _amplified(spec)
+            is_amplified(spec)
             and spec.training.max_participations
             and (
                 spec.training.sampling == "fixed"

@@ -39,6 +39,19 @@ SECURE_RULES = (
         fix="Set population.size = {facts.clients}.",
     ),
     Rule(
+        code="signers-are-single-devices",
+        applies=lambda spec, _: (
+            spec.secure_aggregation
+            and spec.secure_aggregation.signed
+            and spec.privacy
+            and spec.privacy.trust == "distributed"
+            and spec.privacy.unit in ("account", "person")
+        ),
+        why="The signed mode claims ε against a coordinator who lies, and only the coordinator "
+        "keeps a second device of one {spec.privacy.unit} out of a round.",
+        fix='Set privacy.unit = "client", or remove secure_aggregation.signed.',
+    ),
+    Rule(
         code="narrow-words-need-a-bound",
         applies=lambda spec, _: (
             spec.secure_aggregation

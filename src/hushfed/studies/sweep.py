@@ -10,16 +10,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-import msgspec
-from msgspec.structs import replace
-
 from hushfed.privacy.statement import rounded_up
 from hushfed.report.wording import count, headline_quality
-from hushfed.runs.folder import digest
-from hushfed.spec.schema import Run
 from hushfed.studies import booking
 from hushfed.studies.folder import SweepFolder
 from hushfed.studies.grid import label
+from hushfed.studies.identity import identity_of
 from hushfed.studies.journal import Journal, open_journal
 from hushfed.studies.planning import Search
 from hushfed.studies.pricing import Bill, bill_for
@@ -33,7 +29,7 @@ STOPPING = b"Stopping after the trials that are running. Press Ctrl-C again to s
 
 
 def run_search(search: Search, folder: SweepFolder, resume: bool, say: Say) -> Results:
-    spec, trials, identity = search.spec, search.trials, _identity(search)
+    spec, trials, identity = search.spec, search.trials, identity_of(search)
     resumed = folder.journal.exists()
     folder.refuse_overwrite(resume)
     with ExitStack() as books, ExitStack() as machines:
@@ -119,16 +115,3 @@ def _first_interrupt_into(stops: list[BaseException]) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
-
-
-def _identity(search: Search) -> dict[str, str]:
-    """The data is compared by its content, so it may move."""
-    spec = search.spec
-    parts = {
-        "--grid": search.grid,
-        "--folds": search.folds.count,
-        "the spec": replace(spec, run=Run(), data=replace(spec.data, path=None, test_path=None)),
-        "the data": search.folds.whole.clients.fingerprint(),
-        "a file that [model] names": [trial.terms for trial in search.trials],
-    }
-    return {name: digest(msgspec.json.encode(part)) for name, part in parts.items()}

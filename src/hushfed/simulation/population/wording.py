@@ -3,16 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hushfed.report.wording import count, figure, headline_quality
-
-CAUSES = {
-    "unavailable": "offline",
-    "ineligible": "ineligible",
-    "left_download": "left while downloading",
-    "left_training": "left while training",
-    "left_upload": "left at the upload",
-    "late": "late",
-}
+from hushfed.report.wording import CAUSES, count, figure, headline_quality
 
 
 def population_lines(population: Mapping[str, Any] | None) -> Iterator[tuple[str, str]]:
