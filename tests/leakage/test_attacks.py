@@ -259,7 +259,7 @@ def test_digits(public_data):
     assert wide["labels"].score == 1 and wide["span"].score >= 0.99
 
     scene = Scene(None, {"model.kind": "cnn"}, data)
-    observed, truths = scene.see()
-    rows, _ = closed_form.recover(scene.attacker, observed, 3, 80)
+    observed, truths = scene.see(7)
+    rows, _ = closed_form.recover(scene.attacker, observed, 7, 80)
     pairs = zip(scene.rows(truths), rows[:, None], strict=True)
     assert np.median([scoring.likeness(*pair, scene.attacker.x).psnr for pair in pairs]) >= 30

@@ -25,7 +25,8 @@ BASE = {
     "privacy.noise_multiplier": 1.7,
 }
 ADAPTIVE = MECHANISMS["adaptive"]
-CASES = {name: MECHANISMS[name] for name in MECHANISMS if name not in ("dp-sgd", "blt")} | {
+APART = ("dp-sgd", "blt", "distributed")
+CASES = {name: MECHANISMS[name] for name in MECHANISMS if name not in APART} | {
     "adaptive, fixed": ADAPTIVE | MECHANISMS["fixed"],
     "adaptive, all": ADAPTIVE | MECHANISMS["all"],
     "adaptive, high quantile": ADAPTIVE | {"aggregation.clip_quantile": 0.8},
@@ -87,6 +88,19 @@ def test_the_worst_client_shifts_a_release_by_what_its_event_says(
         measured = shift_in_deviations(one.rounds[number], other.rounds[number])
         assert measured == pytest.approx((1 + replaces) / events[number].multiplier, rel=0.015)
     assert joined[-1] > 0
+
+
+def test_shared_noise_is_what_the_fewest_honest_clients_need_and_more(monkeypatch, tmp_path):
+    settings, others = BASE | MECHANISMS["distributed"], [0.1, -5.0, 0.0] * 3
+    one = Spy().run(monkeypatch, tmp_path / "one", settings, [*others, HUGE])
+    zeroed = Spy().run(monkeypatch, tmp_path / "zeroed", settings, [*others, 0.0])
+    group = one.summary.secure_aggregation
+    honest = group.clients - group.dropouts - group.corrupt
+    for seen, other in zip(one.rounds, zeroed.rounds, strict=True):
+        event = seen.receipt.event
+        assert (event.adjacency, group.clients) == ("zero-out", 10) and honest < 10
+        measured = shift_in_deviations(seen, other)
+        assert measured == pytest.approx((honest / 10) ** 0.5 / event.multiplier, rel=0.015)
 
 
 def test_a_non_finite_update_moves_neither_the_update_nor_a_scalar(monkeypatch, tmp_path):

@@ -1,13 +1,11 @@
 """What must hold whatever the mechanism: the second opinion, resuming, and fresh noise."""
 
 import json
-import re
 import signal
 
 import numpy as np
 import pytest
-import safetensors.numpy
-from privacy.watching import MECHANISMS, Crash, Spy
+from privacy.watching import MECHANISMS, Crash, Spy, largest_stored
 from runs.small_run import summary, train, weights
 from toys import round_log
 
@@ -94,12 +92,8 @@ def test_a_lost_round_counts_towards_each_clients_limit(name, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("name", ["adaptive", "controller", "local", "dp-sgd", "blt"])
-def test_a_clients_loss_of_a_billion_is_in_nothing_that_is_stored(name, tmp_path, monkeypatch):
+def test_a_coordinator_stores_no_trace_of_a_loss_of_a_billion(name, tmp_path, monkeypatch):
     settings = {"seed": 0, "training.cohort": 4} | SIX_ROUNDS | MECHANISMS[name]
     spy = Spy().run(monkeypatch, tmp_path, settings, [0.0] * 5 + [1e9**0.5] * 5, padding=1)
     assert max(client for cohort in spy.cohorts for client in cohort) >= 5
-    text = (tmp_path / "summary.json").read_text() + repr(round_log(tmp_path))
-    text += repr(read_chain(tmp_path / "ledger.sqlite").entries)
-    assert max(map(float, re.findall(r"(?<![\w.])\d+\.?\d*(?:e[+-]?\d+)?\b", text))) < 20_000
-    for file in tmp_path.glob("*.safetensors"):
-        assert all(np.all(abs(t) < 1000) for t in safetensors.numpy.load_file(file).values())
+    assert largest_stored(tmp_path) < 20_000

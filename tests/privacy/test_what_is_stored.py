@@ -1,10 +1,9 @@
 import json
-import re
 
-import numpy as np
 import pytest
 import safetensors.numpy
 from privacy.specs import run
+from privacy.watching import largest_stored
 from toys import round_log
 
 from hushfed.runs.chain import Sealed
@@ -28,17 +27,10 @@ def test_the_ledger_is_the_same_whoever_took_part(tmp_path, minimum):
         assert set(model.metadata()) == {"format", "interface", "ledger_head"}
 
 
-def test_a_clients_loss_is_in_nothing_that_is_stored_and_counts_are_marked(tmp_path):
+def test_a_clients_loss_shows_only_in_the_simulators_figures_and_counts_are_marked(tmp_path):
     run([0.0, 0.0, 1e9**0.5], {"training.rounds": 2}, out=tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
-    # The simulation's own exact figures, which no real coordinator has.
-    assert summary.pop("population")["update_norm"] > 1000
-    text = json.dumps(summary) + (tmp_path / "rounds.jsonl").read_text()
-    text += repr(read_chain(tmp_path / "ledger.sqlite").entries)
-    numbers = re.findall(r"(?<![\w.])\d+\.?\d*(?:e[+-]?\d+)?\b", text)
-    assert max(map(float, numbers)) < 1000
-    for file in tmp_path.glob("*.safetensors"):
-        assert all(np.all(abs(t) < 1000) for t in safetensors.numpy.load_file(file).values())
+    assert largest_stored(tmp_path) < 1000 < summary["population"]["update_norm"]
     assert all(line["operator_only"] for line in round_log(tmp_path))
     assert "outside" in summary["operator_only"]
 

@@ -1,18 +1,22 @@
 """Real runs with a spy on each release, so that a test sees what an observer would."""
 
+import json
 import math
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
+import safetensors.numpy
 import torch
 from privacy.specs import private_spec
 from scipy.optimize import brentq
 from scipy.stats import norm
 from torch import nn
-from toys import senders
+from toys import round_log, senders
 
 from hushfed.privacy import mechanism
 from hushfed.runs.folder import RunFolder
+from hushfed.runs.ledger import read_chain
 from hushfed.simulation.api import train_in
 from hushfed.simulation.fleet import SimulatedFleet
 
@@ -115,3 +119,15 @@ def gaussian_mu(epsilon, delta=1e-5):
         return high - math.exp(epsilon) * low - delta
 
     return brentq(excess, 1e-3, 100)
+
+
+def largest_stored(folder):
+    """Beside the simulated fleet's own exact figures, which no real coordinator has."""
+    summary = json.loads((folder / "summary.json").read_text()) | {"population": None}
+    text = json.dumps(summary) + repr(round_log(folder))
+    text += repr(read_chain(folder / "ledger.sqlite").entries)
+    numbers = list(map(float, re.findall(r"(?<![\w.])\d+\.?\d*(?:e[+-]?\d+)?\b", text)))
+    for file in folder.glob("*.safetensors"):
+        arrays = safetensors.numpy.load_file(file)
+        numbers += [abs(a).max() for name, a in arrays.items() if not name.startswith("fleet/")]
+    return np.max(numbers)

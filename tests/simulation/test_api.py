@@ -15,7 +15,8 @@ DATA = hushfed.Federation.from_tensors(**blobs())
 
 def test_the_public_names():
     errors = {"HushfedError", "InputError", "SpecError", "DataError", "ModelError", "RunError"}
-    names = {"load_spec", "Spec", "plan", "simulate", "verify", "Federation"}
+    names = {"load_spec", "Spec", "plan", "simulate", "verify", "Federation", "audit"}
+    names |= {"join", "withdraw"}
     assert set(dir(hushfed)) == set(hushfed.__all__) == names | errors
     assert all(getattr(hushfed, name).__doc__ for name in hushfed.__all__)
     assert all(issubclass(getattr(hushfed, name), hushfed.HushfedError) for name in errors)
@@ -44,6 +45,7 @@ def test_simulate_runs_outside_the_main_thread():
 def test_plan_foresees_the_cost():
     planned = hushfed.plan(SPEC, data=DATA).summary
     cost = hushfed.simulate(SPEC, data=DATA).summary["cost"]
+    assert planned["cost"].pop("bytes_of_data") == 20 * 6 * (4 * 4 + 8)  # Floats and a label.
     assert planned["cost"] == {"client_updates": 40, "bytes_up": 2400, "bytes_down": 2400}
     assert planned["cost"].items() <= cost.items()
 

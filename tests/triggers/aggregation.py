@@ -1,4 +1,5 @@
 from triggers import EXAMPLE, FIXED, LOCAL, PRIVATE
+from triggers.deployment import SERVED
 
 MEDIAN, SECURE = {"aggregation.rule": "median"}, {"secure_aggregation": {}}
 BITS, GOSSIP = {"compression.bits": 4}, {"gossip": {}}
@@ -23,7 +24,7 @@ TRIGGERS = {
     "gossip-has-no-coordinator": GOSSIP | {"server.momentum": 0.9},
     "gossip-needs-local-noise": GOSSIP | PRIVATE,
     "gossip-sends-whole-models": GOSSIP | BITS,
-    "only-in-simulation": GOSSIP,
+    "only-in-simulation": GOSSIP | SERVED,
     "ray-keeps-only-sums": MEDIAN | {"run.backend": "ray"},
 }
-FACTS = {"only-in-simulation": {"serving": True, "clients": 10}}
+FACTS = {"only-in-simulation": {"serving": True}}

@@ -13,7 +13,7 @@ from hushfed.leakage.knowledge import Attacker, Observed
 from hushfed.leakage.layers import Dense, inputs_of
 from hushfed.learning.local_optimizer import ADAM_EPSILON
 
-STARTS = 4
+STARTS = 10
 EXACT = 1e-5
 FINEST_STEP = 1e-6  # Of the learning rate: what float32 weights can still show.
 ROUNDING = 1e-2  # The most of a layer's update that may lie outside its one row's direction.
