@@ -144,16 +144,18 @@ def test_make_demo(cli):
     assert cli(*words, *(f"--set={setting}" for setting in quick)).status == 0
 
 
-def test_an_installed_copy_is_whole(tmp_path):
-    """tools/check_install.py also runs its demo, and installs from a git URL."""
+def test_an_installed_copy_is_whole(tmp_path, monkeypatch):
+    """Without a compiler. tools/check_install.py also runs a demo, and installs from a git URL."""
+    monkeypatch.setenv("CC", "no-such-compiler")
 
     def held(package):
         paths = (path.relative_to(package) for path in package.rglob("*") if path.is_file())
-        return {path for path in paths if path.suffix != ".pyc"}
+        return {path for path in paths if path.suffix not in (".pyc", ".so", ".c", ".h")}
 
     tool = runpy.run_path(ROOT / "tools/check_install.py")
     tool["install"](tool["source_copy"](tmp_path), tmp_path)
     [installed] = tmp_path.glob(".venv/lib/*/site-packages/hushfed")
     assert held(installed) == held(ROOT / "src/hushfed")
+    assert not list(installed.rglob("*.so"))
     schema = tool["run"]("bash", "-c", ". .venv/bin/activate && hushfed schema", cwd=tmp_path)
     assert json.loads(schema)["properties"]["seed"]["description"].startswith("Makes the run")

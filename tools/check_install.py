@@ -17,8 +17,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).parents[1]
-PACKAGED = ("pyproject.toml", "README.md", "LICENSE")
+PACKAGED = ("pyproject.toml", "setup.py", "README.md", "LICENSE")
 HIDDEN = ("hushfed", "__editable__", "ray", "tensorboard", "aiohttp", "prometheus", "fastexcel")
+BUILT = shutil.ignore_patterns("*.so", "__pycache__")
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation")
 
@@ -35,7 +36,7 @@ def run(*command: object, cwd: Path, status: int = 0) -> str:
 
 def source_copy(folder: Path) -> Path:
     """A build writes beside its source, and would take in what an earlier one left there."""
-    shutil.copytree(ROOT / "src/hushfed", folder / "source/src/hushfed")
+    shutil.copytree(ROOT / "src/hushfed", folder / "source/src/hushfed", ignore=BUILT)
     for name in PACKAGED:
         shutil.copy(ROOT / name, folder / "source")
     return folder / "source"
@@ -67,6 +68,7 @@ def check(name: str, source: object, folder: Path) -> None:
     verdict = json.loads(run(program, "verify", "demo", "--json", cwd=folder))
     accuracy, epsilon = demo["quality"]["accuracy"], demo["privacy"]["epsilon"]
     print(f"{name}: accuracy {accuracy:.1%} at ε = {epsilon:.3f}, {verdict['status']}")
+    print(f"{name}: {demo['engine_reason']}")
     json.loads(run(program, "schema", cwd=folder))
     spec = "demo/doctor-visits.toml"
     for extra, command in {

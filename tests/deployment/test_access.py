@@ -158,7 +158,7 @@ def test_the_coordinator_bounds_whatever_a_client_sends(tmp_path):
     served.result(WAIT)
     assert np.linalg.norm(models[1] - models[0]) == pytest.approx(0.1, rel=0.02)
     assert np.linalg.norm(np.sort(weights(rig.out)) - np.sort(models[1])) < 0.002
-    assert [line["rejected"] for line in rig.log] == [0, 1]
+    assert [line["included"] for line in rig.log] == [1, 1]
     assert rig.summary["client_quality"]["loss"] <= 4
 
 

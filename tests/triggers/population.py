@@ -5,7 +5,9 @@ TIMED = {"population.devices.all.examples_per_second": 1.0}
 TRIGGERS = {
     "population-unknown": {},
     "shares-must-add-up": {"population.devices": {"old": {"share": 0.5}, "new": {"share": 0.4}}},
-    "dealt-devices-need-a-seed": PRIVATE | {"population.devices.all.spread": 0.5},
+    "dealt-devices-need-a-seed": PRIVATE
+    | TIMED
+    | {"population.devices.all.spread": 0.5, "population.deadline": 5.0},
     "absences-break-amplification": PRIVATE
     | {"training.cohort": 19, "training.min_cohort": 1, "population.devices.all.availability": 0.9},
     "clock-couples-clients": PRIVATE | TIMED | {"population.devices.all.availability": [1.0, 0.5]},

@@ -45,6 +45,13 @@ def batches(
                 yield Batch(slice(first, end), positions, own)
 
 
+def epoch_orders(sizes: Indices, seeds: Words, training: Training) -> Indices:
+    """The positions that `batches` goes through: client after client, and epoch after epoch."""
+    width, epochs = batch_width(training, int(sizes[0])), range(training.local_epochs)
+    orders = np.stack([_shuffled(sizes, seeds, epoch, width) for epoch in epochs], 1)
+    return orders.ravel() if sizes[-1] == sizes[0] else orders[orders < sizes[:, None, None]]
+
+
 def step_seed(client_seed: SupportsInt, step: SupportsInt) -> int:
     """Seeds the dropout layers in one client's step."""
     return (int(client_seed) + int(step)) % 2**63

@@ -14,6 +14,7 @@ from hushfed.learning.frozen import FrozenPrefix, split_frozen
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
 from hushfed.learning.stack.chain import read_chain
+from hushfed.learning.stack.compiled import compiled
 from hushfed.learning.stack.engine import StackEngine
 from hushfed.learning.stack.stage import Factoring
 from hushfed.learning.stack.tracing import NotAChainError
@@ -103,6 +104,8 @@ def _stacked(
         raise NotAChainError(f"it changes the buffer {learner.changing_buffers[0]!r}")
     chain = read_chain(learner.fresh_module(), learner.inputs(x))
     engine = StackEngine("fused", learner, training, chain, factoring)
+    if (whole := compiled(engine, typical)) and not trial.obstacle(whole):
+        return Choice(whole, "the model is a chain of plain layers, which a compiled kernel trains")
     if obstacle := trial.obstacle(engine):
         raise NotAChainError(obstacle)
     if factored := engine.factored_layers(typical):

@@ -57,9 +57,10 @@ POPULATION_RULES: tuple[Rule, ...] = (
             and spec.privacy.unit != "example"
             and spec.seed is None
             and any(spec.population.stated("share", "spread"))
+            and _turns_away(spec.population)
         ),
         why="A share or a spread deals devices by each client's place among all, so one more "
-        "client changes the others' devices, which ε does not allow for.",
+        "client changes which others answer, which ε does not allow for.",
         fix="Set seed, which makes the run a rehearsal, or describe devices by data.segment or "
         "population.trace.",
     ),

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from hushfed import kernels
 from hushfed.updates.updates import DenseUpdates
 
 # Steps that cancel this many times more than unrelated ones would are multiplied out.
@@ -40,7 +41,8 @@ class FactoredUpdates:
         if dense is not None or counted is not None:
             kept = ~apart if counted is None else counted & ~apart
             left, right, factored = left[kept], right[kept], weights[kept]
-        total = ((left * factored[:, None, None]).flatten(0, 1).mT @ right.flatten(0, 1)).flatten()
+        left = left * factored[:, None, None]
+        total = kernels.product(left.flatten(0, 1).mT, right.flatten(0, 1)).flatten()
         if dense is not None:
             total += dense.weighted_sum(weights[apart], None if counted is None else counted[apart])
         return total
@@ -55,7 +57,7 @@ class FactoredUpdates:
 
     def _measure_anew(self) -> Measured:
         rows = self._left.shape[1]
-        grams = [_gram(self._left), _gram(self._right)]
+        grams = [kernels.gram_matrices(self._left), kernels.gram_matrices(self._right)]
         squared = (grams[0] * grams[1]).sum((1, 2))
         lengths = torch.stack([gram.diagonal(dim1=1, dim2=2) for gram in grams]).sqrt_()
         mass = lengths.prod(0).sum(1)
@@ -70,8 +72,3 @@ class FactoredUpdates:
         dense = DenseUpdates(torch.bmm(self._left[~tame].mT, self._right[~tame]).flatten(1))
         norms[~tame] = dense.norms()
         return norms, ~tame, dense
-
-
-def _gram(factor: Tensor) -> Tensor:
-    wide = factor.double()
-    return torch.bmm(wide, wide.mT)

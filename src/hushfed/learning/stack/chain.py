@@ -35,12 +35,27 @@ PARAMETERS = {
 
 
 @dataclass
+class Plain:
+    """A trained dense layer or one-dimensional convolution, with any bias and ReLU after it."""
+
+    weight: str
+    inputs: int
+    outputs: int
+    taps: int = 1
+    dilation: int = 1
+    length: int = 1
+    bias: str | None = None
+    relu: bool = False
+
+
+@dataclass
 class Chain:
     layers: list[Layer] = field(default_factory=list)
     first_trained: int = 0
     row_values: int = 0  # Inputs and activations for one row.
     dense: list[tuple[int, int, int]] = field(default_factory=list)  # Inputs, outputs, positions.
     drops: bool = False
+    plain: list[Plain] | None = field(default_factory=list)  # None if any layer is not.
 
 
 def read_chain(module: nn.Module, x: Tensor) -> Chain:
@@ -68,6 +83,7 @@ class _Builder:
         if call.name in PRODUCTS and id(_named(call).get("weight")) in self._trainable:
             self._add_product(call)
         elif call.name == "add" and trained and after_product and not call.options:
+            self.chain.plain = None
             self._add_bias(trained[0], tuple(trained[0].shape), call)
         elif trained:
             raise NotAChainError(
@@ -75,6 +91,8 @@ class _Builder:
             )
         elif call.name == "relu" and after_product:
             self.chain.layers.append(simple.Relu)
+            if self.chain.plain:
+                self.chain.plain[-1].relu = True
         elif call.name in RESHAPES:
             self.chain.layers.append(partial(simple.Reshape, call.after))
         elif call.name == "dropout":
@@ -82,6 +100,7 @@ class _Builder:
         else:
             self.chain.layers.append(partial(simple.Fixed, _fixed_function(call, tensors)))
             self.chain.row_values += math.prod(call.after)
+            self.chain.plain = None
 
     def _add_product(self, call: Call) -> None:
         chain, named = self.chain, _named(call)
@@ -101,17 +120,23 @@ class _Builder:
             chain.layers += layers
             chain.dense.append((call.before[-1], call.after[-1], positions))
             bias_shape = call.after[-1:]
+            is_plain = call.name == "linear" and positions == 1
+            plain = Plain(name, call.before[-1], call.after[-1])
         elif call.name.startswith("conv") and len(call.before) == weight.ndim - 1:
             geometry = _geometry(named, weight)
             # Pooling is fast with the channels last, and changing layouts costs more than it wins.
             kind = SlidingConvolution if geometry.slides and not self._pools else GroupedConvolution
             chain.layers.append(partial(kind, name, geometry))
             bias_shape = (call.after[0], *[1] * (weight.ndim - 2))
+            is_plain, (outputs, inputs, taps, *_) = geometry.is_plain, weight.shape
+            plain = Plain(name, inputs, outputs, taps, geometry.dilation[0], call.before[-1])
         else:
             raise NotAChainError(f"it uses {call.name} on an unusual shape")
         chain.row_values += math.prod(call.after)
+        chain.plain = [*chain.plain, plain] if is_plain and chain.plain is not None else None
         self._after_product = True
         if bias is not None:
+            plain.bias = self._trainable.get(id(bias))
             self._add_bias(bias, bias_shape, call)
 
     def _add_bias(self, bias: Tensor, shape: Shape, call: Call) -> None:
@@ -125,7 +150,7 @@ class _Builder:
             self.chain.layers.append(
                 partial(simple.Fixed, partial(torch.add, other=bias.view(shape)))
             )
-            self._after_product = False
+            self._after_product, self.chain.plain = False, None
 
     def _add_dropout(self, named: dict[str, Any]) -> None:
         share = named.get("p", 0.5)
@@ -133,7 +158,7 @@ class _Builder:
             raise NotAChainError("its dropout drops everything")
         if share and named.get("training", True):
             self.chain.layers.append(partial(simple.Dropout, share))
-            self.chain.drops = True
+            self.chain.drops, self.chain.plain = True, None
 
     def _claim(self, parameter: Tensor) -> str:
         if id(parameter) not in self.untrained:

@@ -25,6 +25,10 @@ class Geometry:
     def slides(self) -> bool:
         return self.stride == (1,) and self.groups == 1
 
+    @property
+    def is_plain(self) -> bool:
+        return self.slides and self.padding == (0,)
+
 
 class SlidingConvolution(Stage):
     """With the rows last in memory, (channels, length × rows), a tap is a shift of one matrix.

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hushfed import kernels
 from hushfed.learning.stack.stage import Job, OwnWeights, Stage, Step, is_plain_sgd, pull_back
 from hushfed.updates.factored import FactoredUpdates
 from hushfed.updates.updates import DenseUpdates, Updates
@@ -40,7 +41,7 @@ class _Dense(Stage):
 
     def _shared_product(self, x: Tensor) -> Tensor:
         if len(self._start) >= NARROW and x.is_contiguous():
-            return x @ self._start.mT
+            return _with_all_rows(x, self._start.mT)
         return _product(x, self._start.expand(len(x), -1, -1))
 
     def _as_stored(self, change: Tensor) -> dict[str, Updates]:
@@ -97,7 +98,7 @@ class FactoredDense(_Dense):
         return output.baddbmm_(torch.bmm(x, inputs.mT), steps)
 
     def backward(self, gradient: Tensor, step: Step) -> Tensor:
-        result = gradient @ self._start
+        result = _with_all_rows(gradient, self._start)
         if not self._filled:
             return result
         inputs, steps = self._so_far(step)
@@ -124,6 +125,10 @@ class FactoredDense(_Dense):
 
     def _so_far(self, step: Step) -> tuple[Tensor, Tensor]:
         return self._inputs[step.clients, : self._filled], self._steps[step.clients, : self._filled]
+
+
+def _with_all_rows(x: Tensor, matrix: Tensor) -> Tensor:
+    return kernels.product(x.flatten(0, 1), matrix).view(*x.shape[:2], -1)
 
 
 def _product(x: Tensor, weights: Tensor) -> Tensor:

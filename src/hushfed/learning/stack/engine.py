@@ -39,6 +39,9 @@ class StackEngine:
     def factored_layers(self, longest: int) -> int:
         return len(self._factored(longest))
 
+    def factored_weights(self, longest: int) -> int:
+        return sum(inputs * outputs for inputs, outputs, _ in self._factored(longest))
+
     def train(self, params: Tensor, block: Block, seeds: Words) -> Updates:
         layout, starts = self.learner.layout, torch.atleast_2d(params).to(self.learner.device)
         job = self._job(layout.split(starts), len(seeds), int(block.sizes[0]))

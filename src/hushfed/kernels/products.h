@@ -1,0 +1,170 @@
+/* Float32 matrix products on one thread, in tiles that stay in the vector registers.
+ *
+ * An entry point gives 0 where it lacks the memory.
+ */
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Places){__VA_ARGS__})
+#endif
+
+enum {
+    SUMS = REGISTERS * 3 / 4, /* A tile's registers. The rest hold its operands. */
+    MOST_VECTORS = REGISTERS / 8,
+    PANEL = MOST_VECTORS * LANES,
+    DEPTH = 256, /* Of a panel that is copied out, so that it stays in the cache. */
+};
+
+typedef int64_t Size;
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Places __attribute__((vector_size(4 * LANES)));
+
+/* `down` and `across` are the distances to the next line and the next column. */
+typedef struct {
+    float *at;
+    Size down, across;
+} Matrix;
+
+#define VECTOR(pointer) (*(Vector *)(pointer))
+
+INLINE Size whole_vectors(Size count) { return (count + LANES - 1) / LANES * LANES; }
+
+INLINE Matrix from(Matrix m, Size line, Size column) {
+    return (Matrix){m.at + line * m.down + column * m.across, m.down, m.across};
+}
+
+INLINE float lane_sum(Vector v) {
+    UNROLLED for (int width = LANES; width > 1; width /= 2)
+        v = SHUFFLE(v, v, ZIP_LOW) + SHUFFLE(v, v, ZIP_HIGH);
+    return v[0];
+}
+
+/* Both counts are whole vectors. */
+static void transpose(Matrix to, Matrix m, Size lines, Size columns) {
+    for (Size i = 0; i < lines; i += LANES)
+        for (Size j = 0; j < columns; j += LANES) {
+            Vector v[LANES], zipped[LANES];
+            UNROLLED for (int k = 0; k < LANES; k++) v[k] = VECTOR(m.at + (i + k) * m.down + j);
+            UNROLLED for (int width = LANES; width > 1; width /= 2) {
+                UNROLLED for (int k = 0; k < LANES / 2; k++) {
+                    zipped[2 * k] = SHUFFLE(v[k], v[k + LANES / 2], ZIP_LOW);
+                    zipped[2 * k + 1] = SHUFFLE(v[k], v[k + LANES / 2], ZIP_HIGH);
+                }
+                UNROLLED for (int k = 0; k < LANES; k++) v[k] = zipped[k];
+            }
+            UNROLLED for (int k = 0; k < LANES; k++) VECTOR(to.at + (j + k) * to.down + i) = v[k];
+        }
+}
+
+/* The sums start from zero, so that a small step is not lost in a large weight's rounding. */
+INLINE void tile(int lines, int vectors, Matrix c, Matrix a, Matrix b, Size columns, Size depth) {
+    Vector sums[8][MOST_VECTORS];
+    UNROLLED for (int i = 0; i < lines; i++) UNROLLED for (int j = 0; j < vectors; j++) {
+        sums[i][j] = (Vector){0};
+        __builtin_prefetch(c.at + i * c.down + j * LANES + LANES - 1, 1);
+    }
+    for (Size k = 0; k < depth; k++, a.at += a.across, b.at += b.down)
+        UNROLLED for (int i = 0; i < lines; i++) UNROLLED for (int j = 0; j < vectors; j++)
+            sums[i][j] += a.at[i * a.down] * VECTOR(b.at + j * LANES);
+    UNROLLED for (int i = 0; i < lines; i++) UNROLLED for (int j = 0; j < vectors; j++) {
+        float *to = c.at + i * c.down + j * LANES;
+        if (j < vectors - 1 || columns == vectors * LANES) {
+            VECTOR(to) += sums[i][j];
+            continue;
+        }
+        float rest[LANES];
+        VECTOR(rest) = sums[i][j];
+        for (Size lane = 0; lane < columns - j * LANES; lane++) to[lane] += rest[lane];
+    }
+}
+
+INLINE void panel(int vectors, Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
+    const int heights[] = {MIN(8, SUMS / vectors), 4, 2, 1};
+    Size i = 0;
+    UNROLLED for (int h = 0; h < 4; h++)
+        for (; i + heights[h] <= lines; i += heights[h])
+            tile(heights[h], vectors, from(c, i, 0), from(a, i, 0), b, columns, depth);
+}
+
+/* c += a b. The lines of c and b are contiguous, and b's can be read up to a whole vector. */
+static void add_product(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
+    for (Size j = 0; j < columns; j += PANEL) {
+        Size width = MIN(PANEL, columns - j);
+        UNROLLED for (int vectors = 1; vectors <= MOST_VECTORS; vectors++)
+            if (whole_vectors(width) == vectors * LANES)
+                panel(vectors, from(c, 0, j), a, from(b, 0, j), lines, width, depth);
+    }
+}
+
+/* c += a bᵀ, where the lines of a and b are contiguous and `depth` is many whole vectors. */
+static void add_dot_products(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
+    enum { TALL = 4, WIDE = REGISTERS == 32 ? 4 : 3 };
+    for (Size i = 0; i < lines; i += TALL)
+        for (Size j = 0; j < columns; j += WIDE) {
+            Vector sums[TALL][WIDE] = {0};
+            for (Size k = 0; k < depth; k += LANES)
+                UNROLLED for (int m = 0; m < TALL; m++) UNROLLED for (int n = 0; n < WIDE; n++)
+                    sums[m][n] += VECTOR(a.at + MIN(i + m, lines - 1) * a.down + k) *
+                                  VECTOR(b.at + MIN(j + n, columns - 1) * b.down + k);
+            UNROLLED for (int m = 0; m < TALL; m++) UNROLLED for (int n = 0; n < WIDE; n++)
+                if (i + m < lines && j + n < columns)
+                    *from(c, i + m, j + n).at += lane_sum(sums[m][n]);
+        }
+}
+
+/* c += a b, for large matrices. Only c need be contiguous. */
+int multiply(float *c, const Matrix *a, const Matrix *b, Size lines, Size columns, Size depth) {
+    float values[DEPTH * PANEL] __attribute__((aligned(64))) = {0};
+    const Matrix copy = {values, PANEL, 1}, result = {c, columns, 1};
+    for (Size k = 0; k < depth; k += DEPTH)
+        for (Size j = 0; j < columns; j += PANEL) {
+            Size deep = MIN(DEPTH, depth - k), wide = MIN(PANEL, columns - j), done = 0;
+            Matrix part = from(*b, k, j);
+            if (wide == PANEL && part.down == 1) {
+                done = deep / LANES * LANES;
+                transpose(copy, (Matrix){part.at, part.across, 1}, wide, done);
+            }
+            for (Size line = done; line < deep; line++)
+                for (Size column = 0; column < wide; column++)
+                    values[line * PANEL + column] = *from(part, line, column).at;
+            add_product(from(result, 0, j), from(*a, 0, k), copy, lines, wide, deep);
+        }
+    return 1;
+}
+
+/* For each of so many contiguous matrices, m mᵀ in float64, where each term is exact. */
+int gram_matrices(double *grams, const float *m, Size count, Size lines, Size depth) {
+    typedef double Wide __attribute__((vector_size(sizeof(Vector)), may_alias));
+    enum { SIDE = REGISTERS == 32 ? 4 : 3 };
+    Size padded = whole_vectors(depth), vectors = padded / (LANES / 2), height = lines + SIDE;
+    Wide *wide = aligned_alloc(sizeof(Wide), height * vectors * sizeof(Wide));
+    if (!wide) return 0;
+    memset(wide, 0, height * vectors * sizeof(Wide));
+    for (; count--; grams += lines * lines) {
+        for (Size i = 0; i < lines; i++)
+            for (Size k = 0; k < depth; k++) ((double *)wide)[i * padded + k] = *m++;
+        for (Size i = 0; i < lines; i += SIDE)
+            for (Size j = 0; j <= i; j += SIDE) {
+                Wide sums[SIDE][SIDE] = {0};
+                for (Size k = 0; k < vectors; k++)
+                    UNROLLED for (int a = 0; a < SIDE; a++) UNROLLED for (int b = 0; b < SIDE; b++)
+                        sums[a][b] += wide[(i + a) * vectors + k] * wide[(j + b) * vectors + k];
+                UNROLLED for (int a = 0; a < SIDE; a++) UNROLLED for (int b = 0; b < SIDE; b++) {
+                    double sum = 0;
+                    UNROLLED for (int lane = 0; lane < LANES / 2; lane++) sum += sums[a][b][lane];
+                    if (i + a < lines && j + b < lines)
+                        grams[(i + a) * lines + j + b] = grams[(j + b) * lines + i + a] = sum;
+                }
+            }
+    }
+    free(wide);
+    return 1;
+}
