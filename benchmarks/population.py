@@ -1,7 +1,7 @@
 """What the population model adds to tiny-clients: `python -m benchmarks.population`.
 
-The cases take turns, round by round, in CPU time. The baseline is the clients' training alone,
-without the coordinator's noise, ledger and checkpoint, so a whole run's share is smaller.
+The cases take turns, round by round, in CPU time. Each round is the product's own, without the
+ledger and the checkpoint, so a whole run's share is smaller.
 """
 
 import time
@@ -15,15 +15,13 @@ import polars as pl
 
 import hushfed
 from benchmarks.machine import cpu_model
-from benchmarks.workloads import CLIP, WORKLOADS
-from hushfed.privacy.sampling import Cohort
-from hushfed.rounds.fleet import Train
+from benchmarks.workloads import WORKLOADS
+from hushfed.leakage.unrecorded import next_state
 from hushfed.rounds.torch_settings import own_torch_settings
-from hushfed.simulation.fleet import SimulatedFleet
 from hushfed.simulation.runner import open_fleet
 from hushfed.simulation.setup import set_up
 
-ROUNDS = 200
+ROUNDS = 500
 WORKLOAD = WORKLOADS["tiny-clients"]
 # Every part of the model is at work, and turns almost nobody away: that would save training.
 NEARLY = 1 - 1e-6
@@ -47,16 +45,6 @@ MODEL = {
 }
 
 
-def one_round(fleet: SimulatedFleet, request: Train, invited: Cohort) -> None:
-    call = fleet.call(request, invited)
-    call.tally()
-    assert call.close().completing >= len(invited) - 1
-
-
-def training_alone(fleet: SimulatedFleet, request: Train, invited: Cohort) -> None:
-    fleet.workers.train(request, list(fleet.blocks(invited)))
-
-
 def main() -> None:
     with TemporaryDirectory() as path, ExitStack() as stack:
         folder = Path(path)
@@ -73,26 +61,20 @@ def main() -> None:
         stack.enter_context(own_torch_settings())
         cases = []
         for model in models.values():
-            setup = set_up(
-                hushfed.load_spec(folder / "spec.toml", {"population": model}), None, None
-            )
+            spec = hushfed.load_spec(folder / "spec.toml", {"seed": 0, "population": model})
+            setup = set_up(spec, None, None)
             fleet = stack.enter_context(open_fleet(setup, setup.plan))
-            assert isinstance(fleet, SimulatedFleet)
-            cases.append(partial(one_round, fleet))
-        cases.append(partial(training_alone, fleet))
+            cases.append(partial(next_state, setup.plan, fleet))
         params = setup.learner.layout.read(setup.learner.module)
+        states = [setup.plan.first_state(params, fleet.roster)] * len(cases)
         seconds, generator = np.empty((ROUNDS, len(cases))), np.random.default_rng(0)
         for number in range(ROUNDS):
-            request = Train(number, params, generator.bytes(32), CLIP)
             for case in generator.permutation(len(cases)):
-                invited = np.sort(
-                    generator.choice(WORKLOAD.population, WORKLOAD.cohort, replace=False)
-                )
                 started = time.process_time()
-                cases[case](request, invited)
+                states[case] = cases[case](states[case], len(params))
                 seconds[number, case] = time.process_time() - started
-    print(f"{cpu_model()}; one thread; training takes {1000 * np.median(seconds[:, -1]):.1f} ms")
-    for name, added in zip(models, seconds.T[:-1] / seconds[:, -1] - 1, strict=True):
+    print(f"{cpu_model()}; one thread; a round takes {1000 * np.median(seconds[:, 0]):.1f} ms")
+    for name, added in zip(list(models)[1:], seconds.T[1:] / seconds[:, 0] - 1, strict=True):
         low, median, high = np.quantile(added, [0.25, 0.5, 0.75])
         print(f"{name}: {median:+.1%} (quartiles {low:+.1%} and {high:+.1%})")
 

@@ -11,23 +11,25 @@ import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from benchmarks.machine import cpu_model
-from benchmarks.processes import SCRATCH, Command, observe
+from benchmarks.processes import SCRATCH, Command, Watched
 from benchmarks.workloads import WORKLOADS, Settings, Workload
 
 if TYPE_CHECKING:
     import polars as pl
 
-SMALL = replace(WORKLOADS["tiny-clients"], population=10_000, cohort=1_000, rounds=100)
-EARLY_ROUND = 10
+Turn = dict[str, float]
+TURN_ROUNDS, LATE_ROUND = 10, 100
+# One round more, since the last also evaluates.
+SMALL = replace(WORKLOADS["tiny-clients"], population=10_000, cohort=1_000, rounds=LATE_ROUND + 1)
 CHUNK_ROWS = 1 << 17
 TIMEOUT_SECONDS = 3600
 HEADER = (
@@ -72,44 +74,39 @@ def write_parquet(workload: Workload, path: Path) -> None:
 FORMATS = {"npz": write_npz, "parquet": write_parquet}
 
 
-def measure(workload: Workload, data: Path, threads: int, holdout: float) -> dict[str, float]:
-    """Run the workload in a process of its own."""
+def launched(workload: Workload, data: Path, threads: int, holdout: float) -> Watched:
+    """The workload in a process of its own, which trains a few rounds in each turn."""
     keys = f"holdout = {holdout}\n"
     keys += 'client = "client"\ntarget = "y"\n' if data.suffix == ".parquet" else ""
-    with tempfile.TemporaryDirectory(dir=data.parent) as folder:
-        spec = Path(folder, "spec.toml")
-        run: Settings = {"threads": threads, "evaluate_every": workload.rounds}
-        workload.write_spec(spec, data, run=run)
-        spec.write_text(spec.read_text().replace("[data]\n", f"[data]\n{keys}"))
-        command: Command = [sys.executable, "-m", "benchmarks.scaling", "--simulate", spec]
-        seen = observe(command, cores=threads, timeout=TIMEOUT_SECONDS)
-    figures: dict[str, float] = json.loads(seen.stdout)
-    return figures
+    spec = Path(tempfile.mkdtemp(dir=data.parent), "spec.toml")
+    run: Settings = {"threads": threads, "evaluate_every": workload.rounds}
+    workload.write_spec(spec, data, run=run)
+    spec.write_text(spec.read_text().replace("[data]\n", f"[data]\n{keys}"))
+    command: Command = [sys.executable, "-m", "benchmarks.scaling", "--simulate", spec]
+    return Watched(command, cores=threads)
 
 
-def simulate(spec: Path) -> dict[str, float]:
-    """Train as `hushfed simulate` does, and read the clock and the memory after each round."""
-    started = time.perf_counter()
+def simulate(spec: Path) -> None:
+    """Train as `hushfed simulate` does. The first turn is the start-up."""
+    sys.stdin.readline()
+    began, seconds = time.perf_counter(), []
     from hushfed import load_spec
+    from hushfed.coordination.figures import Progress
     from hushfed.runs.folder import RunFolder
     from hushfed.simulation.api import train_in
 
-    clock, resident = [], []
-
-    def note(_: object) -> None:
-        clock.append(time.perf_counter())
-        resident.append(megabytes("VmRSS"))
+    def note(now: Progress) -> None:
+        nonlocal began
+        seconds.append(time.perf_counter() - began)
+        if now.round % TURN_ROUNDS == 0:
+            memory = {"resident": megabytes("VmRSS"), "peak": megabytes("VmHWM")}
+            # The median leaves out the rounds that also work out ε.
+            print(json.dumps({"seconds": statistics.median(seconds), **memory}), flush=True)
+            seconds.clear()
+            sys.stdin.readline()
+        began = time.perf_counter()
 
     train_in(RunFolder(spec.with_name("run")), load_spec(spec), observe=note)
-    return {
-        "start": clock[0] - started,
-        # The median leaves out the rounds that also evaluate, and the machine's other work.
-        "round": statistics.median(after - before for before, after in pairwise(clock)),
-        "peak": megabytes("VmHWM"),
-        "early": resident[EARLY_ROUND],
-        # The last round also evaluates.
-        "late": resident[-2],
-    }
 
 
 def megabytes(field: str) -> float:
@@ -120,31 +117,50 @@ def megabytes(field: str) -> float:
 
 
 def table_rows(name: str, clients: int, threads: int, holdout: float) -> Iterator[str]:
+    """The two populations take turns, so that a change in the machine's load falls on both."""
     large = replace(SMALL, population=clients)
-    crowded = replace(large, cohort=10 * large.cohort, rounds=EARLY_ROUND + 1)
     SCRATCH.mkdir(exist_ok=True)
-    baseline = None
-    # Once loaded, the formats are alike, so the quicker one to load shows the cohort's effect.
-    for workloads in ([SMALL], [large, crowded] if name == "npz" else [large]):
-        with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
-            data = Path(folder, f"data.{name}")
-            FORMATS[name](workloads[0], data)
-            for workload in workloads:
-                seen = measure(workload, data, threads, holdout)
-                baseline = baseline or seen["round"]
-                comparable = workload is not crowded
-                cells = (
-                    name,
-                    f"{workload.population:,}",
-                    f"{workload.cohort:,}",
-                    f"{seen['start']:.1f}",
-                    f"{1000 * seen['round']:.1f}",
-                    f"{seen['round'] / baseline:.2f}" if comparable else "",
-                    f"{seen['peak']:,.0f}",
-                    f"{seen['early']:,.0f}",
-                    f"{seen['late']:,.0f}" if comparable else "",
-                )
-                yield f"| {' | '.join(cells)} |"
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
+        files = {w.population: Path(folder, f"{w.population}.{name}") for w in (SMALL, large)}
+        for workload in (SMALL, large):
+            FORMATS[name](workload, files[workload.population])
+
+        def race(workloads: Sequence[Workload], rounds: int) -> list[tuple[Turn, ...]]:
+            with ExitStack() as stack:
+                starts = (launched(w, files[w.population], threads, holdout) for w in workloads)
+                runs = [stack.enter_context(closing(run)) for run in starts]
+                turns = [
+                    [json.loads(run.take_turn(TIMEOUT_SECONDS).stdout) for run in runs]
+                    for _ in range(1 + rounds // TURN_ROUNDS)
+                ]
+            return list(zip(*turns, strict=True))
+
+        few, many = race([SMALL, large], LATE_ROUND)
+        yield table_row(name, SMALL, few, few)
+        yield table_row(name, large, many, few)
+        # Once loaded, the formats are alike, so the quicker one to load shows the cohort's effect.
+        if name == "npz":
+            crowded = replace(large, cohort=10 * large.cohort)
+            yield table_row(name, crowded, race([crowded], TURN_ROUNDS)[0], None)
+
+
+def table_row(
+    name: str, workload: Workload, turns: Sequence[Turn], baseline: Sequence[Turn] | None
+) -> str:
+    pairs = zip(turns[1:], (baseline or turns)[1:], strict=True)
+    ratio = statistics.median(own["seconds"] / other["seconds"] for own, other in pairs)
+    cells = (
+        name,
+        f"{workload.population:,}",
+        f"{workload.cohort:,}",
+        f"{turns[0]['seconds']:.1f}",
+        f"{1000 * statistics.median(turn['seconds'] for turn in turns[1:]):.1f}",
+        f"{ratio:.2f}" if baseline else "",
+        f"{turns[-1]['peak']:,.0f}",
+        f"{turns[1]['resident']:,.0f}",
+        f"{turns[-1]['resident']:,.0f}" if baseline else "",
+    )
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -156,7 +172,7 @@ def main() -> None:
     parser.add_argument("--simulate", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.simulate:
-        print(json.dumps(simulate(options.simulate)))
+        simulate(options.simulate)
         return
     print(f"{cpu_model()}; threads: {options.threads}\n\n{HEADER}")
     for name in options.formats:

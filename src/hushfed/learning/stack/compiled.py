@@ -11,12 +11,13 @@ from hushfed import kernels
 from hushfed.data.clients import Array, Block, Groups
 from hushfed.learning.batches import batch_width, epoch_orders
 from hushfed.learning.calling import CPU
-from hushfed.learning.stack.engine import BLOCK_VALUES, StackEngine
+from hushfed.learning.stack.engine import StackEngine
 from hushfed.learning.stack.stage import is_plain_sgd, pull_back
 from hushfed.randomness import Words
 from hushfed.updates.updates import DenseUpdates, Updates
 
 CACHED_WEIGHTS = 1 << 17  # Past this, a copy for each client costs more than factors do.
+BLOCK_VALUES = 1 << 21
 BLOCK_PRODUCTS = 1 << 28  # Of its forward passes: about 10 ms, so that threads end together.
 WIDEST_BATCH = 512  # Past this, a step's activations leave the cache.
 MOST_VALUES = 1 << 26  # Of one client's rows and their orders.

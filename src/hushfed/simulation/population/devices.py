@@ -37,7 +37,7 @@ class Devices:
     def at(self, clients: Indices, seconds: float) -> Figures:
         day = seconds % 86_400
         now = [[v[int(day * len(v) // 86_400)] for v in kind.values()] for kind in self.kinds]
-        figures = dict(zip(PERFECT, np.array(now).T[:, self.kind_of[clients]], strict=True))
+        figures = dict(zip(PERFECT, np.array(now).T.take(self.kind_of[clients], 1), strict=True))
         if self.luck is not None:
             factors = np.exp(figures["spread"] * self.luck[:, clients])
             for rate, factor in zip(RATES, factors[[1, 0, 1]], strict=True):

@@ -33,13 +33,19 @@ class Trace:
     period: int  # In seconds.
     starts: Indices  # Each row's client times the period, plus its second. They rise.
     figures: dict[str, Array]  # NaN where a cell is empty.
-    traced: int  # Clients.
+    edges: Indices  # Each client's first row, and then the count of rows.
+
+    @property
+    def traced(self) -> int:
+        return int(np.count_nonzero(np.diff(self.edges)))
 
     def at(self, clients: Indices, seconds: float) -> dict[str, Array]:
-        first = clients * self.period
-        begin, end = self.starts.searchsorted([first, first + self.period])
-        rows = self.starts.searchsorted(first + int(seconds % self.period), side="right") - 1
-        rows = np.where(rows < begin, end - 1, rows)
+        begin, end = self.edges[clients], self.edges[clients + 1]
+        now, rows = clients * self.period + int(seconds % self.period), begin - 1
+        # A bisection within each client's own rows, which lie together in the cache.
+        for bit in reversed(range(int((end - begin).max(initial=0)).bit_length())):
+            rows += (self.starts.take(rows + (1 << bit), mode="clip") <= now) << bit
+        rows = np.where((rows < begin) | (rows >= end), end - 1, rows)
         return {name: np.where(begin < end, v[rows], np.nan) for name, v in self.figures.items()}
 
     def fingerprint(self, start: int) -> int:
@@ -79,7 +85,9 @@ def read_trace(file: str, names: Array) -> Trace:
             f"{hours[twice[0]]:g}. Remove one, or tell them apart in the column 'hour'."
         )
     figures = {name: values[rows] for name, values in figures.items()}
-    return Trace(period, starts[rows], figures, len(np.unique(clients[rows])))
+    return Trace(
+        period, starts[rows], figures, clients[rows].searchsorted(np.arange(len(names) + 1))
+    )
 
 
 def _id(name: Label) -> str:
