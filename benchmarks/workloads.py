@@ -39,7 +39,7 @@ class Workload:
     cohort: int
     population: int
     lr: float = 0.05
-    rounds: int  # about two seconds on a modest core, at `aim` times the plain loop's speed
+    rounds: int  # about two seconds of hushfed on a fast core
     aim: int
 
     @property
@@ -112,7 +112,7 @@ WORKLOADS = {
             batch_size=60,
             cohort=30,
             population=100,
-            rounds=4,
+            rounds=8,
             aim=3,
         ),
         Workload(
@@ -124,7 +124,7 @@ WORKLOADS = {
             batch_size=16,
             cohort=500,
             population=10_000,
-            rounds=100,
+            rounds=250,
             aim=30,
         ),
         Workload(
@@ -139,7 +139,7 @@ WORKLOADS = {
             cohort=50,
             population=300,
             lr=0.01,
-            rounds=6,
+            rounds=40,
             aim=4,
         ),
         Workload(
@@ -151,7 +151,7 @@ WORKLOADS = {
             batch_size=10,
             cohort=200,
             population=3_000,
-            rounds=15,
+            rounds=24,
             aim=8,
         ),
     )

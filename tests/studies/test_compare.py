@@ -100,7 +100,7 @@ def test_privacy_costs_the_unusual_client_and_no_ledger(cli, spec):
     before = ledger.read_bytes()
     outcome = compare(cli, spec, settings=(*PRIVATE, f"privacy.ledger={ledger.name}"))
     assert "outside the privacy guarantee" in outcome.out
-    assert "to the MAE of the unusual tenth" in outcome.out
+    assert "in MAE for the unusual tenth" in outcome.out and "is a gain" in outcome.out
     assert ledger.read_bytes() == before
     found = json.loads((spec.parent / "out/compare.json").read_text())
     rows = {row["name"]: row for row in found["rows"]}

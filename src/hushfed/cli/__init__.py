@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so `--help` is instant."""
 
+import gc
 import os
 import sys
 import traceback
@@ -76,6 +77,7 @@ def _options(
 def main() -> None:
     if os.environ.get("_HUSHFED_COMPLETE"):  # The shell asks what could come next.
         app(prog_name="hushfed")
+    gc.set_threshold(50_000)  # At the default, collecting takes a tenth of torch's long import.
     sys.exit(run(sys.argv[1:]))
 
 

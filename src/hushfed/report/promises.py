@@ -71,7 +71,7 @@ def _hidden(books: Books) -> Promise:
         return Promise(title, "If it was deployed", why, "partly")
     if spec.seed is not None:
         return Promise(title, "Rehearsal", why, "partly")
-    return Promise(title, "Secure aggregation", why, "held")
+    return Promise(title, "Masked", why, "held")
 
 
 def _private(books: Books) -> Promise:

@@ -77,12 +77,11 @@ def privacy_cost(comparison: Comparison) -> str | None:
     if len(cost := comparison.privacy_cost) < 2:
         return None
     unusual, others = (_text(comparison, comparison.metric, cost[g]) for g in ("unusual", "others"))
-    change = f"adds {unusual} to the MAE"
-    if comparison.metric == "accuracy":
-        change = f"takes {unusual} points off the accuracy"
+    unit = "points of accuracy" if comparison.metric == "accuracy" else "in MAE"
+    gain = " A cost below 0 is a gain." if "-" in (unusual[0], others[0]) else ""
     return (
-        f"Privacy {change} of the unusual tenth of the clients, whom the centralized model fits "
-        f"worst, against {others} for the others."
+        f"Privacy costs {unusual} {unit} for the unusual tenth of the clients, whom the "
+        f"centralized model fits worst, and {others} for the others.{gain}"
     ).replace("%", "")
 
 
