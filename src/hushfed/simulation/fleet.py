@@ -26,7 +26,7 @@ from hushfed.simulation.population.totals import Totals
 from hushfed.simulation.population.turnout import DONE, DOWNLOAD, Clock, Turnout
 from hushfed.simulation.secure import before_upload, hidden_sums, traffic_of
 from hushfed.simulation.setup import Setup
-from hushfed.updates.bounding import Tally, Uploads
+from hushfed.updates.bounding import KnownNorms, Tally, Uploads
 
 
 class Workers(Protocol):
@@ -107,7 +107,7 @@ class SimulatedCall:
     invited: Cohort
     turnout: Turnout
     outcomes: list[Outcome] = field(default_factory=list)
-    _norms: list[tuple[Indices, Array]] = field(default_factory=list)
+    _known: KnownNorms = field(default_factory=KnownNorms)
 
     @property
     def participating(self) -> Cohort:
@@ -120,7 +120,7 @@ class SimulatedCall:
     def tally(self) -> Tally:
         tally = self.fleet.workers.train(self.request, list(self.fleet.blocks(self.completing)))
         if len(tally.norms):
-            self._norms.append((tally.members, tally.norms))
+            self._known.add(tally.members, tally.norms)
         return tally
 
     def uploads(self) -> Iterator[Uploads]:
@@ -135,10 +135,9 @@ class SimulatedCall:
 
     def included(self) -> tuple[Indices, Array]:
         """The clients whose updates counted, and their norms where those are known."""
-        members, norms = self.completing, np.empty(0)
-        if self._norms:
-            members, norms = map(np.concatenate, zip(*self._norms, strict=True))
-        counted = np.isfinite(norms) if self._norms else np.ones(len(members), bool)
+        norms = self._known.norms
+        members = self._known.members if len(norms) else self.completing
+        counted = np.isfinite(norms) if len(norms) else np.ones(len(members), bool)
         if self.fleet.spec.secure_aggregation:
             summed = [m for o in self.outcomes if isinstance(o, Summed) for m in o.included]
             counted &= np.isin(members, summed)
@@ -147,7 +146,7 @@ class SimulatedCall:
     def _uploads_of(self, members: Indices) -> Iterator[Uploads]:
         for uploads in self.fleet.workers.uploads(self.request, list(self.fleet.blocks(members))):
             if uploads.norms is not None:
-                self._norms.append((uploads.members, uploads.norms))
+                self._known.add(uploads.members, uploads.norms)
             yield uploads
 
     def _drops(self) -> Drops:

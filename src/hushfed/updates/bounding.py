@@ -16,6 +16,25 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 
+class KnownNorms:
+    """In two growing buffers. Arrays kept from each block would stop its memory being reused."""
+
+    def __init__(self) -> None:
+        self._members, self._norms = bytearray(), bytearray()
+
+    def add(self, members: NDArray[np.int64], norms: Floats) -> None:
+        self._members += np.asarray(members, np.int64).tobytes()
+        self._norms += np.asarray(norms, np.float64).tobytes()
+
+    @property
+    def members(self) -> NDArray[np.int64]:
+        return np.frombuffer(self._members, np.int64).copy()
+
+    @property
+    def norms(self) -> Floats:
+        return np.frombuffer(self._norms).copy()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tally:
     """A partial sum with no noise yet: never log `total`. Tallies add."""
@@ -35,7 +54,7 @@ class Tally:
         """In float64 and in the given order, holding one tally at a time."""
         total = np.zeros(dimension)
         weight, included, clipped, squares = 0.0, 0, 0, 0.0
-        scores, members, norms = None, [np.empty(0, np.int64)], [np.empty(0)]
+        scores, known = None, KnownNorms()
         for tally in tallies:
             np.add(total, tally.total.numpy(), out=total)  # Faster than torch at widening.
             weight += tally.weight
@@ -44,8 +63,7 @@ class Tally:
             squares += tally.squares
             if tally.scores is not None:
                 scores = tally.scores if scores is None else scores + tally.scores
-            members.append(tally.members)
-            norms.append(tally.norms)
+            known.add(tally.members, tally.norms)
         return Tally(
             total=torch.from_numpy(total),
             weight=weight,
@@ -53,8 +71,8 @@ class Tally:
             clipped=clipped,
             squares=squares,
             scores=scores,
-            members=np.concatenate(members),
-            norms=np.concatenate(norms),
+            members=known.members,
+            norms=known.norms,
         )
 
 
