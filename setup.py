@@ -15,5 +15,6 @@ setup(
             optional=True,
         )
         for name, flag in (("avx2", "-mavx2"), ("avx512", "-mavx512f"))
-    ]
+    ],
+    options={"build_ext": {"parallel": 2}},
 )

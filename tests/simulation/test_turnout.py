@@ -12,6 +12,7 @@ import hushfed
 from hushfed.runs.folder import RunFolder
 from hushfed.simulation.api import train_in
 from hushfed.simulation.population.segments import MERGED, too_small
+from hushfed.simulation.population.trace import read_trace
 
 
 def run(targets, settings, sizes=1, segments=None, out=None, resume=False):
@@ -263,6 +264,19 @@ def test_a_bad_trace_is_refused_before_anything_is_written(text, message, tmp_pa
     with pytest.raises(hushfed.DataError, match=message):
         run([1, 2], {"population.trace": trace}, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_trace_gives_each_clients_latest_row_or_else_its_last(tmp_path):
+    rng = np.random.default_rng(0)
+    hours = [np.sort(rng.choice(24, count, replace=False)) for count in (0, 1, 24, 0, 7, 16, 3, 0)]
+    lines = (f"{c},{h},{(h + 1) / 100}\n" for c, own in enumerate(hours) for h in own)
+    (file := tmp_path / "trace.csv").write_text("client,hour,battery\n" + "".join(lines))
+    trace, clients = read_trace(str(file), np.arange(8)), np.arange(8)
+    for now in np.arange(0, 48, 0.5):
+        latest = [[np.nan, *own[-1:], *own[own <= now % 24]][-1] for own in hours]
+        found = trace.at(clients, 3600 * now)["battery"]
+        assert found == pytest.approx((np.array(latest) + 1) / 100, nan_ok=True)
+    assert trace.traced == 5
 
 
 def test_a_run_is_not_resumed_on_another_trace(tmp_path):

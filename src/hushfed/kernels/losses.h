@@ -9,7 +9,8 @@ INLINE Vector where(Places condition, Vector yes, Vector no) {
 }
 
 /* e^x for x up to 0, as 2^n e^r with |r| at most ln(2) / 2. NaN stays NaN. */
-INLINE Vector exponential(Vector x) {
+INLINE Vector
+exponential(Vector x) {
     const float whole = 0x1.8p23f; /* Adding it leaves the nearest integer in the lowest bits. */
     Vector shifted = x * 1.44269504f + whole, n = shifted - whole, series = {0};
     Vector r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln(2), in two parts. */

@@ -55,8 +55,10 @@ static Products products_of(const Layer *layer, float *weights, float *input, Si
     Size channel = layer->length * rows, tap = layer->dilation * rows;
     weights += layer->weights;
     if (taps <= inputs)
-        return (Products){taps, inputs, span, 1, tap, {weights, inputs * taps, taps}, {input, channel, 1}};
-    return (Products){inputs, taps, span, taps, channel, {weights, inputs * taps, 1}, {input, tap, 1}};
+        return (Products){
+            taps, inputs, span, 1, tap, {weights, inputs * taps, taps}, {input, channel, 1}};
+    return (Products){inputs,         taps, span, taps, channel, {weights, inputs * taps, 1},
+                      {input, tap, 1}};
 }
 
 static void advance(Products *p) {
@@ -68,20 +70,25 @@ static void forward(const Layer *layer, float *weights, float *input, float *out
     Products p = products_of(layer, weights, input, rows);
     for (Size o = 0; o < layer->outputs; o++) {
         float bias = layer->biases < 0 ? 0 : weights[layer->biases + o];
-        for (Size i = 0; i < p.span; i += LANES) VECTOR(output + o * p.span + i) = bias - (Vector){0};
+        for (Size i = 0; i < p.span; i += LANES)
+            VECTOR(output + o * p.span + i) = bias - (Vector){0};
     }
     for (Size n = 0; n < p.count; n++, advance(&p))
-        add_product((Matrix){output, p.span, 1}, p.weights, p.input, layer->outputs, p.span, p.depth);
+        add_product((Matrix){output, p.span, 1}, p.weights, p.input, layer->outputs, p.span,
+                    p.depth);
     if (layer->relu)
-        for (Size i = 0; i < layer->outputs * p.span; i++) output[i] = output[i] < 0 ? 0 : output[i];
+        for (Size i = 0; i < layer->outputs * p.span; i++)
+            output[i] = output[i] < 0 ? 0 : output[i];
 }
 
-static void backward(const Layer *layer, float *weights, float *gradient, float *earlier, Size rows) {
+static void backward(const Layer *layer, float *weights, float *gradient, float *earlier,
+                     Size rows) {
     Products p = products_of(layer, weights, earlier, rows);
     memset(earlier, 0, layer->inputs * layer->length * rows * sizeof(float));
     for (Size n = 0; n < p.count; n++, advance(&p)) {
         Matrix turned = {p.weights.at, p.weights.across, p.weights.down};
-        add_product(p.input, turned, (Matrix){gradient, p.span, 1}, p.depth, p.span, layer->outputs);
+        add_product(p.input, turned, (Matrix){gradient, p.span, 1}, p.depth, p.span,
+                    layer->outputs);
     }
 }
 
@@ -115,14 +122,16 @@ static void step(const Recipe *recipe, const Rows *data, const Size *picked, Siz
     Size rows = whole_vectors(count), width = width_at(recipe, 0), padded = whole_vectors(width);
     for (Size r = 0; r < count; r++)
         memcpy(s->by_row + r * padded, data->x + picked[r] * width, width * sizeof(float));
-    for (const Size *next = picked + count; next < MIN(picked + count + recipe->batch, data->end); next++)
-        for (Size i = 0; i < MIN(width, 64); i += 16) __builtin_prefetch(data->x + *next * width + i, 0, 2);
+    for (const Size *next = picked + count; next < MIN(picked + count + recipe->batch, data->end);
+         next++)
+        for (Size i = 0; i < MIN(width, 64); i += 16)
+            __builtin_prefetch(data->x + *next * width + i, 0, 2);
     memset(s->by_row + count * padded, 0, (rows - count) * padded * sizeof(float));
     transpose((Matrix){s->values[0], rows, 1}, (Matrix){s->by_row, padded, 1}, rows, padded);
     for (Size i = 0; i < recipe->depth; i++)
         forward(recipe->layers + i, weights, s->values[i], s->values[i + 1], rows);
-    loss_gradient(recipe->loss, s->gradient, s->values[recipe->depth], width_at(recipe, recipe->depth),
-                  data->y, picked, count, -recipe->lr);
+    loss_gradient(recipe->loss, s->gradient, s->values[recipe->depth],
+                  width_at(recipe, recipe->depth), data->y, picked, count, -recipe->lr);
     for (Size i = recipe->depth; i--;) {
         const Layer *layer = recipe->layers + i;
         float *gradient = s->gradient, *output = s->values[i + 1];
@@ -130,7 +139,8 @@ static void step(const Recipe *recipe, const Rows *data, const Size *picked, Siz
             gradient[j] = output[j] <= 0 ? 0 : gradient[j];
         if (i) backward(layer, weights, gradient, s->earlier, rows);
         if (recipe->pull) {
-            pull_back(weights, start, layer->weights, layer->outputs * layer->inputs * layer->taps, recipe->pull);
+            pull_back(weights, start, layer->weights, layer->outputs * layer->inputs * layer->taps,
+                      recipe->pull);
             pull_back(weights, start, layer->biases, layer->outputs, recipe->pull);
         }
         learn(layer, weights, s->values[i], s, count);
@@ -164,7 +174,8 @@ int train(const Recipe *recipe, const Rows *data, const Matrix *starts, float *c
         Size size = data->sizes[client];
         for (Size epoch = 0; epoch < recipe->epochs; epoch++, picked += size)
             for (Size first = 0; first < size; first += recipe->batch)
-                step(recipe, data, picked + first, MIN(recipe->batch, size - first), weights, start, &s);
+                step(recipe, data, picked + first, MIN(recipe->batch, size - first), weights, start,
+                     &s);
         for (Size i = 0; i < recipe->size; i++) *changes++ = weights[i] - start[i];
     }
     free(weights);
