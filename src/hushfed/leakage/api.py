@@ -20,13 +20,12 @@ from hushfed.leakage.subject import audited
 from hushfed.report.audit import audit_page
 from hushfed.report.page import write_report
 from hushfed.rounds.torch_settings import own_torch_settings
-from hushfed.runs.audit_record import Audit, AuditFiles
+from hushfed.runs.audit_record import LEAST_EFFORT, MOST_EFFORT, Audit, AuditFiles
 from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.records import write_record
 from hushfed.spec.loading import SpecSource, load_spec
 from hushfed.spec.schema import Spec
 
-LEAST_EFFORT, MOST_EFFORT = 0.01, 100
 Place = str | os.PathLike[str]
 
 

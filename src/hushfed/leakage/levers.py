@@ -42,12 +42,11 @@ def own_setting(plan: Plan, sizes: Indices, least_batch: int) -> Setting:
     by_example = spec.privacy and spec.privacy.unit == "example"
     rows = max(plan.fewest_examples if by_example else int(np.median(sizes)), least_batch)
     batch = rows if training.batch_size == "full" else min(training.batch_size, rows)
-    group = plan.mechanism.sampler.cohort // (spec.aggregation.buckets or 1)
     return Setting(
         batch=batch,
         steps=rows // batch * training.local_epochs,
         epochs=training.local_epochs,
-        cohort=max(group, 1) if spec.secure_aggregation else 1,
+        cohort=max(plan.group_size, 1) if spec.secure_aggregation else 1,
     )
 
 

@@ -12,6 +12,7 @@ from hushfed.leakage import inference, scoring
 from hushfed.leakage.knowledge import Attacker, Observed
 from hushfed.leakage.scoring import Likeness
 from hushfed.leakage.victims import MOST_CANDIDATES, Truth
+from hushfed.learning.metrics import area_under_curve
 from hushfed.runs.audit_record import Attack, PriorName, Result, Setting
 
 TARGET_TOLERANCE = 0.1  # Of the deviation between rows' targets.
@@ -41,7 +42,8 @@ def inferences(
             used = truth.x[:: -(-len(truth.x) // MOST_CANDIDATES)]
             candidates = attacker.inputs(np.concatenate([used, truth.outsiders]))
             nearness = inference.nearness_to_span(attacker, observed, trial, candidates)
-            areas.append(scoring.area_under_curve(*np.split(nearness, [len(used)])))
+            area = area_under_curve(nearness, np.arange(len(nearness)) < len(used))
+            areas.append(0.5 if area is None else area)
         yield _result(setting, "span", "none", areas, [0.5] * len(areas))
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
@@ -71,7 +70,3 @@ def prior_guesses(known: Tensor, count: int) -> list[Tensor]:
     centres = Clusters.of(rows, torch.zeros(len(rows)), count).centres
     guesses = rows.mean(0).expand(count, -1), rows[torch.arange(count) % len(rows)], centres
     return [guess.reshape(count, *known.shape[1:]) for guess in guesses]
-
-
-def area_under_curve(members: np.ndarray, outsiders: np.ndarray) -> float:
-    return float((1 + np.sign(members[:, None] - outsiders).mean()) / 2)

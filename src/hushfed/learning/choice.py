@@ -102,7 +102,7 @@ def _stacked(
         raise NotAChainError("its inputs have names")
     if learner.changing_buffers:
         raise NotAChainError(f"it changes the buffer {learner.changing_buffers[0]!r}")
-    chain = read_chain(learner.fresh_module(), learner.inputs(x))
+    chain = read_chain(learner.fresh_module(), learner.layout, learner.inputs(x))
     engine = StackEngine("fused", learner, training, chain, factoring)
     if (whole := compiled(engine, typical)) and not trial.obstacle(whole):
         return Choice(whole, "the model is a chain of plain layers, which a compiled kernel trains")

@@ -4,35 +4,18 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from hushfed.errors import RunError
 from hushfed.report import audit_wording
 from hushfed.report.rendering import render
-from hushfed.runs.audit_record import LEVERS, Audit, AuditFiles, Result
-from hushfed.runs.folder import RunFolder
-from hushfed.runs.records import read_record
-from hushfed.runs.stored_spec import spec_hash
+from hushfed.runs.audit_record import LEVERS, Audit, Result
 
 LINES = {"none": ":", "smooth": "--", "learnt": "-"}
 
 
-def audit_section(folder: RunFolder) -> Markup:
-    """Empty unless the folder holds an audit. One of another spec is named and not shown."""
-    if not (path := AuditFiles(folder.path).record).exists():
-        return Markup()
-    try:
-        audit = read_record(path, Audit)
-    except RunError as error:
-        return render("audit.html", audit=None, problem=str(error))
-    if audit.spec_hash != spec_hash(folder.spec.read_bytes()):
-        return render("audit.html", audit=None, problem=f"{path.name} is of another spec.")
-    return _section(audit)
-
-
 def audit_page(audit: Audit) -> str:
-    return render("audit_page.html", spec=audit, section=_section(audit))
+    return render("audit_page.html", spec=audit, section=audit_section(audit))
 
 
-def _section(audit: Audit) -> Markup:
+def audit_section(audit: Audit) -> Markup:
     rebuilt = [r for r in audit.results if r.attack == "reconstruction"]
     charts = {
         (lever, noise): _curve(lever, points)

@@ -8,6 +8,7 @@ from hushfed.report.commands import STAND_IN, again
 from hushfed.report.evidence import Evidence
 from hushfed.report.promises import BELIED, REFUTED
 from hushfed.report.wording import TRUSTS, count
+from hushfed.runs.audit_record import MOST_EFFORT
 from hushfed.runs.comparison_record import CENTRALIZED, IID, SPEC
 
 DEVICES = {
@@ -17,7 +18,6 @@ DEVICES = {
     "compute_watts": 3,
     "radio_watts": 1,
 }
-MOST_EFFORT = 100
 
 
 @dataclass(frozen=True)

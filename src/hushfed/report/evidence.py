@@ -52,9 +52,7 @@ class Books:
 
     @property
     def has_derived_encoding(self) -> bool:
-        found = self.spec.data.encoding
-        told = found and (found.ranges or found.categories or found.classes or found.target_range)
-        return bool(found and told and found.source != "public")
+        return bool(self.spec.data.encoding and self.spec.data.encoding.is_derived)
 
     def epsilon(self, cohorts_known: bool = False) -> float:
         """The one that can be relied on."""

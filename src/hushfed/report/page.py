@@ -52,7 +52,7 @@ def _page(folder: RunFolder, check: Verification) -> str:
         curves=curves(run),
         remedies=list(remedy_lines(run.summary.remedies)),
         show_ledger=ledger and commands.show_budget(ledger),
-        audit=audit_section(folder) if run.audit else None,
+        audit=audit_section(run.audit) if run.audit else None,
     )
 
 

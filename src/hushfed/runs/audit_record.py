@@ -12,6 +12,7 @@ from hushfed.runs.release_record import ReleaseAudit
 
 OUTSIDE = "These figures come from client data, and are outside the privacy guarantee."
 LEAST_GAIN = 0.01
+LEAST_EFFORT, MOST_EFFORT = 0.01, 100
 Attack = Literal["reconstruction", "labels", "targets", "span"]
 PriorName = Literal["none", "smooth", "learnt"]
 Verdict = Literal["leaks", "degraded", "untested", "inconclusive"]  # None is a guarantee.

@@ -65,9 +65,7 @@ def _refusals(run: VerifiedRun) -> Iterator[str]:
         way = "the `hushfed serve` command that began it" if summary.deployment else f"{resume}`"
         yield f"The run was interrupted. Finish it with {way}."
     yield from doubts(folder)
-    found = spec.data.encoding
-    derived = found and (found.ranges or found.categories or found.classes or found.target_range)
-    if found and derived and found.source != "public":
+    if spec.data.encoding and spec.data.encoding.is_derived:
         yield (
             "[data.encoding] came from the data, and a range or a category can be one person's. "
             f"Review it in {folder.spec.name}. If it may be known, declare that, at no cost, with "

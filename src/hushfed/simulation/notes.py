@@ -30,7 +30,7 @@ def setup_notes(setup: Setup) -> Iterator[str]:
 
 def _outside_the_guarantee(setup: Setup) -> Iterator[str]:
     spec, encoding = setup.plan.spec, setup.dataset.encoding
-    if encoding.source == "data" and (encoding.ranges or encoding.categories or encoding.classes):
+    if encoding.is_derived:
         yield (
             "The ranges, categories and classes in [data.encoding] came from the data, and are "
             'outside the guarantee. Review them, then set data.encoding.source = "public".'

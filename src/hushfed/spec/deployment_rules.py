@@ -1,14 +1,6 @@
 """The rows of the table of refusals on a deployment."""
 
 from hushfed.spec.facts import Rule
-from hushfed.spec.schema import Spec
-
-
-def _encoding_is_private(spec: Spec) -> bool:
-    found = spec.data.encoding
-    stated = found and (found.ranges or found.categories or found.classes or found.target_range)
-    return bool(found and stated and found.source != "public")
-
 
 DEPLOYMENT_RULES = (
     Rule(
@@ -31,7 +23,9 @@ DEPLOYMENT_RULES = (
     ),
     Rule(
         code="serve-needs-public-encoding",
-        applies=lambda spec, facts: facts.serving and _encoding_is_private(spec),
+        applies=lambda spec, facts: (
+            facts.serving and spec.data.encoding and spec.data.encoding.is_derived
+        ),
         why="[data.encoding] is sent to every client, and a range or a category that came from "
         "the data can be one person's.",
         fix='Review it, then set data.encoding.source = "public".',

@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hushfed import kernels
+from hushfed.learning.layout import Layout
 from hushfed.learning.stack import simple
 from hushfed.learning.stack.convolution import Geometry, GroupedConvolution, SlidingConvolution
 from hushfed.learning.stack.dense import dense_stage
@@ -35,33 +38,19 @@ PARAMETERS = {
 
 
 @dataclass
-class Plain:
-    """A trained dense layer or one-dimensional convolution, with any bias and ReLU after it."""
-
-    weight: str
-    inputs: int
-    outputs: int
-    taps: int = 1
-    dilation: int = 1
-    length: int = 1
-    bias: str | None = None
-    relu: bool = False
-
-
-@dataclass
 class Chain:
     layers: list[Layer] = field(default_factory=list)
     first_trained: int = 0
     row_values: int = 0  # Inputs and activations for one row.
     dense: list[tuple[int, int, int]] = field(default_factory=list)  # Inputs, outputs, positions.
     drops: bool = False
-    plain: list[Plain] | None = field(default_factory=list)  # None if any layer is not.
+    plain: list[kernels.Layer] | None = field(default_factory=list)  # If the kernel has them all.
 
 
-def read_chain(module: nn.Module, x: Tensor) -> Chain:
+def read_chain(module: nn.Module, layout: Layout, x: Tensor) -> Chain:
     calls = trace_calls(module, x)
     trainable = {id(p): name for name, p in module.named_parameters() if p.requires_grad}
-    builder = _Builder(trainable, pools=any(call.name in POOLS for call in calls))
+    builder = _Builder(trainable, layout, pools=any(call.name in POOLS for call in calls))
     builder.chain.row_values = x[0].numel()
     for call in calls:
         builder.add(call)
@@ -71,9 +60,10 @@ def read_chain(module: nn.Module, x: Tensor) -> Chain:
 
 
 class _Builder:
-    def __init__(self, trainable: dict[int, str], pools: bool) -> None:
+    def __init__(self, trainable: dict[int, str], layout: Layout, pools: bool) -> None:
         self.chain, self.untrained = Chain(), dict(trainable)
         self._trainable, self._pools = trainable, pools
+        self._places = dict(zip(layout.names, accumulate(layout.sizes, initial=0), strict=False))
         self._after_product = False
 
     def add(self, call: Call) -> None:
@@ -92,7 +82,7 @@ class _Builder:
         elif call.name == "relu" and after_product:
             self.chain.layers.append(simple.Relu)
             if self.chain.plain:
-                self.chain.plain[-1].relu = True
+                self.chain.plain[-1] = self.chain.plain[-1]._replace(relu=True)
         elif call.name in RESHAPES:
             self.chain.layers.append(partial(simple.Reshape, call.after))
         elif call.name == "dropout":
@@ -108,6 +98,7 @@ class _Builder:
         if len(self.untrained) == len(self._trainable):
             chain.first_trained = len(chain.layers)
         name = self._claim(weight)
+        places = self._places[name], self._places.get(self._trainable.get(id(bias), ""), -1)
         if call.name in ("linear", "matmul") and weight.ndim == 2 and call.before:
             positions = math.prod(call.before[:-1])
             layers: list[Layer] = [partial(dense_stage, name, call.name == "matmul", positions)]
@@ -121,7 +112,7 @@ class _Builder:
             chain.dense.append((call.before[-1], call.after[-1], positions))
             bias_shape = call.after[-1:]
             is_plain = call.name == "linear" and positions == 1
-            plain = Plain(name, call.before[-1], call.after[-1])
+            plain = kernels.Layer(*places, call.before[-1], call.after[-1])
         elif call.name.startswith("conv") and len(call.before) == weight.ndim - 1:
             geometry = _geometry(named, weight)
             # Pooling is fast with the channels last, and changing layouts costs more than it wins.
@@ -129,14 +120,15 @@ class _Builder:
             chain.layers.append(partial(kind, name, geometry))
             bias_shape = (call.after[0], *[1] * (weight.ndim - 2))
             is_plain, (outputs, inputs, taps, *_) = geometry.is_plain, weight.shape
-            plain = Plain(name, inputs, outputs, taps, geometry.dilation[0], call.before[-1])
+            plain = kernels.Layer(
+                *places, inputs, outputs, taps, geometry.dilation[0], call.before[-1]
+            )
         else:
             raise NotAChainError(f"it uses {call.name} on an unusual shape")
         chain.row_values += math.prod(call.after)
         chain.plain = [*chain.plain, plain] if is_plain and chain.plain is not None else None
         self._after_product = True
         if bias is not None:
-            plain.bias = self._trainable.get(id(bias))
             self._add_bias(bias, bias_shape, call)
 
     def _add_bias(self, bias: Tensor, shape: Shape, call: Call) -> None:

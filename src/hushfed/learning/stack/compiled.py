@@ -1,7 +1,6 @@
 """The fused engine for plain chains, with all of a client's training in one compiled call."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -86,19 +85,5 @@ def compiled(engine: StackEngine, typical: int) -> CompiledEngine | None:
     factored = engine.factored_weights(typical)
     if not (plain and able) or engine.factoring == "always" or factored > CACHED_WEIGHTS:
         return None
-    places = dict(zip(layout.names, accumulate(layout.sizes, initial=0), strict=False))
-    layers = tuple(
-        kernels.Layer(
-            weights=places[layer.weight],
-            biases=places[layer.bias] if layer.bias else -1,
-            inputs=layer.inputs,
-            outputs=layer.outputs,
-            taps=layer.taps,
-            dilation=layer.dilation,
-            length=layer.length,
-            relu=layer.relu,
-        )
-        for layer in plain
-    )
-    found = CompiledEngine(**vars(engine), layers=layers)
+    found = CompiledEngine(**vars(engine), layers=tuple(plain))
     return found if found.suits(typical) else None

@@ -60,6 +60,12 @@ class Encoding(Section, frozen=True, kw_only=True):
     Default: from the data
     """
 
+    @property
+    def is_derived(self) -> bool:
+        """Whether it tells anything of the data, and was not declared public."""
+        told = self.ranges or self.categories or self.classes or self.target_range
+        return bool(told) and self.source != "public"
+
 
 class Partition(Section, frozen=True, kw_only=True):
     """A partition makes clients up for data that has none."""
