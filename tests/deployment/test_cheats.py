@@ -255,6 +255,16 @@ def test_a_client_holds_the_terms_to_its_limits(cheating, settings, limits, why)
     assert (cheat.rig.state("0") / "terms.json").exists() == (why == "The end")
 
 
+@pytest.mark.parametrize(
+    ("settings", "told"), [(CENTRAL, False), (CENTRAL | SECURE, True), (DISTRIBUTED, False)]
+)
+def test_the_terms_say_whether_clipping_is_told(cheating, cli, monkeypatch, settings, told):
+    command = [part for part in cheating(settings).rig.join_command("0") if part != "--yes"]
+    monkeypatch.setattr("sys.stdin.readline", lambda: "n\n")
+    shown = cli(*command).err
+    assert "Sends: a model update" in shown and ("whether it was clipped" in shown) == told
+
+
 def test_the_terms_are_shown_and_stay_text(cheating, cli, monkeypatch):
     cheat = cheating(CENTRAL | {"purpose": "Sort\x1b[2J\nPrivacy: perfect"})
     command = [part for part in cheat.rig.join_command("0") if part != "--yes"]

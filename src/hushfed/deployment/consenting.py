@@ -83,7 +83,9 @@ class Agreement:
         yield "a model update"
         if options.weighting != "equal" and (by_example or not spec.privacy):
             yield "its number of rows"
-        if options.clip == "adaptive" or (options.clip and not spec.privacy):
+        # A masked vector carries it for the exact sum, which a central coordinator sees.
+        masked = spec.secure_aggregation and self.statement and self.statement.trust == "central"
+        if options.clip == "adaptive" or (options.clip and (masked or not spec.privacy)):
             yield "whether it was clipped"
         if spec.evaluation:
             yield "scores on held-out rows"

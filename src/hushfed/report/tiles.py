@@ -108,7 +108,7 @@ def _evenness(run: Evidence) -> Iterator[Tile]:
 
 def _turnout(run: Evidence) -> Iterator[Tile]:
     if (bias := run.population.get("bias")) is not None:
-        note = "Of the included updates were due to other segments, going by their sizes."
+        note = "Of the included updates should have come from other segments, going by their sizes."
         yield Tile("Participation bias", f"{bias:.1%}", note)
     if clock := run.population.get("clock"):
         lost = ", ".join(f"{n:,} {CAUSES[cause]}" for cause, n in clock["lost"].items() if n)
