@@ -1,12 +1,12 @@
 """Makes invitations, before or while the coordinator runs."""
 
 import secrets
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
+from hushfed.data.labels import folded
 from hushfed.deployment.certificates import made_certificate, read_certificates
 from hushfed.deployment.invitation import ADDRESS_FILE, Invitation, parse_address
 from hushfed.deployment.registry import Member, Registry
@@ -99,7 +99,7 @@ def _require_one_spelling(units: Iterable[str | None]) -> None:
     """Under two spellings, one person would have two places in a round."""
     first: dict[str, str] = {}
     for unit in filter(None, units):
-        key = " ".join(unicodedata.normalize("NFKC", unit).casefold().split()).rstrip(".")
+        key = folded(unit).rstrip(".")
         if first.setdefault(key, unit) != unit:
             raise InputError(
                 f"The units {first[key]!r} and {unit!r} differ only in spelling. "
