@@ -141,8 +141,9 @@ def test_under_masks_no_credit_for_sampling_holds_against_a_client(tmp_path, amp
     assert source(tmp_path).count("own clients know its cohort") == 2 * amplified
 
 
-def test_an_audit_that_refutes_epsilon_withdraws_it(run, cli):
-    write_audit(run, lower_bound=5.0)
+@pytest.mark.parametrize("made_for", [{}, {"spec_hash": "0"}], ids=["this spec", "before a resume"])
+def test_an_audit_that_refutes_epsilon_withdraws_it(run, cli, made_for):
+    write_audit(run, lower_bound=5.0, **made_for)
     cli("report", run)
     assert status(run, "private") == "Refuted"
     assert set(observers(run).values()) == {"No guarantee"}

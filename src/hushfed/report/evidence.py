@@ -121,6 +121,7 @@ def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
     summary, spec = read_summary(folder.summary), read_stored_spec(folder.spec)
     own_hash = spec_hash(folder.spec.read_bytes())
     set_aside: dict[str, str] = {}
+    refutations: list[bool] = []
 
     def study(name: str, path: Path, kind: type[Study]) -> Study | None:
         try:
@@ -128,9 +129,11 @@ def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
         except RunError as error:
             set_aside[name] = str(error)
             return None
+        # Whatever spec it names: a resume changes the spec's hash, and mends nothing.
+        refutations.append(isinstance(record, Audit) and record.refutes_claim)
         if record and record.spec_hash != own_hash:
             set_aside[name] = f"{path.name} was not made for this spec, and is left out."
-            if _refutes(record):
+            if refutations[-1]:
                 set_aside[name] += " It refuted the ε of the spec that it was made for."
             return None
         return record
@@ -142,7 +145,7 @@ def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
         stated=summary.privacy,
         ledger_head=summary.ledger_head,
         setting="simulated" if summary.deployment is None else "deployed",
-        refuted=_refutes(audit),
+        refuted=any(refutations),
         belied=summary.aborts_belie_the_claim,
         folder=folder,
         summary=summary,
@@ -151,7 +154,3 @@ def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
         comparison=study("comparison", comparison_file(folder.path), Comparison),
         set_aside=set_aside,
     )
-
-
-def _refutes(record: Audit | Comparison | None) -> bool:
-    return isinstance(record, Audit) and record.refutes_claim
