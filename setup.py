@@ -3,14 +3,15 @@
 from setuptools import Extension, setup
 
 FOLDER = "src/hushfed/kernels"
-FLAGS = ["-O3", "-g0", "-mfma", "-ffp-contract=fast"]
+FLAGS = ["-O3", "-g0", "-mfma", "-ffp-contract=fast", "-fno-math-errno", "-D_GNU_SOURCE"]
+HEADERS = ("products", "losses", "training", "shuffling", "block", "clients")
 
 setup(
     ext_modules=[
         Extension(
             f"hushfed.kernels.{name}",
             sources=[f"{FOLDER}/{name}.c"],
-            depends=[f"{FOLDER}/{header}.h" for header in ("products", "losses", "training")],
+            depends=[f"{FOLDER}/{header}.h" for header in HEADERS],
             extra_compile_args=[*FLAGS, flag],
             optional=True,
         )

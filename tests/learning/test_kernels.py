@@ -3,6 +3,8 @@
 import os
 import shutil
 import sysconfig
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
 
@@ -14,9 +16,15 @@ from hypothesis import strategies as st
 from learning.problems import Problem, ragged, schedules
 from torch import nn
 
-from hushfed import kernels
+from hushfed import RunError, kernels
 from hushfed.data.clients import Block, Groups
+from hushfed.data.disk import DiskRows
+from hushfed.data.placement import DiskClients
+from hushfed.kernels.sharing import helped_by
+from hushfed.kernels.training import BlockTraining, InFile, Layer
 from hushfed.learning.stack.compiled import CompiledEngine
+from hushfed.updates.bounding import Bound
+from hushfed.updates.updates import DenseUpdates, PendingUpdates
 
 RUNNABLE = {"AVX512": ["avx2", "avx512"], "AVX2": ["avx2"]}
 HERE = RUNNABLE.get(torch.backends.cpu.get_cpu_capability(), [])
@@ -38,10 +46,14 @@ def problem_of(layers, shape, outputs, loss="mse", sizes=(9, 6, 6, 1)):
     return Problem(nn.Sequential(*layers), shape, outputs, loss, sizes, torch.float32)
 
 
-def changes(problem, choice, block=None, params=None):
+def pending(problem, choice, block=None, params=None):
     block = block or problem.block
     params = problem.learner.layout.read(problem.learner.module) if params is None else params
-    return choice.engine.train(params, block, np.arange(len(block.sizes), dtype="u8")).matrix()
+    return choice.engine.train(params, block, np.arange(len(block.sizes), dtype="u8"))
+
+
+def changes(*arguments):
+    return pending(*arguments).matrix()
 
 
 def small_network():
@@ -110,7 +122,7 @@ def frozen_bias():
 )
 def test_what_the_kernel_lacks_is_never_given_to_it(build, training, monkeypatch):
     tried, training = [], dict(training)
-    monkeypatch.setattr(kernels, "train", lambda *_, **__: tried.append(1))
+    monkeypatch.setattr(BlockTraining, "__post_init__", lambda _: tried.append(1))
     choice = problem_of(build(), [training.pop("width", 20)], 3).check("fused", **training)
     assert (choice.engine.name, tried) == ("fused", [])
 
@@ -167,17 +179,105 @@ def test_logits_far_apart_and_a_class_that_does_not_exist():
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"rows": np.array([0, 2])}, {"x": np.zeros((2, 2), "f4")}, {"sizes": np.array([3])}],
-    ids=["row", "width", "size"],
+    [
+        {"order": np.array([0, 2])},
+        {"order": np.array([-1, 0])},
+        {"firsts": np.array([1])},
+        {"firsts": np.array([-1])},
+        {"sizes": np.array([3])},
+        {"seeds": np.zeros(0, "u8")},
+        {"x": np.zeros((2, 2), "f4")},
+        {"x": InFile(None, 0, 0, (2, 2))},
+    ],
 )
 def test_no_pointer_is_followed_past_its_array(wrong):
-    data = {"x": np.ones((2, 3), "f4"), "y": np.ones(2, "f4")}
-    data |= {"rows": np.arange(2), "sizes": np.array([2])}
-    recipe = {"loss": "mse", "batch": 2, "epochs": 1, "lr": 0.25, "pull": 0.0}
-    model = [kernels.Layer(0, 3, 3, 1)], torch.zeros(1, 4)
-    assert kernels.train(*model, **data, **recipe).tolist() == [[0.5] * 4]
+    job = {"layers": [Layer(0, 3, 3, 1)], "starts": torch.zeros(1, 4), "seeds": np.zeros(1, "u8")}
+    job |= {"x": np.ones((2, 3), "f4"), "y": np.ones(2, "f4")}
+    job |= {"order": None, "firsts": np.array([0]), "sizes": np.array([2])}
+    job |= {"loss": "mse", "batch": 2, "epochs": 1, "lr": 0.25, "pull": 0.0}
+    assert BlockTraining(**job).changes().tolist() == [[0.5] * 4]
     with pytest.raises(ValueError, match="not those of the layers"):
-        kernels.train(*model, **data | wrong, **recipe)
+        BlockTraining(**job | wrong)
+
+
+def test_a_large_client_is_shuffled_as_in_the_loop():
+    problem = problem_of([nn.Linear(4, 2)], [4], 2, sizes=[3000])
+    assert isinstance(problem.check("auto", batch_size=64, lr=0.2).engine, CompiledEngine)
+
+
+@examples
+@given(
+    clients=st.sampled_from([1, 3, 50, 130]),
+    clip=st.sampled_from([None, 1e-30, 0.01, 0.1]),
+    weighting=st.sampled_from(["equal", "examples", "capped"]),
+    poison=st.sampled_from([1.0, 1e9, 1e19, np.nan, np.inf]),
+)
+def test_the_kernels_clipped_sum_is_that_of_the_written_rows(clients, clip, weighting, poison):
+    problem = problem_of([nn.Linear(20, 3)], [20], 3, sizes=np.arange(clients) % 4 + 1)
+    problem.block.x[0] *= poison
+    updates, sizes = pending(problem, problem.choose("auto")), problem.block.sizes
+    bound, rows = Bound(clip=clip, weighting=weighting, cap=3), updates.matrix()
+    found, expected = (bound.tally(u, sizes) for u in (updates, DenseUpdates(rows.double())))
+    assert isinstance(updates, PendingUpdates)
+    np.testing.assert_allclose(found.norms, expected.norms, rtol=1e-12)
+    for figure in ("weight", "included", "clipped", "squares"):
+        assert getattr(found, figure) == pytest.approx(getattr(expected, figure), rel=1e-9, abs=0)
+    if (clip or 1) > 1e-30:  # There a huge update's factor underflows to zero, which is safe.
+        assert (found.total - expected.total).norm() <= 1e-5 * expected.total.norm()
+    assert found.total.double().norm() <= (clip or 1e300) * found.weight * (1 + 1e-6) + 1e-40
+
+
+def test_a_factor_that_rounds_coarsely_never_lifts_an_update_over_the_clip():
+    problem = problem_of([nn.Linear(20, 3)], [20], 3, sizes=[1])
+    problem.block.x[0] *= 1e19
+    updates = pending(problem, problem.choose("auto"))
+    for clip in np.linspace(2, 4, 20) * 1e-45 * float(updates.norms()):
+        total = Bound(clip=clip).tally(updates, problem.block.sizes).total
+        assert 0.4 * clip < total.double().norm() <= clip * (1 + 1e-6)
+
+
+class Eager(ThreadPoolExecutor):
+    """Its helpers have begun by the time that they are offered the work."""
+
+    offers = 0
+
+    def submit(self, work, *arguments):
+        begun, self.offers = threading.Event(), self.offers + 1
+        future = super().submit(lambda: (begun.set(), work(*arguments)))
+        begun.wait()
+        return future
+
+
+def test_helpers_change_no_bit():
+    problem = problem_of(small_network(), [20], 3, sizes=np.arange(200) + 100)
+    choice, (left, right) = problem.choose("auto"), torch.rand(2, 500, 500)
+
+    def results():
+        tally = Bound(clip=0.1).tally(pending(problem, choice), problem.block.sizes)
+        return tally.total, changes(problem, choice), kernels.product(left, right)
+
+    alone = results()
+    with Eager(2) as pool, helped_by(pool, 2):
+        assert all(map(torch.equal, results(), alone))
+    assert pool.offers == 6
+
+
+def test_clients_in_a_file_train_as_in_memory_until_it_is_cut_short():
+    problem = problem_of(small_convolution(), [20], 3, "cross_entropy", sizes=[300, 200, 90, 1])
+    block, choice, members = problem.block, problem.choose("auto"), np.array([0, 2, 3])
+    rows = DiskRows.temporary((len(block.x) + 5, 20), block.x.dtype).part(5, len(block.x))
+    rows.write(0, block.x)
+    params, file = problem.learner.layout.read(problem.learner.module), rows.file.number
+    job = params, DiskClients(rows, block.y, block.groups), members, np.arange(3, dtype="u8")
+    expected = changes(problem, choice, block.select(members))
+    for _ in ("cached", "dropped from the cache"):
+        assert torch.equal(choice.engine.train_from_file(*job).matrix(), expected)
+        os.fsync(file)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+    os.ftruncate(file, rows.offset + block.x.nbytes - 4)
+    with pytest.raises(RunError, match="cut short"):
+        Bound().tally(choice.engine.train_from_file(*job), block.sizes[members])
 
 
 @examples

@@ -11,10 +11,10 @@ from toys import Constant, blobs, flat, senders
 import hushfed
 from hushfed.privacy.events import UnsampledGaussian
 from hushfed.privacy.mechanism import CentralGaussian
-from hushfed.privacy.noise import add_noise
+from hushfed.privacy.noise import DrawnAhead, add_noise
 from hushfed.privacy.receipt import Receipt
 from hushfed.privacy.sampling import Everyone
-from hushfed.randomness import Randomness
+from hushfed.randomness import Randomness, Stream
 from hushfed.updates.bounding import Bound, Tally
 from hushfed.updates.updates import DenseUpdates
 
@@ -137,3 +137,11 @@ def test_nothing_is_released_without_its_own_receipt(receipt):
     mechanism = CentralGaussian(sampler=Everyone(3, 3), bound=Bound(clip=1.0), multiplier=1.0)
     with pytest.raises(ValueError, match="receipt"):
         mechanism.release(Tally(total=torch.zeros(2)), receipt, Randomness(0).stream("noise"))
+
+
+def test_noise_drawn_ahead_is_the_streams_own_and_is_used_once():
+    key, zeros = bytes(32), torch.zeros(5)
+    ahead, plain = (
+        [add_noise(zeros, 1.0, s) for _ in "12"] for s in (DrawnAhead(key, 5), Stream(key))
+    )
+    assert all(map(torch.equal, ahead, plain)) and not torch.equal(*ahead)

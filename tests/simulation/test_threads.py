@@ -16,6 +16,7 @@ def train(engine, threads, dropout=0.0):
         "seed": 3,
         "training": {"rounds": 2, "cohort": 30, "batch_size": 16, "lr": 0.01},
         "aggregation": {"clip": 0.5},
+        "privacy": {"delta": 1e-5, "noise_multiplier": 1.0},
         "run": {"engine": engine, "threads": threads},
     }
     data = hushfed.Federation.from_tensors(**blobs(len(SIZES), SIZES, features=300))
@@ -23,7 +24,8 @@ def train(engine, threads, dropout=0.0):
 
 
 @pytest.mark.parametrize(
-    ("engine", "dropout"), [("loop", 0.3), ("batched", 0), ("fused", 0.3), ("factored", 0)]
+    ("engine", "dropout"),
+    [("loop", 0.3), ("batched", 0), ("fused", 0.3), ("fused", 0), ("factored", 0)],
 )
 def test_any_number_of_threads_gives_the_same_bits(engine, dropout):
     assert torch.equal(train(engine, 1, dropout), train(engine, 3, dropout))

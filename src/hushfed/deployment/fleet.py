@@ -16,7 +16,7 @@ from hushfed.deployment.registry import HELD_OUT, Member, Registry
 from hushfed.learning.layout import Layout
 from hushfed.privacy.sampling import Cohort
 from hushfed.rounds.compressing import codec_for
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.fleet import Train, at_once
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_groups import policy_of
 from hushfed.rounds.state import State
@@ -87,6 +87,8 @@ class RemoteFleet:
 
     def kept(self) -> Arrays:
         return {}
+
+    prepare = staticmethod(at_once)
 
     def call(self, request: Train, invited: Cohort) -> RemoteCall:
         numbers = set(invited.tolist())

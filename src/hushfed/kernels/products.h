@@ -3,6 +3,8 @@
  * An entry point gives 0 where it lacks the memory.
  */
 
+#pragma once
+
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -36,6 +38,8 @@ typedef struct {
 #define VECTOR(pointer) (*(Vector *)(pointer))
 
 INLINE Size whole_vectors(Size count) { return (count + LANES - 1) / LANES * LANES; }
+
+INLINE Size take(Size *next) { return __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); }
 
 INLINE Matrix from(Matrix m, Size line, Size column) {
     return (Matrix){m.at + line * m.down + column * m.across, m.down, m.across};
@@ -120,13 +124,15 @@ static void add_dot_products(Matrix c, Matrix a, Matrix b, Size lines, Size colu
         }
 }
 
-/* c += a b, for large matrices. Only c need be contiguous. */
-int multiply(float *c, const Matrix *a, const Matrix *b, Size lines, Size columns, Size depth) {
+/* Columns `first` to `end` of c = a b. */
+static void multiply_strip(Matrix c, const Matrix *a, const Matrix *b, Size lines, Size first,
+                           Size end, Size depth) {
     float values[DEPTH * PANEL] __attribute__((aligned(64))) = {0};
-    const Matrix copy = {values, PANEL, 1}, result = {c, columns, 1};
+    const Matrix copy = {values, PANEL, 1};
+    for (Size i = 0; i < lines; i++) memset(from(c, i, first).at, 0, (end - first) * sizeof(float));
     for (Size k = 0; k < depth; k += DEPTH)
-        for (Size j = 0; j < columns; j += PANEL) {
-            Size deep = MIN(DEPTH, depth - k), wide = MIN(PANEL, columns - j), done = 0;
+        for (Size j = first; j < end; j += PANEL) {
+            Size deep = MIN(DEPTH, depth - k), wide = MIN(PANEL, end - j), done = 0;
             Matrix part = from(*b, k, j);
             if (wide == PANEL && part.down == 1) {
                 done = deep / LANES * LANES;
@@ -135,8 +141,15 @@ int multiply(float *c, const Matrix *a, const Matrix *b, Size lines, Size column
             for (Size line = done; line < deep; line++)
                 for (Size column = 0; column < wide; column++)
                     values[line * PANEL + column] = *from(part, line, column).at;
-            add_product(from(result, 0, j), from(*a, 0, k), copy, lines, wide, deep);
+            add_product(from(c, 0, j), from(*a, 0, k), copy, lines, wide, deep);
         }
+}
+
+/* c = a b, for large matrices. Only c need be contiguous. Threads take strips until none is left. */
+int multiply(float *c, const Matrix *a, const Matrix *b, Size lines, Size columns, Size depth,
+             Size strip, Size *next_strip) {
+    for (Size first; (first = take(next_strip) * strip) < columns;)
+        multiply_strip((Matrix){c, columns, 1}, a, b, lines, first, MIN(first + strip, columns), depth);
     return 1;
 }
 

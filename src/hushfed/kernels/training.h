@@ -1,4 +1,4 @@
-/* Plain SGD on one client after another, each from its first step to its last.
+/* A step of plain SGD on one client's batch.
  *
  * Activations lie as (channels, length, rows), with the rows padded to whole vectors. So a tap is a
  * shift of one matrix, flattening moves nothing, and the weights keep torch's order. A step writes
@@ -22,10 +22,10 @@ typedef struct {
 typedef struct {
     const float *x;
     const void *y; /* A class as int64, or a float for each output. */
-    const Size *rows, *end; /* For each client, its rows in the order of each epoch. */
-    const Size *sizes;
-    Size clients;
-} Rows;
+    const Size *rows;
+    Size count, ahead; /* The batch's rows are followed by `ahead` that will be wanted next. */
+    Size skipped; /* The rows before the first in `x`. */
+} Batch;
 
 typedef struct {
     float **values; /* Each layer's input, and then the output. */
@@ -117,21 +117,26 @@ static void pull_back(float *weights, const float *start, Size first, Size count
         weights[i] += pull * (start[i] - weights[i]);
 }
 
-static void step(const Recipe *recipe, const Rows *data, const Size *picked, Size count,
-                 float *weights, const float *start, Scratch *s) {
+static void step(const Recipe *recipe, Batch batch, float *weights, const float *start,
+                 Scratch *s) {
+    const Size *picked = batch.rows, count = batch.count;
     Size rows = whole_vectors(count), width = width_at(recipe, 0), padded = whole_vectors(width);
     for (Size r = 0; r < count; r++)
-        memcpy(s->by_row + r * padded, data->x + picked[r] * width, width * sizeof(float));
-    for (const Size *next = picked + count; next < MIN(picked + count + recipe->batch, data->end);
-         next++)
-        for (Size i = 0; i < MIN(width, 64); i += 16)
-            __builtin_prefetch(data->x + *next * width + i, 0, 2);
+        memcpy(s->by_row + r * padded, batch.x + (picked[r] - batch.skipped) * width,
+               width * sizeof(float));
+    Size outputs = width_at(recipe, recipe->depth);
+    Size target = recipe->loss == CROSS_ENTROPY ? sizeof(Size) : outputs * sizeof(float);
+    for (Size r = count; r < count + batch.ahead; r++) {
+        __builtin_prefetch((const char *)batch.y + picked[r] * target, 0, 2);
+        for (Size i = 0; !batch.skipped && i < MIN(width, 64); i += 16)
+            __builtin_prefetch(batch.x + picked[r] * width + i, 0, 2);
+    }
     memset(s->by_row + count * padded, 0, (rows - count) * padded * sizeof(float));
     transpose((Matrix){s->values[0], rows, 1}, (Matrix){s->by_row, padded, 1}, rows, padded);
     for (Size i = 0; i < recipe->depth; i++)
         forward(recipe->layers + i, weights, s->values[i], s->values[i + 1], rows);
-    loss_gradient(recipe->loss, s->gradient, s->values[recipe->depth],
-                  width_at(recipe, recipe->depth), data->y, picked, count, -recipe->lr);
+    loss_gradient(recipe->loss, s->gradient, s->values[recipe->depth], outputs, batch.y, picked,
+                  count, -recipe->lr);
     for (Size i = recipe->depth; i--;) {
         const Layer *layer = recipe->layers + i;
         float *gradient = s->gradient, *output = s->values[i + 1];
@@ -149,10 +154,9 @@ static void step(const Recipe *recipe, const Rows *data, const Size *picked, Siz
     }
 }
 
-/* Fills `changes` with a line for each client. */
-int train(const Recipe *recipe, const Rows *data, const Matrix *starts, float *changes) {
+/* Gives the place for the weights, at the start of one allocation that is all zeros. */
+static float *allocate(const Recipe *recipe, float **values, Scratch *s) {
     Size rows = whole_vectors(recipe->batch), widest = 0, total = 0;
-    float *values[recipe->depth + 1];
     for (Size i = 0; i <= recipe->depth; i++) {
         Size width = whole_vectors(width_at(recipe, i));
         total += width;
@@ -162,22 +166,9 @@ int train(const Recipe *recipe, const Rows *data, const Matrix *starts, float *c
     float *weights = aligned_alloc(sizeof(Vector), bytes);
     if (!weights) return 0;
     float *memory = (float *)memset(weights, 0, bytes) + whole_vectors(recipe->size);
-    Scratch s = {values, memory, memory + widest * rows, memory + 2 * widest * rows};
+    *s = (Scratch){values, memory, memory + widest * rows, memory + 2 * widest * rows};
     values[0] = memory + 3 * widest * rows;
     for (Size i = 0; i < recipe->depth; i++)
         values[i + 1] = values[i] + whole_vectors(width_at(recipe, i)) * rows;
-
-    const Size *picked = data->rows;
-    for (Size client = 0; client < data->clients; client++) {
-        const float *start = from(*starts, client, 0).at;
-        memcpy(weights, start, recipe->size * sizeof(float));
-        Size size = data->sizes[client];
-        for (Size epoch = 0; epoch < recipe->epochs; epoch++, picked += size)
-            for (Size first = 0; first < size; first += recipe->batch)
-                step(recipe, data, picked + first, MIN(recipe->batch, size - first), weights, start,
-                     &s);
-        for (Size i = 0; i < recipe->size; i++) *changes++ = weights[i] - start[i];
-    }
-    free(weights);
-    return 1;
+    return weights;
 }

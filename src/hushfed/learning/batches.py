@@ -45,13 +45,6 @@ def batches(
                 yield Batch(slice(first, end), positions, own)
 
 
-def epoch_orders(sizes: Indices, seeds: Words, training: Training) -> Indices:
-    """The positions that `batches` goes through: client after client, and epoch after epoch."""
-    width, epochs = batch_width(training, int(sizes[0])), range(training.local_epochs)
-    orders = np.stack([_shuffled(sizes, seeds, epoch, width) for epoch in epochs], 1)
-    return orders.ravel() if sizes[-1] == sizes[0] else orders[orders < sizes[:, None, None]]
-
-
 def step_seed(client_seed: SupportsInt, step: SupportsInt) -> int:
     """Seeds the dropout layers in one client's step."""
     return (int(client_seed) + int(step)) % 2**63
@@ -62,7 +55,7 @@ def batch_width(training: Training, longest: int) -> int:
 
 
 def _shuffled(sizes: Indices, seeds: Words, epoch: int, width: int) -> Indices:
-    """Each client's positions in its own random order, then padding."""
+    """Each client's positions in its own random order, then padding. As in kernels/clients.h."""
     positions = np.arange(sizes[0])
     if sizes[0] <= width:
         return np.broadcast_to(positions, (len(sizes), len(positions)))

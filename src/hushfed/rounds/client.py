@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from hushfed.data.clients import Clients, Indices
+from hushfed.data.placement import DiskClients
 from hushfed.learning.engine import Engine
+from hushfed.learning.stack.compiled import CompiledEngine
 from hushfed.privacy.noise import add_noise
 from hushfed.randomness import Randomness, client_words
 from hushfed.rounds.fleet import Train
@@ -44,8 +46,12 @@ class LocalTraining:
     def updates(
         self, request: Train, clients: Clients, members: Indices
     ) -> tuple[Updates, Indices]:
-        block, seeds = clients.select(members), client_words(request.key, members)
-        return self.engine.train(request.params, block, seeds), block.sizes
+        engine, seeds = self.engine, client_words(request.key, members)
+        if isinstance(engine, CompiledEngine) and isinstance(clients, DiskClients):
+            updates = engine.train_from_file(request.params, clients, members, seeds)
+            return updates, clients.sizes[members]
+        block = clients.select(members)
+        return engine.train(request.params, block, seeds), block.sizes
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """The one transport port: a request goes out, and the clients who take it up are heard."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ from hushfed.updates.bounding import Tally, Uploads
 
 if TYPE_CHECKING:
     from hushfed.rounds.secure import SecureSum
+
+Done = TypeVar("Done")
 
 
 @dataclass(frozen=True)
@@ -57,4 +59,15 @@ class Fleet(Protocol):
     def roster(self) -> int:
         """How many clients can be invited. They are numbered from 0, and their count may grow."""
 
+    def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        """Does `work` before anything of the next call leaves this process.
+
+        The function that it gives waits for the result.
+        """
+
     def call(self, request: Train, invited: Cohort) -> Call: ...
+
+
+def at_once(work: Callable[[], Done]) -> Callable[[], Done]:
+    done = work()
+    return lambda: done

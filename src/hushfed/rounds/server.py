@@ -14,6 +14,7 @@ from hushfed.privacy.mechanism import (
     Mechanism,
     Release,
 )
+from hushfed.privacy.noise import DrawnAhead
 from hushfed.privacy.receipt import Budget, Receipt
 from hushfed.privacy.sampling import Cohort
 from hushfed.randomness import Randomness, Stream
@@ -25,6 +26,8 @@ from hushfed.rounds.secure import SCORES
 from hushfed.rounds.server_optimizer import ServerOptimizer
 from hushfed.rounds.state import State
 from hushfed.updates.bounding import Tally
+
+MOST_DRAWN_AHEAD = 1 << 24  # Noise is held all round, at 8 bytes a value.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,20 +67,26 @@ def run_round(
     plan: Plan, optimizer: ServerOptimizer, state: State, fleet: Fleet, budget: Budget
 ) -> tuple[State, RoundCounts]:
     number, mechanism = state.round + 1, plan.mechanism_for(state)
-    receipt = budget.charge(number, mechanism.event) if mechanism.event else None
-
     randomness = Randomness(plan.spec.seed)
-    invited = _invite(plan, mechanism, state, len(state.invitations))
-    request = Train(number, state.params, randomness.key("local", number), mechanism.bound.clip)
-    call = fleet.call(request, invited)
-    heard = collect(plan, request, call)
+
+    def charge_and_draw() -> tuple[Receipt | None, Stream]:
+        receipt = budget.charge(number, mechanism.event) if mechanism.event else None
+        return receipt, _noise(mechanism, len(state.params), randomness.key("noise", number))
+
+    prepared = fleet.prepare(charge_and_draw)
+    try:
+        invited = _invite(plan, mechanism, state, len(state.invitations))
+        request = Train(number, state.params, randomness.key("local", number), mechanism.bound.clip)
+        call = fleet.call(request, invited)
+        heard = collect(plan, request, call)
+    finally:  # Not even an error gets out before the charge is durable.
+        receipt, noise = prepared()
     tally, replies = heard.tally, call.close()
 
     # Under a claim, whether a round aborts must not depend on what the updates held.
     aborted = (replies.completing if plan.claim else tally.included) < plan.spec.training.min_cohort
     # Later rounds cancel correlated noise, so there a sum that failed is released as an empty one.
     aborted |= heard.failed and not isinstance(mechanism, CorrelatedGaussian)
-    noise = randomness.stream("noise", number)
     release = Release(update=None) if aborted else _released(mechanism, tally, receipt, noise)
     rejected = (replies.completing if heard.arrived is None else heard.arrived) - tally.included
     state = replace(
@@ -110,6 +119,12 @@ def run_round(
         bytes_down=replies.bytes_down,
         details={**replies.details, **heard.details},
     )
+
+
+def _noise(mechanism: Mechanism, size: int, key: bytes) -> Stream:
+    if size > MOST_DRAWN_AHEAD or not isinstance(mechanism, CentralGaussian | CorrelatedGaussian):
+        return Stream(key)
+    return DrawnAhead(key, size + SCORES * bool(mechanism.bound.score_share))
 
 
 def _released(

@@ -93,7 +93,10 @@ def write_chain(path: Path, chain: Chain) -> None:
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
     try:
         address = f"{path.absolute().as_uri()}?mode={mode}"
-        return sqlite3.connect(address, uri=True, timeout=0.5, isolation_level=None)
+        # A charge may be written by another thread, which the round then waits for.
+        return sqlite3.connect(
+            address, uri=True, timeout=0.5, isolation_level=None, check_same_thread=False
+        )
     except sqlite3.Error as error:
         raise InputError(f"Cannot open {path} ({error}). Check the folder's permissions.") from None
 

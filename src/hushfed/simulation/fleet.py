@@ -11,7 +11,7 @@ import numpy as np
 from hushfed.data.clients import Array, Indices
 from hushfed.privacy.sampling import Cohort
 from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Attendance, Train
+from hushfed.rounds.fleet import Attendance, Done, Train
 from hushfed.rounds.secure import SecureSum
 from hushfed.rounds.state import State
 from hushfed.runs.chain import Chain
@@ -30,6 +30,9 @@ from hushfed.updates.bounding import KnownNorms, Tally, Uploads
 
 
 class Workers(Protocol):
+    def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        """As a fleet's."""
+
     def train(self, request: Train, blocks: list[Indices]) -> Tally:
         """The sum of the blocks' tallies."""
 
@@ -61,6 +64,9 @@ class SimulatedFleet:
     def conclude(self, summary: Summary, state: State) -> Summary:
         log = read_round_log(self._log) if self._log else []
         return with_population(summary, self._setup, state.params, self._totals, log)
+
+    def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        return self.workers.prepare(work)
 
     def call(self, request: Train, invited: Cohort) -> "SimulatedCall":
         turnout = self._clock.turnout(request.round, invited, self._now)

@@ -12,7 +12,7 @@ from hushfed.learning.metrics import evaluate
 from hushfed.privacy.sampling import Cohort
 from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.compressing import codec_for
-from hushfed.rounds.fleet import Call, Train
+from hushfed.rounds.fleet import Call, Done, Train
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.state import State
 from hushfed.runs.chain import Chain
@@ -71,6 +71,9 @@ class RemediedFleet:
     def kept(self) -> Arrays:
         own = {MEMORY + name: array for name, array in self.half.memory.arrays().items()}
         return self.fleet.kept() | own
+
+    def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        return self.fleet.prepare(work)
 
     def call(self, request: Train, invited: Cohort) -> Call:
         call = self.fleet.call(request, invited)

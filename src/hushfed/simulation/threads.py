@@ -3,29 +3,40 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from hushfed.data.clients import Clients, Indices
+from hushfed.kernels.sharing import helped_by
 from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.fleet import Done, Train, at_once
 from hushfed.updates.bounding import Tally, Uploads
-
-Done = TypeVar("Done")
 
 
 @dataclass(frozen=True)
 class ThreadWorkers:
-    """Each block runs on one thread, and the tallies are added in the blocks' order."""
+    """Each block runs on one thread, which idle ones help. Tallies add in the blocks' order."""
 
     half: ClientHalf
     clients: Clients
     pool: ThreadPoolExecutor
     threads: int
+
+    def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        if self.threads == 1:
+            return at_once(work)
+        future = self.pool.submit(work)
+
+        def result() -> Done:
+            try:
+                return future.result()
+            finally:  # After Ctrl-C too: the ledger must not be settled under a charge.
+                wait([future])
+
+        return result
 
     def train(self, request: Train, blocks: list[Indices]) -> Tally:
         return Tally.sum(len(request.params), self._each(self.half.train, request, blocks))
@@ -36,12 +47,16 @@ class ThreadWorkers:
     def _each(
         self, work: Callable[[Train, Clients, Indices], Done], request: Train, blocks: list[Indices]
     ) -> Iterator[Done]:
+        def helped(block: Indices) -> Done:
+            with helped_by(self.pool, self.threads - 1):
+                return work(request, self.clients, block)
+
         if self.threads == 1 or len(blocks) == 1:
-            yield from (work(request, self.clients, block) for block in blocks)
+            yield from map(helped, blocks)
             return
         pending: deque[Future[Done]] = deque()
         for block in blocks:
-            pending.append(self.pool.submit(work, request, self.clients, block))
+            pending.append(self.pool.submit(helped, block))
             if len(pending) > 2 * self.threads:  # Memory follows the threads, not the cohort.
                 yield pending.popleft().result()
         while pending:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hushfed.updates.updates import DenseUpdates, Updates
+from hushfed.updates.updates import DenseUpdates, PendingUpdates, Updates
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -133,20 +133,19 @@ class Bound:
 
         A non-finite update counts as zero and has no weight.
         """
-        measured = updates.norms()
-        norms = measured.cpu().numpy()
-        finite, over, shrink = self._clipping(norms)
-        weights = self.weights(examples) * finite
-        narrow = _toward_zero(weights * shrink, updates.dtype).to(measured.device)
-        counted = None if finite.all() else torch.from_numpy(finite).to(measured.device)
+        weights, clip = self.weights(examples), self.clip or math.inf
+        if isinstance(updates, PendingUpdates):
+            norms, total = updates.clipped_sum(weights, clip)
+        else:
+            norms, total = self._clipped_sum(updates, weights)
+        finite = np.isfinite(norms)
+        weights, counted = weights[finite], norms[finite]
         return Tally(
-            total=updates.weighted_sum(narrow, counted).cpu(),
+            total=total,
             weight=float(weights.sum()),
-            included=int(finite.sum()),
-            clipped=int(over.sum()),
-            squares=float(
-                (weights[finite] * norms[finite].clip(max=self.clip or 1e150) ** 2).sum()
-            ),
+            included=len(counted),
+            clipped=int(np.count_nonzero(counted > clip)),
+            squares=float(weights @ np.minimum(counted, self.clip or 1e150) ** 2),
             norms=norms,
         )
 
@@ -163,6 +162,14 @@ class Bound:
         return Uploads(
             members=members, rows=rows, weights=weights, counted=finite, clipped=over, norms=norms
         )
+
+    def _clipped_sum(self, updates: Updates, weights: Floats) -> tuple[Floats, Tensor]:
+        measured = updates.norms()
+        norms = measured.cpu().numpy()
+        finite, _, shrink = self._clipping(norms)
+        narrow = _toward_zero(weights * finite * shrink, updates.dtype).to(measured.device)
+        counted = None if finite.all() else torch.from_numpy(finite).to(measured.device)
+        return norms, updates.weighted_sum(narrow, counted).cpu()
 
     def _clipping(self, norms: Floats) -> tuple[Flags, Flags, Floats]:
         """Which updates are finite, which are over the clip, and what shrinks each to it."""

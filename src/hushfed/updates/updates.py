@@ -1,6 +1,6 @@
 """The updates of a block of clients, without saying how they are held."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -49,6 +49,30 @@ class DenseUpdates:
 
     def matrix(self) -> Tensor:
         return self.rows
+
+
+# From weights and a clip: each client's norm, and the sum that `Bound.tally` would make.
+ClippedSum = Callable[[NDArray[np.float64], float], tuple[NDArray[np.float64], Tensor]]
+
+
+class PendingUpdates:
+    """Trained on first use. Where only their clipped sum is wanted, none is ever stored."""
+
+    dtype = torch.float32
+
+    def __init__(self, rows: Callable[[], Tensor], clipped_sum: ClippedSum) -> None:
+        self._train, self.clipped_sum = rows, clipped_sum
+        self._rows: Tensor | None = None
+
+    def matrix(self) -> Tensor:
+        self._rows = self._train() if self._rows is None else self._rows
+        return self._rows
+
+    def norms(self) -> Tensor:
+        return DenseUpdates(self.matrix()).norms()
+
+    def weighted_sum(self, weights: Tensor, counted: Tensor | None = None) -> Tensor:
+        return DenseUpdates(self.matrix()).weighted_sum(weights, counted)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hushfed import kernels
+from hushfed.kernels.training import Layer as PlainLayer
 from hushfed.learning.layout import Layout
 from hushfed.learning.stack import simple
 from hushfed.learning.stack.convolution import Geometry, GroupedConvolution, SlidingConvolution
@@ -44,7 +44,7 @@ class Chain:
     row_values: int = 0  # Inputs and activations for one row.
     dense: list[tuple[int, int, int]] = field(default_factory=list)  # Inputs, outputs, positions.
     drops: bool = False
-    plain: list[kernels.Layer] | None = field(default_factory=list)  # If the kernel has them all.
+    plain: list[PlainLayer] | None = field(default_factory=list)  # If the kernel has them all.
 
 
 def read_chain(module: nn.Module, layout: Layout, x: Tensor) -> Chain:
@@ -112,7 +112,7 @@ class _Builder:
             chain.dense.append((call.before[-1], call.after[-1], positions))
             bias_shape = call.after[-1:]
             is_plain = call.name == "linear" and positions == 1
-            plain = kernels.Layer(*places, call.before[-1], call.after[-1])
+            plain = PlainLayer(*places, call.before[-1], call.after[-1])
         elif call.name.startswith("conv") and len(call.before) == weight.ndim - 1:
             geometry = _geometry(named, weight)
             # Pooling is fast with the channels last, and changing layouts costs more than it wins.
@@ -120,7 +120,7 @@ class _Builder:
             chain.layers.append(partial(kind, name, geometry))
             bias_shape = (call.after[0], *[1] * (weight.ndim - 2))
             is_plain, (outputs, inputs, taps, *_) = geometry.is_plain, weight.shape
-            plain = kernels.Layer(
+            plain = PlainLayer(
                 *places, inputs, outputs, taps, geometry.dilation[0], call.before[-1]
             )
         else:

@@ -1,62 +1,60 @@
 """The fused engine for plain chains, with all of a client's training in one compiled call."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hushfed import kernels
-from hushfed.data.clients import Array, Block, Groups
-from hushfed.learning.batches import batch_width, epoch_orders
+from hushfed.data.clients import Array, Block, Groups, Indices
+from hushfed.data.placement import DiskClients
+from hushfed.kernels.training import BlockTraining, InFile, Layer
+from hushfed.learning.batches import batch_width
 from hushfed.learning.calling import CPU
 from hushfed.learning.stack.engine import StackEngine
 from hushfed.learning.stack.stage import is_plain_sgd, pull_back
 from hushfed.randomness import Words
-from hushfed.updates.updates import DenseUpdates, Updates
+from hushfed.updates.updates import PendingUpdates, Updates
 
 CACHED_WEIGHTS = 1 << 17  # Past this, a copy for each client costs more than factors do.
-BLOCK_VALUES = 1 << 21
-BLOCK_PRODUCTS = 1 << 28  # Of its forward passes: about 10 ms, so that threads end together.
+BLOCK_VALUES = 1 << 23  # Threads share a block, so it need not be small.
 WIDEST_BATCH = 512  # Past this, a step's activations leave the cache.
-MOST_VALUES = 1 << 26  # Of one client's rows and their orders.
+MOST_VALUES = 1 << 26  # Of one client's rows and their order.
 
 
 @dataclass(frozen=True)
 class CompiledEngine(StackEngine):
     """A block that does not suit the kernel goes through the stages."""
 
-    layers: tuple[kernels.Layer, ...]
+    layers: tuple[Layer, ...]
 
     def block_size(self, longest: int) -> int:
         if not self.suits(longest):
             return super().block_size(longest)
-        row = sum(layer.size * layer.output_length for layer in self.layers)
-        by_work = max(2, BLOCK_PRODUCTS // (row * longest * self.training.local_epochs))
-        by_memory = BLOCK_VALUES // (self.learner.layout.size + self._values(longest))
-        return max(1, min(by_work, by_memory))
+        return max(1, BLOCK_VALUES // (self.learner.layout.size + self._values(longest)))
 
     def train(self, params: Tensor, block: Block, seeds: Words) -> Updates:
-        training, longest = self.training, int(block.sizes[0])
-        if not self.suits(longest):
+        if not self.suits(int(block.sizes[0])):
             return super().train(params, block, seeds)
-        x, y, groups = self._as_the_kernel_reads(block)
-        slots = groups.starts.repeat(training.local_epochs * groups.sizes)
-        slots = slots + epoch_orders(groups.sizes, seeds, training)
-        changes = kernels.train(
-            self.layers,
-            params.contiguous().expand(len(seeds), -1),
-            x=x,
-            y=y,
-            rows=slots if groups.order is None else groups.order[slots].astype(np.int64),
-            sizes=groups.sizes.astype(np.int64),
-            loss=self.learner.loss.name,
-            batch=batch_width(training, longest),
-            epochs=training.local_epochs,
-            lr=training.lr,
-            pull=pull_back(training),
-        )
-        return DenseUpdates(changes)
+        x, y, groups, learner = block.x, block.y, block.groups, self.learner
+        if not (x.flags.c_contiguous and self._takes(x.dtype, y)):
+            rows, groups = groups.rows(), Groups.consecutive(groups.sizes)
+            x, y = learner.inputs(x[rows]).numpy(), learner.targets(y[rows]).numpy()
+        elif groups.order is not None:  # The block's own part of it is quick to check.
+            groups = Groups.consecutive(groups.sizes, groups.rows().astype(np.int64))
+        return self._pending(params, x, y, groups, seeds)
+
+    def train_from_file(
+        self, params: Tensor, clients: DiskClients, members: Indices, seeds: Words
+    ) -> Updates:
+        """The kernel reads each client as it comes to it, so the rows are still in the cache."""
+        x, groups = clients.x, clients.groups.select(members)
+        if not (self.suits(int(groups.sizes[0])) and self._takes(x.dtype, clients.y)):
+            return self.train(params, clients.select(members), seeds)
+        inputs = InFile(x.file, x.file.number, x.offset, x.shape)
+        return self._pending(params, inputs, clients.y, groups, seeds)
 
     def suits(self, longest: int) -> bool:
         narrow = batch_width(self.training, longest) <= WIDEST_BATCH
@@ -66,16 +64,32 @@ class CompiledEngine(StackEngine):
 
     def _values(self, rows: int) -> int:
         first = self.layers[0]
-        return rows * (first.inputs * first.length + 4 * self.training.local_epochs)
+        return rows * (first.inputs * first.length + 6)
 
-    def _as_the_kernel_reads(self, block: Block) -> tuple[Array, Array, Groups]:
-        x, y, learner = block.x, block.y, self.learner
-        wanted = (x, np.float32), (y, np.int64 if learner.classifies else np.float32)
-        if all(array.dtype == dtype and array.flags.c_contiguous for array, dtype in wanted):
-            return x, y, block.groups
-        rows = block.groups.rows()
-        x, y = learner.inputs(x[rows]).numpy(), learner.targets(y[rows]).numpy()
-        return x, y, Groups.consecutive(block.sizes)
+    def _takes(self, inputs: np.dtype[Any], y: Array) -> bool:
+        targets = np.int64 if self.learner.classifies else np.float32
+        return bool(inputs == np.float32 and y.dtype == targets and y.flags.c_contiguous)
+
+    def _pending(
+        self, params: Tensor, x: Array | InFile, y: Array, groups: Groups, seeds: Words
+    ) -> Updates:
+        training = self.training
+        job = BlockTraining(
+            layers=self.layers,
+            starts=params.contiguous().expand(len(seeds), -1),
+            x=x,
+            y=y,
+            order=groups.order,
+            firsts=groups.starts.astype(np.int64),
+            sizes=groups.sizes.astype(np.int64),
+            seeds=np.ascontiguousarray(seeds),
+            loss=self.learner.loss.name,
+            batch=batch_width(training, int(groups.sizes[0])),
+            epochs=training.local_epochs,
+            lr=training.lr,
+            pull=pull_back(training),
+        )
+        return PendingUpdates(job.changes, job.clipped_sum)
 
 
 def compiled(engine: StackEngine, typical: int) -> CompiledEngine | None:

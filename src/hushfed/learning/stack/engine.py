@@ -34,7 +34,9 @@ class StackEngine:
             values += rows * (inputs + outputs) - inputs * outputs * stays_factored(
                 inputs, outputs, rows
             )
-        return max(1, BLOCK_VALUES * self.learner.block_scale // values)
+        # The more clients share a product, the less each pays for passes over the whole model.
+        shares_most = 2 * self.factored_weights(longest) > self.learner.layout.size > values
+        return max(1, (1 + shares_most) * BLOCK_VALUES * self.learner.block_scale // values)
 
     def factored_layers(self, longest: int) -> int:
         return len(self._factored(longest))

@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 from hushfed.data.clients import Clients, Indices
 from hushfed.errors import RunError, first_line
 from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.fleet import Train, at_once
 from hushfed.simulation.cluster.crew import Crew, free_seats
 from hushfed.simulation.cluster.packing import pack, pack_code
 from hushfed.simulation.cluster.session import session
@@ -25,6 +25,8 @@ TRIES = 4
 @dataclass(frozen=True)
 class RayWorkers:
     crew: Crew
+
+    prepare = staticmethod(at_once)
 
     def train(self, request: Train, blocks: list[Indices]) -> Tally:
         tallies = self._tallies(request, np.concatenate(blocks)) if blocks else ()

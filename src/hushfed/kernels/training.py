@@ -1,0 +1,152 @@
+"""A block's local training as one call of the kernel in clients.h."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, float32, from_numpy
+
+from hushfed import kernels
+from hushfed.errors import RunError
+from hushfed.kernels.sharing import share
+
+LOSSES = ("cross_entropy", "mse", "mae")
+MOST_PIECES = 48  # Enough for threads to end together. Each costs a sum of the model's size.
+Indices = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+class Layer(NamedTuple):
+    """As in training.h."""
+
+    weights: int
+    biases: int
+    inputs: int
+    outputs: int
+    taps: int = 1
+    dilation: int = 1
+    length: int = 1
+    relu: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.outputs * self.inputs * self.taps
+
+    @property
+    def output_length(self) -> int:
+        return self.length - (self.taps - 1) * self.dilation
+
+
+class InFile(NamedTuple):
+    """Contiguous float32 rows in an open file. `owner` keeps it open."""
+
+    owner: object
+    file: int
+    offset: int
+    shape: tuple[int, ...]
+
+
+class _Recipe(ctypes.Structure):
+    _fields_ = (
+        ("layers", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("depth", "size", "loss", "batch", "epochs")),
+        *((name, ctypes.c_double) for name in ("lr", "pull")),
+    )
+
+
+class _Block(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("x", "y", "order", "firsts", "sizes", "seeds")),
+        *((name, ctypes.c_int64) for name in ("clients", "longest", "row", "file", "offset")),
+    )
+
+
+class _Work(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("next_piece", "unread", "piece")),
+        ("clip", ctypes.c_double),
+        *((name, ctypes.c_void_p) for name in ("lines", "weights", "norms")),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockTraining:
+    """Client i starts from line i of `starts`, and has `sizes[i]` rows from `order[firsts[i]]`."""
+
+    layers: Sequence[Layer]
+    starts: Tensor
+    x: NDArray[np.float32] | InFile
+    y: NDArray[Any]
+    order: Indices | None
+    firsts: Indices
+    sizes: Indices
+    seeds: NDArray[np.uint64]
+    loss: str
+    batch: int
+    epochs: int
+    lr: float
+    pull: float
+
+    def __post_init__(self) -> None:
+        """The kernel trusts its pointers, so all that it will follow is checked here."""
+        layers, starts, order, rows = self.layers, self.starts, self.order, self.x.shape[0]
+        taken = [layer.inputs * layer.length for layer in layers]
+        *given, outputs = (layer.outputs * layer.output_length for layer in layers)
+        size = max(max(own.weights + own.size, own.biases + own.outputs) for own in layers)
+        classes, slots = self.loss == "cross_entropy", rows if order is None else len(order)
+        arrays = (
+            *(() if isinstance(self.x, InFile) else [(self.x, np.float32, rows * taken[0])]),
+            (self.y, np.int64, rows) if classes else (self.y, np.float32, rows * outputs),
+            (self.firsts, np.int64, len(starts)),
+            (self.sizes, np.int64, len(starts)),
+            (self.seeds, np.uint64, len(starts)),
+            *(() if order is None else [(order, np.int64, slots)]),
+        )
+        if not (
+            all(a.flags.c_contiguous and a.dtype == kind and a.size == n for a, kind, n in arrays)
+            and (starts.dtype, starts.stride(1), starts.shape[1]) == (float32, 1, size)
+            and taken == [math.prod(self.x.shape[1:]), *given]
+            and (order is None or not isinstance(self.x, InFile))
+            and np.minimum(self.firsts, self.sizes).min() >= 0
+            and (self.firsts + self.sizes).max() <= slots
+            and (order is None or 0 <= order.min() <= order.max() < rows)
+        ):
+            raise ValueError("the rows or the weights are not those of the layers")
+
+    def changes(self) -> Tensor:
+        """A line for each client."""
+        lines = np.empty(self.starts.shape, np.float32)
+        self._run(1, 0.0, lines)
+        return from_numpy(lines)
+
+    def clipped_sum(self, weights: Floats, clip: float) -> tuple[Floats, Tensor]:
+        """The changes' norms, and their sum when each is shrunk to the clip and then weighted."""
+        clients, size = self.starts.shape
+        piece, weights = -(-clients // MOST_PIECES), np.ascontiguousarray(weights, np.float64)
+        if weights.shape != (clients,):
+            raise ValueError("the weights are not those of the clients")
+        sums, norms = np.empty((-(-clients // piece), size), np.float32), np.empty(clients)
+        self._run(piece, clip, sums, weights, norms)
+        return norms, from_numpy(sums).sum(0)
+
+    def _run(self, piece: int, clip: float, *results: NDArray[Any]) -> None:
+        (clients, size), table = self.starts.shape, np.array(self.layers, np.int64)
+        options = LOSSES.index(self.loss), self.batch, self.epochs, self.lr, self.pull
+        recipe = _Recipe(table.ctypes.data, len(table), size, *options)
+        x = self.x
+        in_memory, place = (None, (x.file, x.offset)) if isinstance(x, InFile) else (x, ())
+        arrays = in_memory, self.y, self.order, self.firsts, self.sizes, self.seeds
+        pointers = (None if array is None else array.ctypes.data for array in arrays)
+        row_bytes = 4 * math.prod(x.shape[1:])
+        block = _Block(*pointers, clients, int(self.sizes.max()), row_bytes, *place)
+        work = _Work(0, 0, piece, clip, *(array.ctypes.data for array in results))
+        arguments = *map(ctypes.byref, (recipe, block, work)), kernels.matrix(self.starts)
+        call = partial(kernels.call, "train", *arguments)
+        share(call, -(-clients // piece), (self, table, results))
+        if work.unread:
+            raise RunError("The data file was cut short or cannot be read. Restore it.")

@@ -1,0 +1,85 @@
+"""With several threads a simulated round trains while its charge is written."""
+
+import signal
+import threading
+import time
+
+import pytest
+from runs.small_run import UNSEEDED, charges, train
+
+from hushfed import RunError
+from hushfed.privacy import mechanism
+from hushfed.rounds.client import ClientHalf
+from hushfed.runs.chain import Charged
+from hushfed.runs.ledger import Ledger
+
+BESIDE = UNSEEDED | {"run.threads": 2, "training.sampling": "all"}
+
+
+@pytest.fixture
+def slow_ledger(monkeypatch):
+    """Each charge is held back until the round has trained, or has failed to."""
+
+    def call(before_writing=lambda: None, training=ClientHalf.train):
+        append, trained, events = Ledger.append, threading.Event(), []
+
+        def appending(ledger, entry):
+            if isinstance(entry, Charged):
+                assert trained.wait(60)
+                time.sleep(0.05)
+                before_writing()
+            append(ledger, entry)
+            events.extend(["charge"] * isinstance(entry, Charged))
+
+        def noting(*arguments):
+            trained.set()
+            return training(*arguments)
+
+        add_noise = mechanism.add_noise
+        monkeypatch.setattr(Ledger, "append", appending)
+        monkeypatch.setattr(ClientHalf, "train", noting)
+        monkeypatch.setattr(
+            mechanism, "add_noise", lambda *a: events.append("noise") or add_noise(*a)
+        )
+        return events
+
+    return call
+
+
+def raising(error):
+    def call(*_):
+        raise error
+
+    return call
+
+
+def test_each_release_waits_for_its_charge(slow_ledger, tmp_path):
+    events = slow_ledger()
+    train(tmp_path, BESIDE)
+    assert events == ["charge", "noise"] * 3
+
+
+def test_a_charge_that_fails_releases_nothing(slow_ledger, tmp_path):
+    events = slow_ledger(raising(RunError("The disk is full.")))
+    with pytest.raises(RunError, match="full"):
+        train(tmp_path, BESIDE)
+    assert events == []
+
+
+def test_an_error_in_training_gets_out_only_after_the_charge(slow_ledger, tmp_path):
+    slow_ledger(training=raising(ZeroDivisionError()))
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, BESIDE)
+    assert charges(tmp_path) == 1
+
+
+def test_a_second_ctrl_c_lets_the_charge_end(slow_ledger, tmp_path):
+    def interrupt_twice():
+        for _ in range(2):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+
+    events = slow_ledger(interrupt_twice)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, BESIDE)
+    assert (events, charges(tmp_path)) == (["charge"], 1)
