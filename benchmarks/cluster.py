@@ -21,7 +21,7 @@ from benchmarks.isolation import on_loopback_only, require_loopback_only, why_no
 from benchmarks.workloads import WORKLOADS, Workload
 from hushfed.data.clients import Clients, Indices
 from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.fleet import Train, at_once
 from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.simulation import runner
 from hushfed.simulation.cluster.crew import WORKER_THREADS
@@ -60,6 +60,8 @@ class Parts:
 
 class Probe:
     """Trains on one thread in a run's place, and keeps what it was given."""
+
+    prepare = staticmethod(at_once)
 
     def __init__(self) -> None:
         self.rounds: list[tuple[float, int]] = []

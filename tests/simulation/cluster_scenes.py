@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from toys import blobs, flat, round_log
 
 import hushfed
 from benchmarks.isolation import require_loopback_only
+from benchmarks.workloads import WORKLOADS
 from hushfed.simulation.cluster.environment import variables
 
 FACTORY = """
@@ -190,6 +192,14 @@ def refused():
     return facts
 
 
+def benchmark():
+    from benchmarks.cluster import measure  # The other scenes must not begin with Ray imported.
+
+    small = replace(WORKLOADS["tiny-clients"], population=40, cohort=20, rounds=2)
+    return asdict(measure(small, Path.cwd()))
+
+
 if __name__ == "__main__":
     require_loopback_only()
-    print(json.dumps({"private": private, "cluster": cluster, "refused": refused}[sys.argv[1]]()))
+    scenes = {scene.__name__: scene for scene in (private, cluster, refused, benchmark)}
+    print(json.dumps(scenes[sys.argv[1]]()))

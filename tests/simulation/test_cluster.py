@@ -54,9 +54,9 @@ def play(scene, folder, variables, wrapper=()):
     return json.loads((folder / "out").read_text())
 
 
-def play_privately(folder, wrapper=()):
+def play_privately(folder, wrapper=(), scene="private"):
     with tempfile.TemporaryDirectory() as home:
-        return play("private", folder, {"HOME": home, "TMPDIR": home}, wrapper)
+        return play(scene, folder, {"HOME": home, "TMPDIR": home}, wrapper)
 
 
 def can_trace(folder):
@@ -116,3 +116,10 @@ def test_a_bad_address_is_refused_before_a_folder_is_made(tmp_path):
         assert facts[case]["error"].startswith("Cannot join a Ray cluster at")
     assert "HOST:PORT" in facts["client"]["error"]
     assert not any((tmp_path / case).exists() for case in facts)
+
+
+def test_the_benchmark_that_stands_in_for_the_workers_still_fits_them(tmp_path):
+    parts = play_privately(tmp_path, scene="benchmark")
+
+    weights = 65 * 64 + 65 * 10
+    assert (parts["parameter_bytes"], parts["sum_bytes"]) == (4 * weights, 8 * weights)
