@@ -8,7 +8,7 @@
 typedef struct {
     Size next_piece, unread, piece;
     double clip;
-    float *lines; /* Without `weights`, each client's change. With them, each piece's clipped sum. */
+    float *lines; /* Each piece's clipped sum or, without `weights`, each client's change. */
     const double *weights;
     double *norms;
 } Work;
@@ -26,7 +26,8 @@ static void train_client(const Recipe *recipe, const Block *block, Size client, 
         for (Size first = 0; first < size; first += batch) {
             Size count = MIN(batch, size - first), left = size - first - count;
             Size ahead = left ? MIN(batch, left) : coming;
-            step(recipe, (Batch){x, block->y, rows + first, count, ahead, skipped}, weights, start, s);
+            step(recipe, (Batch){x, block->y, rows + first, count, ahead, skipped}, weights,
+                 start, s);
         }
     }
     for (Size i = 0; i < recipe->size; i++) weights[i] -= start[i];

@@ -9,8 +9,7 @@ INLINE Vector where(Places condition, Vector yes, Vector no) {
 }
 
 /* e^x for x up to 0, as 2^n e^r with |r| at most ln(2) / 2. NaN stays NaN. */
-INLINE Vector
-exponential(Vector x) {
+INLINE Vector exponential(Vector x) {
     const float whole = 0x1.8p23f; /* Adding it leaves the nearest integer in the lowest bits. */
     Vector shifted = x * 1.44269504f + whole, n = shifted - whole, series = {0};
     Vector r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln(2), in two parts. */
@@ -20,20 +19,23 @@ exponential(Vector x) {
 
 static void softmax(float *values, Size outputs, Size rows) {
     Vector most = VECTOR(values), sum = {0};
-    for (float *v = values; v < values + outputs * rows; v += rows) most = where(most > VECTOR(v), most, VECTOR(v));
-    for (float *v = values; v < values + outputs * rows; v += rows) sum += VECTOR(v) = exponential(VECTOR(v) - most);
-    for (float *v = values; v < values + outputs * rows; v += rows) VECTOR(v) /= sum;
+    float *end = values + outputs * rows;
+    for (float *v = values; v < end; v += rows) most = where(most > VECTOR(v), most, VECTOR(v));
+    for (float *v = values; v < end; v += rows) sum += VECTOR(v) = exponential(VECTOR(v) - most);
+    for (float *v = values; v < end; v += rows) VECTOR(v) /= sum;
 }
 
 /* `scale` times the gradient of the mean loss over the `picked` rows, and zero for the padding. */
-static void loss_gradient(Size loss, float *gradient, const float *output, Size outputs, const void *y,
-                          const Size *picked, Size count, float scale) {
+static void loss_gradient(Size loss, float *gradient, const float *output, Size outputs,
+                          const void *y, const Size *picked, Size count, float scale) {
     Size rows = whole_vectors(count);
     memcpy(gradient, output, outputs * rows * sizeof(float));
-    for (Size r = 0; loss == CROSS_ENTROPY && r < rows; r += LANES) softmax(gradient + r, outputs, rows);
+    for (Size r = 0; loss == CROSS_ENTROPY && r < rows; r += LANES)
+        softmax(gradient + r, outputs, rows);
     for (Size r = 0; r < count; r++) {
         if (loss != CROSS_ENTROPY) {
-            for (Size o = 0; o < outputs; o++) gradient[o * rows + r] -= ((const float *)y)[picked[r] * outputs + o];
+            for (Size o = 0; o < outputs; o++)
+                gradient[o * rows + r] -= ((const float *)y)[picked[r] * outputs + o];
             continue;
         }
         Size target = ((const Size *)y)[picked[r]];

@@ -145,11 +145,12 @@ static void multiply_strip(Matrix c, const Matrix *a, const Matrix *b, Size line
         }
 }
 
-/* c = a b, for large matrices. Only c need be contiguous. Threads take strips until none is left. */
+/* c = a b, for large matrices. Only c need be contiguous. Threads take strips in turn. */
 int multiply(float *c, const Matrix *a, const Matrix *b, Size lines, Size columns, Size depth,
              Size strip, Size *next_strip) {
     for (Size first; (first = take(next_strip) * strip) < columns;)
-        multiply_strip((Matrix){c, columns, 1}, a, b, lines, first, MIN(first + strip, columns), depth);
+        multiply_strip((Matrix){c, columns, 1}, a, b, lines, first, MIN(first + strip, columns),
+                       depth);
     return 1;
 }
 
