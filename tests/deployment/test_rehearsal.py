@@ -59,6 +59,11 @@ def test_each_mechanism_ends_where_its_simulation_does(tmp_path, settings):
     assert_as_simulated(rig)
 
 
+def test_a_spec_that_was_simulated_on_a_gpu_is_served_without_one(tmp_path):
+    _, summary = Rig(tmp_path, {"run.device": "cuda"}).run()
+    assert summary.rounds.completed and any("run.device is ignored" in n for n in summary.notes)
+
+
 def test_the_signed_mode_takes_its_identities_from_the_peers_file(tmp_path):
     rig = Rig(tmp_path, {"secure_aggregation.signed": True}).enrol()
     lines = [standing.identity(rig.invitation(name), None) for name in rig.names]

@@ -30,7 +30,7 @@ class Figures:
     def __init__(self, subject: Subject) -> None:
         spec, self._test, self._claim = subject.plan.spec, subject.test, subject.plan.claim
         self._encoding, self._every = spec.data.encoding or Encoding(), spec.run.evaluate_every
-        self._tester = subject.learner.on(spec.run.device)
+        self._tester = subject.learner.on("cpu" if subject.real else spec.run.device)
         self._plan, self._learner = subject.plan, subject.learner
         if self._test is not None:
             self._tester, self._test = past_frozen(self._tester, self._test)

@@ -68,6 +68,8 @@ def _unlike_a_simulation(given: Spec, plan: Plan) -> Iterator[str]:
         yield "Of [population], only size and dropout bear on a real run."
     if spec.run.backend != "local":
         yield "run.backend is ignored: each client trains on its own machine."
+    if spec.run.device != "cpu":
+        yield "run.device is ignored: real clients and their coordinator work on the processor."
     if spec.data.holdout and spec.data.holdout_by == "clients" and spec.seed is None:
         yield (
             "No real client is held out. To measure quality, give data.test_path, or "
