@@ -28,7 +28,7 @@ def batch_loss(workload: Workload, outputs: Tensor, targets: Tensor) -> Tensor:
 def train_epoch(
     workload: Workload, model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor
 ) -> None:
-    for batch in torch.randperm(len(x)).split(workload.batch_size):
+    for batch in torch.randperm(len(x), device=x.device).split(workload.batch_size):
         optimizer.zero_grad()
         batch_loss(workload, model(x[batch]), y[batch]).backward()
         optimizer.step()

@@ -15,10 +15,10 @@ from benchmarks.workloads import CLIP, NOISE_MULTIPLIER, Workload
 
 
 class PlainLoop:
-    def __init__(self, workload: Workload, data: Path) -> None:
+    def __init__(self, workload: Workload, data: Path, device: str = "cpu") -> None:
         self.workload = workload
-        self.x, self.y = load_clients(workload, data)
-        self.model = build_model(workload)
+        self.x, self.y = (rows.to(device) for rows in load_clients(workload, data))
+        self.model = build_model(workload).to(device)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=workload.lr)
         self.local = [parameter.detach() for parameter in self.model.parameters()]
         self.central = [tensor.clone() for tensor in self.local]
