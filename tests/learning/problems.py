@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from hypothesis import strategies as st
+from torch import nn
 
 from hushfed.data.clients import Block, Groups
 from hushfed.learning.choice import choose_engine
@@ -52,6 +53,26 @@ class Problem:
         assert (norms - expected_norms).norm() <= tolerance * expected_norms.norm()
         assert (tally.total - expected.total).norm() <= tolerance * expected.total.norm()
         return choice
+
+
+def assert_one_client_moves_the_sum_by_the_clip(engine, hostile, scale, device="cpu"):
+    module = nn.Linear(60, 60, bias=False)
+    problem = Problem(module, [60], 60, "mae", sizes=[4, 4, 4, 4], dtype=torch.float32)
+    x, y = problem.block.x, problem.block.y
+    if hostile == "cancelling":
+        # Under mae the steps are ±lr·x, whatever the weights have become.
+        x[4:8] = scale * x[4] * (1 + 2e-7 * np.arange(4))[:, None]
+        y[4:8] = np.array([1e37, -1e37, 1e37, -1e37])[:, None]
+    else:
+        x[5, 0] = float(hostile)
+    problem.sample = x[8:16].repeat(2, 0), y[8:16].repeat(2, 0)
+    choice = problem.choose(engine, device, batch_size=2, lr=20.0)
+    assert engine in ("auto", choice.engine.name)
+    clip = 0.01
+    with_it = problem.tally(choice, clip)[1].total / 4
+    without = problem.tally(choice, clip, clients=[0, 2, 3])[1].total / 4
+    assert without.norm() > clip
+    assert (with_it - without).norm() <= clip * (1 + 1e-5)
 
 
 ragged = st.lists(st.integers(1, 14), min_size=1, max_size=5)

@@ -8,7 +8,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learning.problems import LOSSES, Problem, ragged, schedules
+from learning.problems import (
+    LOSSES,
+    Problem,
+    assert_one_client_moves_the_sum_by_the_clip,
+    ragged,
+    schedules,
+)
 from torch import nn
 from torch.nn import functional
 from toys import flat
@@ -248,30 +254,7 @@ def test_auto_factors_only_for_small_clients(rows, engine):
 @pytest.mark.parametrize("hostile", ["cancelling", "1e30", "nan"])
 @pytest.mark.parametrize("scale", [1e3, 1e7, 1e15])
 def test_one_client_moves_the_clipped_sum_by_at_most_the_clip(engine, hostile, scale):
-    module = nn.Linear(60, 60, bias=False)
-    problem = Problem(module, [60], 60, "mae", sizes=[4, 4, 4, 4], dtype=torch.float32)
-    x, y = problem.block.x, problem.block.y
-    if hostile == "cancelling":
-        # Under mae the steps are ±lr·x, whatever the weights have become.
-        x[4:8] = scale * x[4] * (1 + 2e-7 * np.arange(4))[:, None]
-        y[4:8] = np.array([1e37, -1e37, 1e37, -1e37])[:, None]
-    else:
-        x[5, 0] = float(hostile)
-    problem.sample = x[8:16].repeat(2, 0), y[8:16].repeat(2, 0)
-    choice = problem.choose(engine, batch_size=2, lr=20.0)
-    assert engine in ("auto", choice.engine.name)
-    clip = 0.01
-    with_it = problem.tally(choice, clip)[1].total / 4
-    without = problem.tally(choice, clip, clients=[0, 2, 3])[1].total / 4
-    assert without.norm() > clip
-    assert (with_it - without).norm() <= clip * (1 + 1e-5)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device here")
-@pytest.mark.parametrize("engine", ["loop", *FAST])
-@pytest.mark.parametrize("build", [mlp, small_cnn, CHAINS["frozen first"]])
-def test_cuda_gives_the_cpu_result(engine, build):
-    assert not Problem(build(), [40], 3).check(engine, "cuda").fell_back
+    assert_one_client_moves_the_sum_by_the_clip(engine, hostile, scale)
 
 
 @pytest.mark.parametrize("engine", ["loop", "batched", "fused", "factored"])

@@ -44,6 +44,16 @@ def test_the_callers_torch_settings_change_nothing_and_are_kept():
     assert torch.get_num_threads() == threads
 
 
+def test_the_callers_default_device_changes_nothing_and_is_kept():
+    data = hushfed.Federation.from_tensors(**blobs())
+    spec = {"seed": 0, "training": {"rounds": 2}, "aggregation": {"clip": 1.0}}
+    spec |= {"privacy": {"delta": 1e-5, "noise_multiplier": 1.0}}
+    with torch.device("meta"):
+        found = hushfed.simulate(spec, data=data).model
+        assert torch.empty(1).is_meta
+    assert torch.equal(flat(found), flat(hushfed.simulate(spec, data=data).model))
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device here")
 def test_cuda_without_a_device_is_refused_before_anything_is_written(tmp_path):
     data = hushfed.Federation.from_tensors(**blobs())

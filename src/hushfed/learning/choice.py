@@ -11,6 +11,7 @@ from hushfed.data.fields import row_values
 from hushfed.learning.batched import BatchedEngine
 from hushfed.learning.engine import Engine
 from hushfed.learning.frozen import FrozenPrefix, split_frozen
+from hushfed.learning.generators import forked_generators
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
 from hushfed.learning.stack.chain import read_chain
@@ -131,6 +132,6 @@ def _values_with_activations(learner: Learner, x: Array) -> int:
     for layer in module.modules():
         if not any(layer.children()) and not isinstance(layer, torch.jit.ScriptModule):
             layer.register_forward_hook(record)
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with forked_generators(learner.device), torch.no_grad():
         learner.forward(module, x.copy())
     return max(1, sum(sizes) // len(x))

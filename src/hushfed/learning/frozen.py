@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from hushfed.data.clients import Array, Block, Clients, Groups, HeldOut, Indices
 from hushfed.learning.calling import Inputs, takes_by_name
+from hushfed.learning.generators import forked_generators, generator_states, seed_generators
 from hushfed.learning.learner import Learner
 
 CACHE_BYTES = 1 << 30
@@ -73,7 +74,7 @@ def split_frozen(learner: Learner, x: Array) -> tuple[FrozenPrefix, Learner] | N
     if not (frozen or any(map(_is_fixed_block, learner.module.modules()))):
         return None
     try:
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
+        with forked_generators(learner.device), torch.no_grad():
             return _split(learner, x)
     except Exception:  # What cannot be traced or cut is trained whole.
         return None
@@ -184,12 +185,12 @@ def _first_live(learner: Learner, root: nn.Module, nodes: list[fx.Node], x: Arra
     """Where the first node stands that trains, draws random numbers or changes a buffer."""
     changing = {id(root.get_buffer(name)) for name in learner.changing_buffers}
     interpreter = fx.Interpreter(root, graph=nodes[0].graph)
-    interpreter.env, generator = {nodes[0]: learner.inputs(x.copy())}, torch.get_rng_state()
+    interpreter.env, states = {nodes[0]: learner.inputs(x.copy())}, generator_states(learner.device)
     for position, node in enumerate(nodes[1:], start=1):
         if any(t.requires_grad or id(t) in changing for t in _state(root, node, Tensor)):
             return position
         interpreter.env[node] = interpreter.run_node(node)
-        if not torch.equal(generator, torch.get_rng_state()):
+        if not torch.equal(states, generator_states(learner.device)):
             return position
     return 0
 
@@ -208,5 +209,5 @@ def _state(root: nn.Module, node: fx.Node, kind: type[Tensor]) -> list[Tensor]:
 
 
 def _seeded_output(learner: Learner, x: Array) -> Tensor:
-    torch.default_generator.manual_seed(0)
+    seed_generators(learner.device, 0)
     return learner.forward(learner.fresh_module(), x.copy())

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from hushfed.data.clients import Array
-from hushfed.errors import InputError
 from hushfed.learning.calling import CPU, Inputs, as_inputs, as_tensor, call, float_type
+from hushfed.learning.gpu import current_gpu
 from hushfed.learning.layout import Layout
 from hushfed.learning.losses import Loss
 
@@ -33,12 +33,8 @@ class Learner:
         return 1 if self.device == CPU else 64
 
     def on(self, device: str) -> "Learner":
-        if device == "cuda" and not torch.cuda.is_available():
-            raise InputError(
-                'run.device = "cuda", and PyTorch finds no CUDA device here. '
-                'Install a CUDA build of torch, or set run.device = "cpu".'
-            )
-        if (target := torch.device(device)) == self.device:
+        target = current_gpu() if device == "cuda" else torch.device(device)
+        if target == self.device:
             return self
         return replace(self, module=copy.deepcopy(self.module).to(target), device=target)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hushfed.data.clients import Block
 from hushfed.learning.batches import batches, step_seed
+from hushfed.learning.generators import forked_generators, seed_generators
 from hushfed.learning.learner import Learner
 from hushfed.learning.local_optimizer import LocalOptimizer
 from hushfed.randomness import Words
@@ -47,7 +48,8 @@ class LoopEngine:
         )
         for step, batch in enumerate(steps):
             x, y = client.take(batch.positions)
-            with _seeded(step_seed(seed[0], step)) if learner.draws_random else nullcontext():
+            own = step_seed(seed[0], step)
+            with _seeded(learner.device, own) if learner.draws_random else nullcontext():
                 loss = learner.loss.mean(learner.forward(module, x[0]), learner.targets(y[0]))
             if loss.requires_grad:
                 gradients = torch.autograd.grad(loss, weights, allow_unused=True)
@@ -58,10 +60,8 @@ class LoopEngine:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Dropout draws from torch's one global generator, so forward passes take turns at it."""
-    with _GENERATOR_LOCK:
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(seed)
+    with _GENERATOR_LOCK, forked_generators(device):
+        seed_generators(device, seed)
         yield

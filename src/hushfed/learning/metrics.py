@@ -11,6 +11,7 @@ from torch import Tensor
 from hushfed.data.clients import Array, Groups, HeldOut
 from hushfed.data.scaling import centre_and_radius
 from hushfed.learning.calling import forward_all
+from hushfed.learning.generators import forked_generators
 from hushfed.learning.learner import Learner
 from hushfed.learning.losses import SEQUENCE_LOSS
 from hushfed.learning.sequences import sequence_sums
@@ -24,7 +25,7 @@ LOSS_DEGREES = {"mse": 2, "mae": 1}
 def evaluate(
     learner: Learner, params: Tensor, test: HeldOut, encoding: Encoding, *, by_segment: bool
 ) -> Quality:
-    with torch.random.fork_rng(devices=[]):
+    with forked_generators(learner.device):
         if learner.sequences:
             measure = _by_position(learner, params, test)
         else:

@@ -11,7 +11,9 @@ from torch import Tensor
 from hushfed.data.clients import Array, Block, Groups
 from hushfed.errors import ModelError, first_line
 from hushfed.learning.batched import BatchedEngine
+from hushfed.learning.calling import CPU
 from hushfed.learning.engine import Engine
+from hushfed.learning.generators import ProcessorMasks
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
 from hushfed.learning.stack.engine import StackEngine
@@ -31,11 +33,15 @@ class Trial:
         self._block = Block(x, y, Groups.consecutive(SIZES))
         self._params = learner.layout.read(learner.module)
         try:
-            self._expected = self._updates(LoopEngine(learner, self._training))
+            with ProcessorMasks():  # As the fused engine draws them.
+                self._expected = self._updates(LoopEngine(learner, self._training))
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
+            on_gpu = ", and make its tensors and the loss's on the input's device"
             raise ModelError(
                 f"The model fails in training ({first_line(error)}). "
-                "Make it take batches of any size."
+                f"Make it take batches of any size{on_gpu * (learner.device != CPU)}."
             ) from error
 
     def obstacle(self, engine: BatchedEngine | StackEngine) -> str | None:

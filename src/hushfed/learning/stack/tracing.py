@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from hushfed.errors import first_line
+from hushfed.learning.generators import forked_generators
 
 Shape = tuple[int, ...]
 HOMES = ("torch", "torch.nn.functional", "torch._C._nn", "_operator")
@@ -36,7 +37,7 @@ class _ThroughAllModules(fx.Tracer):
 
 def _values(graph: fx.GraphModule, x: Tensor) -> dict[fx.Node, Any]:
     interpreter = fx.Interpreter(graph, garbage_collect_values=False)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), forked_generators(x.device):
         interpreter.run(x.clone())
     return interpreter.env
 
