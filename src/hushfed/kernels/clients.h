@@ -6,11 +6,12 @@
 
 /* A piece is so many neighbouring clients. It is one thread's, so no sum depends on the threads. */
 typedef struct {
-    Size next_piece, unread, piece;
+    Size next_piece, next_added, unread, piece;
     double clip;
     float *lines; /* Each piece's clipped sum or, without `weights`, each client's change. */
     const double *weights;
-    double *norms;
+    double *norms, *total;
+    char *ready; /* For each piece and one more: whether its line waits to be added. */
 } Work;
 
 /* Leaves the client's change in `weights`. `x` begins at row `skipped`. */
@@ -55,6 +56,17 @@ static void add_clipped(float *total, const float *change, Size count, Work *wor
     for (Size i = 0; i < count; i++) total[i] += factor.value * change[i];
 }
 
+/* Pieces join the total in order. One that ends early is added by the thread that ends the gap. */
+static void add_in_turn(Work *work, Size piece, Size size) {
+    __atomic_store_n(work->ready + piece, 1, __ATOMIC_SEQ_CST);
+    for (;;) {
+        Size due = __atomic_load_n(&work->next_added, __ATOMIC_SEQ_CST);
+        if (!__atomic_exchange_n(work->ready + due, 0, __ATOMIC_SEQ_CST)) return;
+        for (Size i = 0; i < size; i++) work->total[i] += work->lines[due * size + i];
+        __atomic_store_n(&work->next_added, due + 1, __ATOMIC_SEQ_CST);
+    }
+}
+
 int train(const Recipe *recipe, const Block *block, Work *work, const Matrix *starts) {
     Size size = recipe->size, piece;
     Scratch scratch;
@@ -76,6 +88,7 @@ int train(const Recipe *recipe, const Block *block, Work *work, const Matrix *st
             if (work->weights) add_clipped(work->lines + piece * size, weights, size, work, client);
             else memcpy(work->lines + client * size, weights, size * sizeof(float));
         }
+        if (work->weights) add_in_turn(work, piece, size);
     }
     free(weights), free(rows), free(inputs);
     return able;

@@ -10,6 +10,8 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+/* Inlined into a long function, a tile loses registers to it, and a third of its speed. */
+#define APART static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #ifdef __clang__
@@ -99,7 +101,7 @@ INLINE void panel(int vectors, Matrix c, Matrix a, Matrix b, Size lines, Size co
 }
 
 /* c += a b. The lines of c and b are contiguous, and b's can be read up to a whole vector. */
-static void add_product(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
+APART void add_product(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
     for (Size j = 0; j < columns; j += PANEL) {
         Size width = MIN(PANEL, columns - j);
         UNROLLED for (int vectors = 1; vectors <= MOST_VECTORS; vectors++)
@@ -109,7 +111,7 @@ static void add_product(Matrix c, Matrix a, Matrix b, Size lines, Size columns, 
 }
 
 /* c += a bᵀ, where the lines of a and b are contiguous and `depth` is many whole vectors. */
-static void add_dot_products(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
+APART void add_dot_products(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
     enum { TALL = 4, WIDE = REGISTERS == 32 ? 4 : 3 };
     for (Size i = 0; i < lines; i += TALL)
         for (Size j = 0; j < columns; j += WIDE) {

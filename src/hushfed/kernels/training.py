@@ -16,7 +16,7 @@ from hushfed.errors import RunError
 from hushfed.kernels.sharing import share
 
 LOSSES = ("cross_entropy", "mse", "mae")
-MOST_PIECES = 48  # Enough for threads to end together. Each costs a sum of the model's size.
+MOST_PIECES = 64  # Enough for threads to end together. Each costs a sum of the model's size.
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
@@ -68,9 +68,9 @@ class _Block(ctypes.Structure):
 
 class _Work(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("next_piece", "unread", "piece")),
+        *((name, ctypes.c_int64) for name in ("next_piece", "next_added", "unread", "piece")),
         ("clip", ctypes.c_double),
-        *((name, ctypes.c_void_p) for name in ("lines", "weights", "norms")),
+        *((name, ctypes.c_void_p) for name in ("lines", "weights", "norms", "total", "ready")),
     )
 
 
@@ -131,8 +131,9 @@ class BlockTraining:
         if weights.shape != (clients,):
             raise ValueError("the weights are not those of the clients")
         sums, norms = np.empty((-(-clients // piece), size), np.float32), np.empty(clients)
-        self._run(piece, clip, sums, weights, norms)
-        return norms, from_numpy(sums).sum(0)
+        total, ready = np.zeros(size), np.zeros(len(sums) + 1, np.int8)
+        self._run(piece, clip, sums, weights, norms, total, ready)
+        return norms, from_numpy(total)
 
     def _run(self, piece: int, clip: float, *results: NDArray[Any]) -> None:
         (clients, size), table = self.starts.shape, np.array(self.layers, np.int64)
@@ -144,7 +145,7 @@ class BlockTraining:
         pointers = (None if array is None else array.ctypes.data for array in arrays)
         row_bytes = 4 * math.prod(x.shape[1:])
         block = _Block(*pointers, clients, int(self.sizes.max()), row_bytes, *place)
-        work = _Work(0, 0, piece, clip, *(array.ctypes.data for array in results))
+        work = _Work(0, 0, 0, piece, clip, *(array.ctypes.data for array in results))
         arguments = *map(ctypes.byref, (recipe, block, work)), kernels.matrix(self.starts)
         call = partial(kernels.call, "train", *arguments)
         share(call, -(-clients // piece), (self, table, results))
