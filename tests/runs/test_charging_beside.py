@@ -6,14 +6,21 @@ import time
 
 import pytest
 from runs.small_run import UNSEEDED, charges, train
+from toys import round_log
 
 from hushfed import RunError
 from hushfed.privacy import mechanism
 from hushfed.rounds.client import ClientHalf
 from hushfed.runs.chain import Charged
 from hushfed.runs.ledger import Ledger
+from hushfed.simulation.fleet import SimulatedFleet
+from hushfed.updates.bounding import Bound
 
-BESIDE = UNSEEDED | {"run.threads": 2, "training.sampling": "all"}
+
+@pytest.fixture(params=["loop", "fused"])
+def beside(request):
+    """`fused` trains in a kernel where there is one, and the charge starts with that."""
+    return UNSEEDED | {"run.threads": 2, "training.sampling": "all", "run.engine": request.param}
 
 
 @pytest.fixture
@@ -53,27 +60,52 @@ def raising(error):
     return call
 
 
-def test_each_release_waits_for_its_charge(slow_ledger, tmp_path):
+def test_each_release_waits_for_its_charge(slow_ledger, beside, tmp_path):
     events = slow_ledger()
-    train(tmp_path, BESIDE)
+    train(tmp_path, beside)
     assert events == ["charge", "noise"] * 3
 
 
-def test_a_charge_that_fails_releases_nothing(slow_ledger, tmp_path):
+def test_the_charge_is_written_while_the_round_trains(beside, tmp_path, monkeypatch):
+    append, tally, written = Ledger.append, Bound.tally, threading.Semaphore(0)
+
+    def appending(ledger, entry):
+        append(ledger, entry)
+        if isinstance(entry, Charged):
+            written.release()
+
+    def outlasting_the_charge(*arguments):
+        found = tally(*arguments)
+        assert written.acquire(timeout=60)
+        return found
+
+    monkeypatch.setattr(Ledger, "append", appending)
+    monkeypatch.setattr(Bound, "tally", outlasting_the_charge)
+    monkeypatch.setattr(SimulatedFleet, "blocks", lambda _, members: [members])
+    assert train(tmp_path, beside)["privacy"]["charges"] == 3
+
+
+def test_a_round_that_nobody_trains_in_is_charged(beside, tmp_path):
+    train(tmp_path, beside | {"population.dropout": 0.99, "seed": 0})
+    assert [line["completing"] for line in round_log(tmp_path)] == [0] * 3
+    assert charges(tmp_path) == 3
+
+
+def test_a_charge_that_fails_releases_nothing(slow_ledger, beside, tmp_path):
     events = slow_ledger(raising(RunError("The disk is full.")))
     with pytest.raises(RunError, match="full"):
-        train(tmp_path, BESIDE)
+        train(tmp_path, beside)
     assert events == []
 
 
-def test_an_error_in_training_gets_out_only_after_the_charge(slow_ledger, tmp_path):
+def test_an_error_in_training_gets_out_only_after_the_charge(slow_ledger, beside, tmp_path):
     slow_ledger(training=raising(ZeroDivisionError()))
     with pytest.raises(ZeroDivisionError):
-        train(tmp_path, BESIDE)
+        train(tmp_path, beside)
     assert charges(tmp_path) == 1
 
 
-def test_a_second_ctrl_c_lets_the_charge_end(slow_ledger, tmp_path):
+def test_a_second_ctrl_c_lets_the_charge_end(slow_ledger, beside, tmp_path):
     def interrupt_twice():
         for _ in range(2):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -81,5 +113,5 @@ def test_a_second_ctrl_c_lets_the_charge_end(slow_ledger, tmp_path):
 
     events = slow_ledger(interrupt_twice)
     with pytest.raises(KeyboardInterrupt):
-        train(tmp_path, BESIDE)
+        train(tmp_path, beside)
     assert (events, charges(tmp_path)) == (["charge"], 1)

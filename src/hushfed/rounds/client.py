@@ -77,6 +77,11 @@ class ClientHalf:
     scorer: Scorer | None = None
     memory: Memory = field(default_factory=Memory)  # The trainer's. Each round changes it.
 
+    @property
+    def trains_in_kernel(self) -> bool:
+        trainer = self.trainer
+        return isinstance(trainer, LocalTraining) and isinstance(trainer.engine, CompiledEngine)
+
     def block_size(self, longest: int) -> int:
         return self.trainer.block_size(longest)
 

@@ -3,16 +3,15 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-import torch
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.kernels.sharing import helped_by
 from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.fleet import Done, Train, at_once
+from hushfed.simulation.pool import Pool
 from hushfed.updates.bounding import Tally, Uploads
 
 
@@ -22,20 +21,16 @@ class ThreadWorkers:
 
     half: ClientHalf
     clients: Clients
-    pool: ThreadPoolExecutor
+    pool: Pool
     threads: int
 
     def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        """A kernel leaves Python's lock free. Begun before it, `work` would delay it."""
         if self.threads == 1:
             return at_once(work)
-        future = self.pool.submit(work)
-
-        def result() -> Done:
-            try:
-                return future.result()
-            finally:  # After Ctrl-C too: the ledger must not be settled under a charge.
-                wait([future])
-
+        result = self.pool.hold(work)
+        if not self.half.trains_in_kernel:
+            self.pool.start_held()
         return result
 
     def train(self, request: Train, blocks: list[Indices]) -> Tally:
@@ -68,7 +63,7 @@ def thread_workers(
     half: ClientHalf, clients: Clients, threads: int | None
 ) -> Iterator[ThreadWorkers]:
     threads = threads or usable_cores()
-    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+    with Pool(threads) as pool:
         yield ThreadWorkers(half, clients, pool, threads)
 
 

@@ -1,6 +1,7 @@
 """One round on the simulated clock: who takes part, how far each gets, and what that costs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Turnout:
     uploads: float
     modelled: Modelled | None = None
 
-    @property
+    @cached_property
     def completing(self) -> Indices:
         return np.asarray(self.participating[self.reached == DONE])
 
