@@ -33,11 +33,13 @@ class ServerOptimizer:
 
     def apply(self, state: State, update: Tensor) -> State:
         """Step the model in round `state.round`."""
-        update = update.to(state.params.dtype)
-        direction, moments = self._direction(state, update[: self.trainable])
-        params = state.params.clone()
-        params[: self.trainable].add_(direction, alpha=self.learning_rate(state.round, state.spent))
-        params[self.trainable :] += update[self.trainable :]
+        update, rate = update.to(state.params.dtype), self.learning_rate(state.round, state.spent)
+        if self.trainable == len(update):
+            direction, moments = self._direction(state, update)
+            params = state.params.add(direction, alpha=rate)
+        else:
+            direction, moments = self._direction(state, update[: self.trainable])
+            params = state.params + torch.cat([direction * rate, update[self.trainable :]])
         return replace(state, params=params, moments=moments, steps=state.steps + 1)
 
     def _direction(self, state: State, update: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:

@@ -23,9 +23,10 @@ class Pool(ThreadPoolExecutor):
             try:
                 self.start_held()
                 return future.result()
-            finally:  # After Ctrl-C too: the ledger must not be settled under a charge.
+            except BaseException:  # Not even Ctrl-C may have the ledger settled under a charge.
                 self.start_held()
                 wait([future])
+                raise
 
         return result
 

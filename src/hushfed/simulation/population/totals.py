@@ -67,8 +67,9 @@ class Totals:
         return whole | {"bias": _bias(segments), "segments": segments}
 
     def _sum(self, clients: Indices, values: Array | None = None) -> Array:
-        codes = self.segments.codes[clients] if self.segments else np.zeros(len(clients), np.intp)
-        return np.bincount(codes, values, self.sums.shape[1])
+        if self.segments is None:
+            return np.array([len(clients) if values is None else values.sum()])
+        return np.bincount(self.segments.codes[clients], values, self.sums.shape[1])
 
 
 def _figures(values: Sequence[float], clips: bool) -> Plain:
