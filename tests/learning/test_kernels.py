@@ -250,7 +250,7 @@ class Eager(ThreadPoolExecutor):
 
 def test_helpers_change_no_bit():
     problem = problem_of(small_network(), [20], 3, sizes=np.arange(200) + 100)
-    choice, (left, right) = problem.choose("auto"), torch.rand(2, 500, 500)
+    choice, (left, right) = problem.choose("auto"), torch.rand(2, 700, 700)
 
     def results():
         tally = Bound(clip=0.1).tally(pending(problem, choice), problem.block.sizes)
@@ -280,21 +280,25 @@ def test_clients_in_a_file_train_as_in_memory_until_it_is_cut_short():
         Bound().tally(choice.engine.train_from_file(*job), block.sizes[members])
 
 
+LAYOUTS = [
+    torch.clone,
+    lambda m: m.T.contiguous().T,
+    lambda m: torch.stack([m, m * torch.nan], dim=2)[:, :, 0],
+]
+
+
 @examples
 @given(
-    lines=st.integers(kernels.MANY_LINES, 90),
-    columns=lengths,
+    lines=st.integers(kernels.MANY_LINES, 210),
+    columns=lengths | st.sampled_from([kernels.STRIP, 2 * kernels.STRIP + 19]),
     depth=st.sampled_from([1, 17, 256, 300]),
-    turned=st.tuples(st.booleans(), st.booleans()),
+    layouts=st.tuples(*[st.sampled_from(LAYOUTS)] * 2),
 )
-def test_products_of_whole_numbers_are_exact_in_any_layout(lines, columns, depth, turned):
+def test_products_of_whole_numbers_are_exact_in_any_layout(lines, columns, depth, layouts):
     generator = torch.Generator().manual_seed(0)
     shapes = (lines, depth), (depth, columns)
     left, right = (torch.randint(-9, 9, shape, generator=generator).float() for shape in shapes)
-    laid = (
-        m.T.contiguous().T if turn else m for m, turn in zip((left, right), turned, strict=True)
-    )
-    assert torch.equal(kernels.product(*laid), left @ right)
+    assert torch.equal(kernels.product(layouts[0](left), layouts[1](right)), left @ right)
 
 
 @examples

@@ -11,7 +11,7 @@ from hushfed.kernels.sharing import share
 
 # Below this many lines, copying the right-hand matrix out costs more than the kernel wins.
 MANY_LINES = 64
-STRIP = 128  # The columns of a product that a thread takes at a time.
+STRIP = 320  # The columns of a product that a thread takes at a time. They fit its cache.
 SHARED_PRODUCTS = 1 << 26  # About half a millisecond.
 
 

@@ -25,6 +25,7 @@ enum {
     MOST_VECTORS = REGISTERS / 8,
     PANEL = MOST_VECTORS * LANES,
     DEPTH = 256, /* Of a panel that is copied out, so that it stays in the cache. */
+    BAND = 96,   /* The lines that go past all of a strip's panels together. */
 };
 
 typedef int64_t Size;
@@ -126,33 +127,61 @@ APART void add_dot_products(Matrix c, Matrix a, Matrix b, Size lines, Size colum
         }
 }
 
-/* Columns `first` to `end` of c = a b. */
-static void multiply_strip(Matrix c, const Matrix *a, const Matrix *b, Size lines, Size first,
-                           Size end, Size depth) {
-    float values[DEPTH * PANEL] __attribute__((aligned(64))) = {0};
-    const Matrix copy = {values, PANEL, 1};
-    for (Size i = 0; i < lines; i++) memset(from(c, i, first).at, 0, (end - first) * sizeof(float));
-    for (Size k = 0; k < depth; k += DEPTH)
-        for (Size j = first; j < end; j += PANEL) {
-            Size deep = MIN(DEPTH, depth - k), wide = MIN(PANEL, end - j), done = 0;
-            Matrix part = from(*b, k, j);
-            if (wide == PANEL && part.down == 1) {
-                done = deep / LANES * LANES;
-                transpose(copy, (Matrix){part.at, part.across, 1}, wide, done);
+/* Into contiguous lines. The loads run far apart, so the processor would not fetch them ahead. */
+static void copy_out(Matrix to, Matrix m, Size lines, Size columns) {
+    Size whole = columns / LANES * LANES, done = 0;
+    if (m.across == 1) {
+        for (; done < lines; done++)
+            for (Size j = 0; j < whole; j += LANES) {
+                __builtin_prefetch(from(m, done + 8, j).at, 0, 2);
+                VECTOR(from(to, done, j).at) = VECTOR(from(m, done, j).at);
             }
-            for (Size line = done; line < deep; line++)
-                for (Size column = 0; column < wide; column++)
-                    values[line * PANEL + column] = *from(part, line, column).at;
-            add_product(from(c, 0, j), from(*a, 0, k), copy, lines, wide, deep);
+    } else if (m.down == 1) {
+        done = lines / LANES * LANES;
+        for (Size j = 0; j < whole; j += LANES) {
+            for (Size ahead = j + LANES; ahead < j + 2 * LANES; ahead++)
+                for (Size i = 0; i < lines; i += 16) __builtin_prefetch(from(m, i, ahead).at, 0, 2);
+            transpose(from(to, 0, j), (Matrix){from(m, 0, j).at, m.across, 1}, LANES, done);
         }
+    }
+    for (Size i = 0; i < lines; i++)
+        for (Size j = i < done ? whole : 0; j < columns; j++)
+            *from(to, i, j).at = *from(m, i, j).at;
+}
+
+/* c = a b. Each part of a and b is fetched from memory once, and then used from the cache. */
+static void multiply_strip(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth,
+                           float *memory) {
+    const Matrix band = {memory, DEPTH + LANES, 1};
+    float *panels = from(band, BAND, 0).at;
+    for (Size k = 0; k < depth; k += DEPTH) {
+        Size deep = MIN(DEPTH, depth - k);
+        for (Size j = 0; j < columns; j += PANEL)
+            copy_out((Matrix){panels + j * DEPTH, PANEL, 1}, from(b, k, j), deep,
+                     MIN(PANEL, columns - j));
+        for (Size i = 0; i < lines; i += BAND) {
+            Size tall = MIN(BAND, lines - i);
+            copy_out(band, from(a, i, k), tall, deep);
+            for (Size line = i; !k && line < i + tall; line++)
+                memset(from(c, line, 0).at, 0, columns * sizeof(float));
+            for (Size j = 0; j < columns; j += PANEL)
+                add_product(from(c, i, j), band, (Matrix){panels + j * DEPTH, PANEL, 1}, tall,
+                            MIN(PANEL, columns - j), deep);
+        }
+    }
 }
 
 /* c = a b, for large matrices. Only c need be contiguous. Threads take strips in turn. */
 int multiply(float *c, const Matrix *a, const Matrix *b, Size lines, Size columns, Size depth,
              Size strip, Size *next_strip) {
+    size_t bytes = (BAND * (DEPTH + LANES) + DEPTH * (strip + PANEL)) * sizeof(float);
+    float *memory = aligned_alloc(64, bytes);
+    if (!memory) return 0;
+    memset(memory, 0, bytes);
     for (Size first; (first = take(next_strip) * strip) < columns;)
-        multiply_strip((Matrix){c, columns, 1}, a, b, lines, first, MIN(first + strip, columns),
-                       depth);
+        multiply_strip((Matrix){c + first, columns, 1}, *a, from(*b, 0, first), lines,
+                       MIN(strip, columns - first), depth, memory);
+    free(memory);
     return 1;
 }
 
