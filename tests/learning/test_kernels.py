@@ -257,7 +257,7 @@ def test_helpers_change_no_bit():
         return tally.total, changes(problem, choice), kernels.product(left, right)
 
     alone = results()
-    with Eager(2) as pool, helped_by(pool, 2):
+    with Eager(2) as pool, helped_by(pool.submit, 2):
         assert all(map(torch.equal, results(), alone))
     assert pool.offers == 6
 

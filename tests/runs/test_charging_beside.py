@@ -1,4 +1,4 @@
-"""With several threads a simulated round trains while its charge is written."""
+"""With several threads a round trains while its charge and the last checkpoint are written."""
 
 import signal
 import threading
@@ -12,6 +12,7 @@ from hushfed import RunError
 from hushfed.privacy import mechanism
 from hushfed.rounds.client import ClientHalf
 from hushfed.runs.chain import Charged
+from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.ledger import Ledger
 from hushfed.simulation.fleet import SimulatedFleet
 from hushfed.updates.bounding import Bound
@@ -115,3 +116,19 @@ def test_a_second_ctrl_c_lets_the_charge_end(slow_ledger, beside, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, beside)
     assert (events, charges(tmp_path)) == (["charge"], 1)
+
+
+def saved_round(folder):
+    return read_checkpoint(folder / "checkpoint.safetensors")[0].round
+
+
+def test_a_round_is_saved_while_the_next_one_trains(beside, tmp_path):
+    saved = []
+    train(tmp_path, beside, observe=lambda _: saved.append(saved_round(tmp_path)))
+    assert len(saved) == 4 and all(found >= number - 1 for number, found in enumerate(saved))
+
+
+def test_a_round_that_has_ended_is_saved_though_an_error_follows(beside, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, beside, observe=lambda progress: 1 / (2 - progress.round))
+    assert (saved_round(tmp_path), charges(tmp_path)) == (2, 2)

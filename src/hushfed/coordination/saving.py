@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import safetensors.torch
@@ -14,6 +15,7 @@ from hushfed.coordination.subject import Subject
 from hushfed.data.clients import checksum
 from hushfed.errors import DataError, ModelError
 from hushfed.learning.learner import Learner
+from hushfed.rounds.fleet import Fleet
 from hushfed.rounds.state import Correlation, State
 from hushfed.runs.chain import Sealed
 from hushfed.runs.checkpoint import Arrays, Position, read_checkpoint, write_checkpoint
@@ -41,7 +43,7 @@ class Checkpoints:
     data_fingerprint: int
     model_fingerprint: int
     fixed_weights: float
-    _pending: list[Future[None]] = field(default_factory=list)
+    _pending: list[Callable[[], Future[None]]] = field(default_factory=list)
 
     @staticmethod
     def of(folder: RunFolder, subject: Subject) -> "Checkpoints":
@@ -78,21 +80,29 @@ class Checkpoints:
         write_checkpoint(self.folder.checkpoint, position, arrays)
 
     @contextmanager
-    def in_background(self) -> Iterator[Save]:
-        """A `save` that waits only for the one before it, so the next round trains meanwhile."""
+    def in_background(self, fleet: Fleet) -> Iterator[Save]:
+        """A `save` that waits only for the one before it, so the next round trains meanwhile.
+
+        The fleet says when it begins, since it takes Python's lock from the round's own start.
+        """
 
         def save(saved: Saved, ledger_head: str) -> None:
             self.wait()
-            self._pending.append(writer.submit(self.save, saved, ledger_head))
+            begin = partial(writer.submit, self.save, saved, ledger_head)
+            self._pending.append(fleet.prepare(begin))
 
         with ThreadPoolExecutor(1) as writer:
-            yield save
+            try:
+                yield save
+            finally:  # After an error too, a round that has ended is saved.
+                for begun in self._pending:
+                    begun()
         self.wait()
 
     def wait(self) -> None:
         """Until what was saved in the background is on disk."""
         while self._pending:
-            self._pending.pop().result()
+            self._pending.pop()().result()
 
     def load(self) -> Saved | None:
         if not self.folder.checkpoint.exists():

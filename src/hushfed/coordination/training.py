@@ -101,7 +101,7 @@ class Training:
     def _rounds(self, interrupted: Event, observe: Observer, pause: Pause | None) -> Stopped:
         with (
             closing(RoundLog(self._checkpoints.folder.rounds, self.state.round)) as log,
-            self._checkpoints.in_background() as save,
+            self._checkpoints.in_background(self._fleet) as save,
         ):
             self._save(self._checkpoints.save)
             observe(self.figures.progress(self.state, self._last_round))

@@ -1,16 +1,18 @@
 """Lets a pool's idle threads join a kernel call, so that none waits for the last block."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
-_helpers: ContextVar[tuple[Executor, int] | None] = ContextVar("helpers", default=None)
+Offer = Callable[[Callable[[], None]], Future[None]]  # Gives a job to a pool.
+_helpers: ContextVar[tuple[Offer, int] | None] = ContextVar("helpers", default=None)
 
 
 @contextmanager
-def helped_by(pool: Executor, helpers: int) -> Iterator[None]:
-    token = _helpers.set((pool, helpers))
+def helped_by(offer: Offer, helpers: int) -> Iterator[None]:
+    token = _helpers.set((offer, helpers))
     try:
         yield
     finally:
@@ -24,8 +26,8 @@ def share(work: Callable[[], None], pieces: int, memory: object) -> None:
     """
     offers = []
     if available := _helpers.get():
-        pool, helpers = available
-        offers = [pool.submit(lambda _: work(), memory) for _ in range(min(helpers, pieces - 1))]
+        (offer_to_pool, helpers), job = available, partial(lambda _: work(), memory)
+        offers = [offer_to_pool(job) for _ in range(min(helpers, pieces - 1))]
     try:
         work()
     finally:

@@ -1,5 +1,6 @@
-"""A pool of threads that can hold a job back until other work begins."""
+"""A pool of threads that can hold jobs back until other work begins."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -12,16 +13,16 @@ from hushfed.rounds.fleet import Done
 class Pool(ThreadPoolExecutor):
     def __init__(self, threads: int) -> None:
         super().__init__(threads, initializer=torch.set_num_threads, initargs=(1,))
-        self._held: list[tuple[Future[Any], Callable[[], object]]] = []
+        self._held: deque[tuple[Future[Any], Callable[[], object]]] = deque()
 
     def hold(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        """It starts, once, with the next job or when its result is asked for."""
-        future: Future[Done] = Future()
-        self._held.append((future, work))
+        """It starts, once, with the next job or offer, or when its result is asked for."""
+        future = self._queued(work)
 
         def result() -> Done:
             try:
-                self.start_held()
+                if not future.done():
+                    self.start_held()
                 return future.result()
             except BaseException:  # Not even Ctrl-C may have the ledger settled under a charge.
                 self.start_held()
@@ -29,6 +30,12 @@ class Pool(ThreadPoolExecutor):
                 raise
 
         return result
+
+    def offer(self, work: Callable[[], Done]) -> Future[Done]:
+        """For a thread to take after the held jobs: one more beside them would starve them."""
+        future = self._queued(work)
+        self.start_held()
+        return future
 
     def start_held(self) -> None:
         if self._held:
@@ -38,11 +45,20 @@ class Pool(ThreadPoolExecutor):
         self.start_held()
         return super().submit(work, *args, **kwargs)
 
+    def _queued(self, work: Callable[[], Done]) -> Future[Done]:
+        future: Future[Done] = Future()
+        self._held.append((future, work))
+        return future
+
     def _run_held(self) -> None:
         """A job is taken only here, where no Ctrl-C can come between taking and running it."""
-        while self._held:
-            future, work = self._held.pop()
+        while True:
             try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
+                future, work = self._held.popleft()
+            except IndexError:
+                return
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)

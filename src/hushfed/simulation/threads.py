@@ -43,7 +43,7 @@ class ThreadWorkers:
         self, work: Callable[[Train, Clients, Indices], Done], request: Train, blocks: list[Indices]
     ) -> Iterator[Done]:
         def helped(block: Indices) -> Done:
-            with helped_by(self.pool, self.threads - 1):
+            with helped_by(self.pool.offer, self.threads - 1):
                 return work(request, self.clients, block)
 
         if self.threads == 1 or len(blocks) == 1:
