@@ -4,7 +4,7 @@ from setuptools import Extension, setup
 
 FOLDER = "src/hushfed/kernels"
 FLAGS = ["-O3", "-g0", "-mfma", "-ffp-contract=fast", "-fno-math-errno", "-D_GNU_SOURCE"]
-HEADERS = ("products", "losses", "training", "shuffling", "block", "clients")
+HEADERS = ("products", "losses", "training", "shuffling", "block", "clients", "factors")
 
 setup(
     ext_modules=[

@@ -22,7 +22,7 @@ from hushfed.data.disk import DiskRows
 from hushfed.data.placement import DiskClients
 from hushfed.kernels.sharing import helped_by
 from hushfed.kernels.training import BlockTraining, InFile, Layer
-from hushfed.learning.stack.compiled import CompiledEngine
+from hushfed.learning.stack.compiled import CompiledEngine, CompiledFactors
 from hushfed.updates.bounding import Bound
 from hushfed.updates.updates import DenseUpdates, PendingUpdates
 
@@ -65,6 +65,15 @@ def small_convolution():
     return *layers, nn.Flatten(), nn.Linear(14, 3)
 
 
+each_kernel = pytest.mark.parametrize(
+    ("build", "asked"),
+    [(small_network, "fused"), (small_convolution, "fused"), (small_network, "factored")],
+)
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind"), [("auto", CompiledEngine), ("factored", CompiledFactors)]
+)
 @examples
 @given(
     widths=st.lists(lengths, min_size=2, max_size=4),
@@ -75,13 +84,15 @@ def small_convolution():
     schedule=schedules,
     batch=st.sampled_from([5, 16, 33, "full"]),
 )
-def test_dense_networks_train_as_in_the_loop(widths, relu, bias, loss, sizes, schedule, batch):
+def test_dense_networks_train_as_in_the_loop(
+    engine, kind, widths, relu, bias, loss, sizes, schedule, batch
+):
     widths, layers = [*widths[:-1], widths[-1] + (loss == "cross_entropy")], []
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs, bias=bias), nn.ReLU() if relu else nn.Identity()]
     problem = problem_of(layers[:-1], widths[:1], widths[-1], loss, sizes)
-    choice = problem.check("auto", **schedule | {"batch_size": batch})
-    assert isinstance(choice.engine, CompiledEngine) and "compiled" in choice.reason
+    choice = problem.check(engine, **schedule | {"batch_size": batch})
+    assert type(choice.engine) is kind and "compiled" in choice.reason
 
 
 @examples
@@ -100,6 +111,45 @@ def test_convolutions_train_as_in_the_loop(channels, taps, dilation, bias, loss,
     width = nn.Sequential(*layers)(torch.zeros(1, channels[0], 12)).shape[1]
     problem = problem_of([*layers, nn.Linear(width, 3)], (channels[0], 12), 3, loss, sizes)
     assert isinstance(problem.check("fused", **schedule).engine, CompiledEngine)
+
+
+class Backwards(nn.Module):
+    """Its weights lie in the flat vector in another order than they are used."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.first = nn.Linear(390, 5), nn.Linear(400, 390)
+
+    def forward(self, x):
+        return self.last(self.first(x).relu()).relu()
+
+
+@pytest.mark.parametrize("training", [{}, {"local_epochs": 2, "proximal": 3.0}])
+def test_a_wide_model_is_factored_in_the_kernel_but_for_its_large_clients(training):
+    problem = problem_of([Backwards()], [400], 5, sizes=[300, *range(1, 41)])
+    choice = problem.check("auto", batch_size=7, **training)
+    assert type(choice.engine) is CompiledFactors and not choice.engine.suits(300)
+    small = np.arange(1, 41)
+    (norms, tally), (expected_norms, expected) = (
+        problem.tally(c, 0.1, small)
+        for c in (choice, problem.choose("loop", batch_size=7, **training))
+    )
+    assert choice.engine.suits(40)
+    torch.testing.assert_close(norms, expected_norms, rtol=1e-4, atol=0)
+    assert (tally.total - expected.total).norm() <= 1e-4 * expected.total.norm()
+
+
+def test_a_factored_norm_is_never_below_that_of_the_update():
+    problem = problem_of([Backwards()], [400], 5, sizes=range(1, 41))
+    updates = pending(problem, problem.choose("auto"))
+    picked = torch.stack([updates.weighted_sum(pick) for pick in torch.eye(40)])
+    ratios = updates.norms() / picked.double().norm(dim=1)
+    assert ratios.min() >= 1 and ratios.max() < 1 + 1e-4
+
+
+def test_factors_are_not_kept_for_a_convolution():
+    choice = problem_of(small_convolution(), [20], 3).check("factored")
+    assert not isinstance(choice.engine, CompiledEngine)
 
 
 def frozen_bias():
@@ -137,9 +187,10 @@ def test_a_block_or_a_machine_that_does_not_suit_it_trains_all_the_same(monkeypa
     torch.testing.assert_close(changes(problem, choice, small), found)
 
 
+@each_kernel
 @pytest.mark.parametrize("stored", ["scattered", "bytes", "float64", "strided", "own starts"])
-def test_rows_and_starts_in_any_form(stored):
-    problem = problem_of(small_convolution(), [20], 3, "cross_entropy")
+def test_rows_and_starts_in_any_form(build, asked, stored):
+    problem = problem_of(build(), [20], 3, "cross_entropy")
     block, params = problem.block, problem.learner.layout.read(problem.learner.module)
     order = np.random.default_rng(0).permutation(len(block.x)).astype("i4")
     block = {
@@ -152,16 +203,17 @@ def test_rows_and_starts_in_any_form(stored):
         params = params + 0.05 * torch.rand(4, len(params))
     found, expected = (
         changes(problem, problem.choose(engine, local_epochs=2, proximal=1.0), block, params)
-        for engine in ("fused", "loop")
+        for engine in (asked, "loop")
     )
     torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("build", [small_network, small_convolution])
+@each_kernel
+@pytest.mark.parametrize("batch", [8, 32])
 @pytest.mark.parametrize("poison", [np.nan, np.inf, 1e38])
-def test_no_client_changes_a_bit_of_the_next_ones_update(build, poison):
+def test_no_client_changes_a_bit_of_the_next_ones_update(build, asked, batch, poison):
     problem = problem_of(build(), [20], 3, "cross_entropy", sizes=[40, 19, 3])
-    choice = problem.choose("auto", batch_size=32)
+    choice = problem.choose(asked, batch_size=batch)
     clean = changes(problem, choice)
     problem.block.x[:40] = poison
     found = changes(problem, choice)
@@ -248,9 +300,10 @@ class Eager(ThreadPoolExecutor):
         return future
 
 
-def test_helpers_change_no_bit():
+@pytest.mark.parametrize("engine", ["fused", "factored"])
+def test_helpers_change_no_bit(engine):
     problem = problem_of(small_network(), [20], 3, sizes=np.arange(200) + 100)
-    choice, (left, right) = problem.choose("auto"), torch.rand(2, 700, 700)
+    choice, (left, right) = problem.choose(engine), torch.rand(2, 700, 700)
 
     def results():
         tally = Bound(clip=0.1).tally(pending(problem, choice), problem.block.sizes)
@@ -262,9 +315,10 @@ def test_helpers_change_no_bit():
     assert pool.offers == 6
 
 
-def test_clients_in_a_file_train_as_in_memory_until_it_is_cut_short():
-    problem = problem_of(small_convolution(), [20], 3, "cross_entropy", sizes=[300, 200, 90, 1])
-    block, choice, members = problem.block, problem.choose("auto"), np.array([0, 2, 3])
+@each_kernel
+def test_clients_in_a_file_train_as_in_memory_until_it_is_cut_short(build, asked):
+    problem = problem_of(build(), [20], 3, "cross_entropy", sizes=[300, 200, 90, 1])
+    block, choice, members = problem.block, problem.choose(asked), np.array([0, 2, 3])
     rows = DiskRows.temporary((len(block.x) + 5, 20), block.x.dtype).part(5, len(block.x))
     rows.write(0, block.x)
     params, file = problem.learner.layout.read(problem.learner.module), rows.file.number

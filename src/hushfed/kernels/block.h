@@ -1,5 +1,7 @@
 /* A block's clients, with their inputs in memory or in a file. */
 
+#pragma once
+
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/uio.h>

@@ -21,8 +21,7 @@ static void train_client(const Recipe *recipe, const Block *block, Size client, 
     Size coming = client + 1 < block->clients ? MIN(block->sizes[client + 1], 2 * batch) : 0;
     memcpy(weights, start, recipe->size * sizeof(float));
     for (Size epoch = 0; epoch < recipe->epochs; epoch++) {
-        if (size > batch) shuffle(rows, size, block->seeds[client], epoch, rows + size);
-        for (Size i = 0; i < size; i++) rows[i] = row_of(block, client, size > batch ? rows[i] : i);
+        order_rows(rows, block, client, epoch, batch);
         for (Size i = 0; i < coming; i++) rows[size + i] = row_of(block, client + 1, i);
         for (Size first = 0; first < size; first += batch) {
             Size count = MIN(batch, size - first), left = size - first - count;

@@ -192,10 +192,12 @@ int gram_matrices(double *grams, const float *m, Size count, Size lines, Size de
     Size padded = whole_vectors(depth), vectors = padded / (LANES / 2), height = lines + SIDE;
     Wide *wide = aligned_alloc(sizeof(Wide), height * vectors * sizeof(Wide));
     if (!wide) return 0;
-    memset(wide, 0, height * vectors * sizeof(Wide));
+    memset(wide + lines * vectors, 0, SIDE * vectors * sizeof(Wide));
     for (; count--; grams += lines * lines) {
         for (Size i = 0; i < lines; i++)
             for (Size k = 0; k < depth; k++) ((double *)wide)[i * padded + k] = *m++;
+        for (Size i = 0; i < lines; i++)
+            for (Size k = depth; k < padded; k++) ((double *)wide)[i * padded + k] = 0;
         for (Size i = 0; i < lines; i += SIDE)
             for (Size j = 0; j <= i; j += SIDE) {
                 Wide sums[SIDE][SIDE] = {0};

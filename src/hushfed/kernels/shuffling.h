@@ -1,6 +1,8 @@
 /* The order in which a client goes through its rows: that of learning/batches.py. */
 
-#include "products.h"
+#pragma once
+
+#include "block.h"
 
 static uint64_t key_of(uint64_t seed, Size epoch, Size position) {
     uint64_t key = seed + (((uint64_t)epoch << 32) + position + 1) * 0x9E3779B97F4A7C15;
@@ -22,4 +24,11 @@ static void shuffle(Size *positions, Size size, uint64_t seed, Size epoch, Size 
         for (j = i; j && keys[positions[j - 1]] > keys[moved]; j--) positions[j] = positions[j - 1];
         positions[j] = moved;
     }
+}
+
+/* One batch is never shuffled. `rows` has three places for each of the client's. */
+static void order_rows(Size *rows, const Block *block, Size client, Size epoch, Size batch) {
+    Size size = block->sizes[client];
+    if (size > batch) shuffle(rows, size, block->seeds[client], epoch, rows + size);
+    for (Size i = 0; i < size; i++) rows[i] = row_of(block, client, size > batch ? rows[i] : i);
 }

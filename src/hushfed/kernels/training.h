@@ -5,6 +5,8 @@
  * each value before it uses it, so nothing passes from one client to the next.
  */
 
+#pragma once
+
 #include "losses.h"
 
 /* A convolution with a stride of 1. A dense layer is one of length 1. */

@@ -135,19 +135,24 @@ class BlockTraining:
         self._run(piece, clip, sums, weights, norms, total, ready)
         return norms, from_numpy(total)
 
-    def _run(self, piece: int, clip: float, *results: NDArray[Any]) -> None:
+    def described(self) -> tuple[object, object]:
+        """Pointers to training.h's Recipe and block.h's Block, which need this job alive."""
         (clients, size), table = self.starts.shape, np.array(self.layers, np.int64)
         options = LOSSES.index(self.loss), self.batch, self.epochs, self.lr, self.pull
         recipe = _Recipe(table.ctypes.data, len(table), size, *options)
+        recipe.table = table  # Lives as long as the pointer to it.
         x = self.x
         in_memory, place = (None, (x.file, x.offset)) if isinstance(x, InFile) else (x, ())
         arrays = in_memory, self.y, self.order, self.firsts, self.sizes, self.seeds
         pointers = (None if array is None else array.ctypes.data for array in arrays)
         row_bytes = 4 * math.prod(x.shape[1:])
         block = _Block(*pointers, clients, int(self.sizes.max()), row_bytes, *place)
+        return ctypes.byref(recipe), ctypes.byref(block)
+
+    def _run(self, piece: int, clip: float, *results: NDArray[Any]) -> None:
         work = _Work(0, 0, 0, piece, clip, *(array.ctypes.data for array in results))
-        arguments = *map(ctypes.byref, (recipe, block, work)), kernels.matrix(self.starts)
+        arguments = *self.described(), ctypes.byref(work), kernels.matrix(self.starts)
         call = partial(kernels.call, "train", *arguments)
-        share(call, -(-clients // piece), (self, table, results))
+        share(call, -(-len(self.starts) // piece), (self, results))
         if work.unread:
             raise RunError("The data file was cut short or cannot be read. Restore it.")

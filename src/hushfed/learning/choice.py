@@ -106,7 +106,9 @@ def _stacked(
     chain = read_chain(learner.fresh_module(), learner.layout, learner.inputs(x))
     engine = StackEngine("fused", learner, training, chain, factoring)
     if (whole := compiled(engine, typical)) and not trial.obstacle(whole):
-        return Choice(whole, "the model is a chain of plain layers, which a compiled kernel trains")
+        shared = " on weights that clients share" if whole.name == "factored" else ""
+        reason = f"the model is a chain of plain layers, which a compiled kernel trains{shared}"
+        return Choice(whole, reason)
     if obstacle := trial.obstacle(engine):
         raise NotAChainError(obstacle)
     if factored := engine.factored_layers(typical):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ class Pool(ThreadPoolExecutor):
 
     def hold(self, work: Callable[[], Done]) -> Callable[[], Done]:
         """It starts, once, with the next job or offer, or when its result is asked for."""
-        future = self._queued(work)
+        future: Future[Done] = Future()
+        self._held.append((future, work))
 
         def result() -> Done:
             try:
@@ -33,8 +35,13 @@ class Pool(ThreadPoolExecutor):
 
     def offer(self, work: Callable[[], Done]) -> Future[Done]:
         """For a thread to take after the held jobs: one more beside them would starve them."""
-        future = self._queued(work)
-        self.start_held()
+        future: Future[Done] = Future()
+
+        def run() -> None:
+            self._run_held()
+            _settle(future, work)
+
+        super().submit(run)
         return future
 
     def start_held(self) -> None:
@@ -45,20 +52,16 @@ class Pool(ThreadPoolExecutor):
         self.start_held()
         return super().submit(work, *args, **kwargs)
 
-    def _queued(self, work: Callable[[], Done]) -> Future[Done]:
-        future: Future[Done] = Future()
-        self._held.append((future, work))
-        return future
-
     def _run_held(self) -> None:
         """A job is taken only here, where no Ctrl-C can come between taking and running it."""
-        while True:
-            try:
-                future, work = self._held.popleft()
-            except IndexError:
-                return
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except BaseException as error:
-                    future.set_exception(error)
+        with suppress(IndexError):  # Another thread may take the last one.
+            while True:
+                _settle(*self._held.popleft())
+
+
+def _settle(future: Future[Done], work: Callable[[], Done]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)

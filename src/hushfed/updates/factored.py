@@ -24,8 +24,9 @@ class FactoredUpdates:
     multiplied out first: then the matrix that is measured is the one that is added.
     """
 
-    def __init__(self, left: Tensor, right: Tensor) -> None:
-        self._left, self._right = left, right
+    def __init__(self, left: Tensor, right: Tensor, grams: Tensor | None = None) -> None:
+        """`grams` stacks the two sides' `kernels.gram_matrices`, if they are known already."""
+        self._left, self._right, self._grams = left, right, grams
         self._measured: Measured | None = None
 
     @property
@@ -56,8 +57,8 @@ class FactoredUpdates:
         return self._measured
 
     def _measure_anew(self) -> Measured:
-        rows = self._left.shape[1]
-        grams = [kernels.gram_matrices(self._left), kernels.gram_matrices(self._right)]
+        rows, sides = self._left.shape[1], (self._left, self._right)
+        grams = list(map(kernels.gram_matrices, sides) if self._grams is None else self._grams)
         squared = (grams[0] * grams[1]).sum((1, 2))
         lengths = torch.stack([gram.diagonal(dim1=1, dim2=2) for gram in grams]).sqrt_()
         mass = lengths.prod(0).sum(1)

@@ -1,6 +1,6 @@
-"""The fused engine for plain chains, with all of a client's training in one compiled call."""
+"""The engines for plain chains, with all of a client's training in one compiled call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,16 @@ from torch import Tensor
 from hushfed import kernels
 from hushfed.data.clients import Array, Block, Groups, Indices
 from hushfed.data.placement import DiskClients
+from hushfed.kernels.factoring import train_factors
 from hushfed.kernels.training import BlockTraining, InFile, Layer
 from hushfed.learning.batches import batch_width
 from hushfed.learning.calling import CPU
+from hushfed.learning.stack.dense import stays_factored
 from hushfed.learning.stack.engine import StackEngine
 from hushfed.learning.stack.stage import is_plain_sgd, pull_back
 from hushfed.randomness import Words
-from hushfed.updates.updates import PendingUpdates, Updates
+from hushfed.updates.factored import FactoredUpdates
+from hushfed.updates.updates import DenseUpdates, JoinedUpdates, PendingUpdates, Updates
 
 CACHED_WEIGHTS = 1 << 17  # Past this, a copy for each client costs more than factors do.
 BLOCK_VALUES = 1 << 23  # Threads share a block, so it need not be small.
@@ -44,7 +47,7 @@ class CompiledEngine(StackEngine):
             x, y = learner.inputs(x[rows]).numpy(), learner.targets(y[rows]).numpy()
         elif groups.order is not None:  # The block's own part of it is quick to check.
             groups = Groups.consecutive(groups.sizes, groups.rows().astype(np.int64))
-        return self._pending(params, x, y, groups, seeds)
+        return self._trained(params, x, y, groups, seeds)
 
     def train_from_file(
         self, params: Tensor, clients: DiskClients, members: Indices, seeds: Words
@@ -54,7 +57,7 @@ class CompiledEngine(StackEngine):
         if not (self.suits(int(groups.sizes[0])) and self._takes(x.dtype, clients.y)):
             return self.train(params, clients.select(members), seeds)
         inputs = InFile(x.file, x.file.number, x.offset, x.shape)
-        return self._pending(params, inputs, clients.y, groups, seeds)
+        return self._trained(params, inputs, clients.y, groups, seeds)
 
     def suits(self, longest: int) -> bool:
         narrow = batch_width(self.training, longest) <= WIDEST_BATCH
@@ -70,7 +73,7 @@ class CompiledEngine(StackEngine):
         targets = np.int64 if self.learner.classifies else np.float32
         return bool(inputs == np.float32 and y.dtype == targets and y.flags.c_contiguous)
 
-    def _pending(
+    def _trained(
         self, params: Tensor, x: Array | InFile, y: Array, groups: Groups, seeds: Words
     ) -> Updates:
         training = self.training
@@ -89,15 +92,53 @@ class CompiledEngine(StackEngine):
             lr=training.lr,
             pull=pull_back(training),
         )
+        return self._updates(job)
+
+    def _updates(self, job: BlockTraining) -> Updates:
         return PendingUpdates(job.changes, job.clipped_sum)
 
 
+@dataclass(frozen=True)
+class CompiledFactors(CompiledEngine):
+    """Keeps every layer's change as factors, where that costs the small layers little."""
+
+    def block_size(self, longest: int) -> int:
+        return StackEngine.block_size(self, longest)
+
+    def train_from_file(
+        self, params: Tensor, clients: DiskClients, members: Indices, seeds: Words
+    ) -> Updates:
+        return self.train(params, clients.select(members), seeds)
+
+    def suits(self, longest: int) -> bool:
+        widths = sum(layer.inputs + layer.outputs for layer in self.layers)
+        paying = sum(inputs + outputs for inputs, outputs, _ in self._factored(longest))
+        all_dense = len(self.layers) == len(self.chain.dense)
+        return all_dense and 2 * paying >= widths and super().suits(longest)
+
+    def _updates(self, job: BlockTraining) -> Updates:
+        if len(job.starts) > 1 and job.starts.stride(0):  # No weights are shared.
+            return super()._updates(job)
+        rows = job.epochs * int(job.sizes[0])
+        kept = [stays_factored(layer.inputs, layer.outputs, rows) for layer in self.layers]
+        parts: dict[int, Updates] = {}
+        for layer, change in zip(self.layers, train_factors(job, kept), strict=True):
+            factors = FactoredUpdates(change.steps, change.inputs, change.grams)
+            parts[layer.weights] = (
+                DenseUpdates(factors.matrix()) if change.grams is None else factors
+            )
+            if layer.biases >= 0:
+                parts[layer.biases] = DenseUpdates(change.biases)
+        return JoinedUpdates([parts[place] for place in sorted(parts)])
+
+
 def compiled(engine: StackEngine, typical: int) -> CompiledEngine | None:
-    """Where the kernel can train the model, and is the faster for clients of so many rows."""
+    """Where a kernel can train the model, the one that is faster for clients of so many rows."""
     learner, plain, layout = engine.learner, engine.chain.plain, engine.learner.layout
     able = is_plain_sgd(engine.training) and learner.loss.by_row and layout.dtype == torch.float32
-    factored = engine.factored_weights(typical)
-    if not (plain and able) or engine.factoring == "always" or factored > CACHED_WEIGHTS:
+    if not (plain and able):
         return None
     found = CompiledEngine(**vars(engine), layers=tuple(plain))
+    if engine.factoring == "always" or engine.factored_weights(typical) > CACHED_WEIGHTS:
+        found = replace(CompiledFactors(**vars(found)), name="factored")
     return found if found.suits(typical) else None
