@@ -22,9 +22,9 @@ from hushfed.data.disk import DiskRows
 from hushfed.data.placement import DiskClients
 from hushfed.kernels.sharing import helped_by
 from hushfed.kernels.training import BlockTraining, InFile, Layer
-from hushfed.learning.stack.compiled import CompiledEngine, CompiledFactors
+from hushfed.learning.stack.compiled import CompiledEngine
 from hushfed.updates.bounding import Bound
-from hushfed.updates.updates import DenseUpdates, PendingUpdates
+from hushfed.updates.updates import DenseUpdates, JoinedUpdates, PendingUpdates
 
 RUNNABLE = {"AVX512": ["avx2", "avx512"], "AVX2": ["avx2"]}
 HERE = RUNNABLE.get(torch.backends.cpu.get_cpu_capability(), [])
@@ -71,9 +71,7 @@ each_kernel = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize(
-    ("engine", "kind"), [("auto", CompiledEngine), ("factored", CompiledFactors)]
-)
+@pytest.mark.parametrize("engine", ["fused", "factored"])
 @examples
 @given(
     widths=st.lists(lengths, min_size=2, max_size=4),
@@ -85,14 +83,14 @@ each_kernel = pytest.mark.parametrize(
     batch=st.sampled_from([5, 16, 33, "full"]),
 )
 def test_dense_networks_train_as_in_the_loop(
-    engine, kind, widths, relu, bias, loss, sizes, schedule, batch
+    engine, widths, relu, bias, loss, sizes, schedule, batch
 ):
     widths, layers = [*widths[:-1], widths[-1] + (loss == "cross_entropy")], []
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs, bias=bias), nn.ReLU() if relu else nn.Identity()]
     problem = problem_of(layers[:-1], widths[:1], widths[-1], loss, sizes)
     choice = problem.check(engine, **schedule | {"batch_size": batch})
-    assert type(choice.engine) is kind and "compiled" in choice.reason
+    assert choice.engine.name == engine and "compiled" in choice.reason
 
 
 @examples
@@ -125,18 +123,18 @@ class Backwards(nn.Module):
 
 
 @pytest.mark.parametrize("training", [{}, {"local_epochs": 2, "proximal": 3.0}])
-def test_a_wide_model_is_factored_in_the_kernel_but_for_its_large_clients(training):
-    problem = problem_of([Backwards()], [400], 5, sizes=[300, *range(1, 41)])
-    choice = problem.check("auto", batch_size=7, **training)
-    assert type(choice.engine) is CompiledFactors and not choice.engine.suits(300)
-    small = np.arange(1, 41)
-    (norms, tally), (expected_norms, expected) = (
-        problem.tally(c, 0.1, small)
-        for c in (choice, problem.choose("loop", batch_size=7, **training))
-    )
-    assert choice.engine.suits(40)
-    torch.testing.assert_close(norms, expected_norms, rtol=1e-4, atol=0)
-    assert (tally.total - expected.total).norm() <= 1e-4 * expected.total.norm()
+@pytest.mark.parametrize("typical", [20, 300])
+def test_a_wide_model_keeps_factors_for_its_small_clients_alone(typical, training):
+    sizes = [300, *range(1, 41), *[typical] * 42]
+    problem = problem_of([Backwards()], [400], 5, sizes=sizes)
+    choice, loop = (problem.choose(e, batch_size=7, **training) for e in ("auto", "loop"))
+    assert choice.engine.name == ("factored" if typical == 20 else "fused")
+    for block, kind in (([0, 50], PendingUpdates), (np.arange(63, 83), JoinedUpdates)):
+        block = problem.block.select(block)
+        found, expected = (pending(problem, each, block) for each in (choice, loop))
+        assert isinstance(found, kind)
+        torch.testing.assert_close(found.norms(), expected.norms(), rtol=1e-4, atol=0)
+        assert (found.matrix() - expected.matrix()).norm() <= 1e-4 * expected.matrix().norm()
 
 
 def test_a_factored_norm_is_never_below_that_of_the_update():

@@ -29,12 +29,12 @@ MOST_VALUES = 1 << 26  # Of one client's rows and their order.
 
 @dataclass(frozen=True)
 class CompiledEngine(StackEngine):
-    """A block that does not suit the kernel goes through the stages."""
+    """Each block goes to the faster of two kernels or, if they do not suit it, to the stages."""
 
     layers: tuple[Layer, ...]
 
     def block_size(self, longest: int) -> int:
-        if not self.suits(longest):
+        if not self.suits(longest) or self.keeps_factors(longest):
             return super().block_size(longest)
         return max(1, BLOCK_VALUES // (self.learner.layout.size + self._values(longest)))
 
@@ -54,7 +54,8 @@ class CompiledEngine(StackEngine):
     ) -> Updates:
         """The kernel reads each client as it comes to it, so the rows are still in the cache."""
         x, groups = clients.x, clients.groups.select(members)
-        if not (self.suits(int(groups.sizes[0])) and self._takes(x.dtype, clients.y)):
+        longest, takes = int(groups.sizes[0]), self._takes(x.dtype, clients.y)
+        if not (takes and self.suits(longest)) or self.keeps_factors(longest):
             return self.train(params, clients.select(members), seeds)
         inputs = InFile(x.file, x.file.number, x.offset, x.shape)
         return self._trained(params, inputs, clients.y, groups, seeds)
@@ -64,6 +65,19 @@ class CompiledEngine(StackEngine):
         fits = narrow and self._values(longest) <= MOST_VALUES
         # A Ray worker may lack what the driver has.
         return fits and self.learner.device == CPU and kernels.library() is not None
+
+    def keeps_factors(self, longest: int) -> bool:
+        """That kernel factors every layer, so the layers that gain must outweigh the others."""
+        if len(self.layers) > len(self.chain.dense):
+            return False
+        weights, widths = self.lasting_factors(longest)
+        outweigh = 2 * widths >= sum(layer.inputs + layer.outputs for layer in self.layers)
+        return self.factoring == "always" or (weights > CACHED_WEIGHTS and outweigh)
+
+    def lasting_factors(self, longest: int) -> tuple[int, int]:
+        """The weights and the widths of the layers whose factors need not be multiplied out."""
+        shapes = [shape for shape in self._factored(longest) if stays_factored(*shape)]
+        return sum(m * n for m, n, _ in shapes), sum(m + n for m, n, _ in shapes)
 
     def _values(self, rows: int) -> int:
         first = self.layers[0]
@@ -92,53 +106,33 @@ class CompiledEngine(StackEngine):
             lr=training.lr,
             pull=pull_back(training),
         )
-        return self._updates(job)
-
-    def _updates(self, job: BlockTraining) -> Updates:
+        shared = params.ndim == 1 or len(params) == 1
+        if shared and self.keeps_factors(int(groups.sizes[0])):
+            return _factored_updates(job)
         return PendingUpdates(job.changes, job.clipped_sum)
 
 
-@dataclass(frozen=True)
-class CompiledFactors(CompiledEngine):
-    """Keeps every layer's change as factors, where that costs the small layers little."""
-
-    def block_size(self, longest: int) -> int:
-        return StackEngine.block_size(self, longest)
-
-    def train_from_file(
-        self, params: Tensor, clients: DiskClients, members: Indices, seeds: Words
-    ) -> Updates:
-        return self.train(params, clients.select(members), seeds)
-
-    def suits(self, longest: int) -> bool:
-        widths = sum(layer.inputs + layer.outputs for layer in self.layers)
-        paying = sum(inputs + outputs for inputs, outputs, _ in self._factored(longest))
-        all_dense = len(self.layers) == len(self.chain.dense)
-        return all_dense and 2 * paying >= widths and super().suits(longest)
-
-    def _updates(self, job: BlockTraining) -> Updates:
-        if len(job.starts) > 1 and job.starts.stride(0):  # No weights are shared.
-            return super()._updates(job)
-        rows = job.epochs * int(job.sizes[0])
-        kept = [stays_factored(layer.inputs, layer.outputs, rows) for layer in self.layers]
-        parts: dict[int, Updates] = {}
-        for layer, change in zip(self.layers, train_factors(job, kept), strict=True):
-            factors = FactoredUpdates(change.steps, change.inputs, change.grams)
-            parts[layer.weights] = (
-                DenseUpdates(factors.matrix()) if change.grams is None else factors
-            )
-            if layer.biases >= 0:
-                parts[layer.biases] = DenseUpdates(change.biases)
-        return JoinedUpdates([parts[place] for place in sorted(parts)])
+def _factored_updates(job: BlockTraining) -> Updates:
+    rows = job.epochs * int(job.sizes[0])
+    kept = [stays_factored(layer.inputs, layer.outputs, rows) for layer in job.layers]
+    parts: dict[int, Updates] = {}
+    for layer, change in zip(job.layers, train_factors(job, kept), strict=True):
+        factors = FactoredUpdates(change.steps, change.inputs, change.grams)
+        parts[layer.weights] = DenseUpdates(factors.matrix()) if change.grams is None else factors
+        if layer.biases >= 0:
+            parts[layer.biases] = DenseUpdates(change.biases)
+    return JoinedUpdates([parts[place] for place in sorted(parts)])
 
 
 def compiled(engine: StackEngine, typical: int) -> CompiledEngine | None:
-    """Where a kernel can train the model, the one that is faster for clients of so many rows."""
+    """Where the kernels can train the model, and are the faster for clients of so many rows."""
     learner, plain, layout = engine.learner, engine.chain.plain, engine.learner.layout
     able = is_plain_sgd(engine.training) and learner.loss.by_row and layout.dtype == torch.float32
     if not (plain and able):
         return None
     found = CompiledEngine(**vars(engine), layers=tuple(plain))
-    if engine.factoring == "always" or engine.factored_weights(typical) > CACHED_WEIGHTS:
-        found = replace(CompiledFactors(**vars(found)), name="factored")
+    if found.keeps_factors(typical):
+        found = replace(found, name="factored")
+    elif engine.factoring == "always" or found.lasting_factors(typical)[0] > CACHED_WEIGHTS:
+        return None
     return found if found.suits(typical) else None
