@@ -17,7 +17,7 @@ VECTOR, PANEL = 16, 64  # The widest of any kernel.
 
 
 class Change(NamedTuple):
-    """Of a layer. Its weights' is stepsᵀ inputs, where both lie as (clients, rows, width)."""
+    """A layer's weights change by stepsᵀ inputs. Both lie as (clients, rows, width)."""
 
     steps: Tensor
     inputs: Tensor
