@@ -40,14 +40,6 @@ INLINE Matrix own(const Factoring *job, float *factor, Size client, Size width) 
     return (Matrix){factor + client * job->rows * padded_width(width), padded_width(width), 1};
 }
 
-static void to_panels(float *panels, Matrix m, Size depth, Size columns) {
-    if (columns % PANEL)
-        memset(panels + columns / PANEL * PANEL * depth, 0, PANEL * depth * sizeof(float));
-    for (Size j = 0; j < columns; j += PANEL)
-        copy_out((Matrix){panels + j * depth, PANEL, 1}, from(m, 0, j), depth,
-                 MIN(PANEL, columns - j));
-}
-
 int lay_out_weights(const Recipe *recipe, const Factoring *job) {
     for (Size i = 0; i < recipe->depth; i++) {
         const Layer *layer = recipe->layers + i;
@@ -57,14 +49,6 @@ int lay_out_weights(const Recipe *recipe, const Factoring *job) {
         if (i) to_panels(job->layers[i].backward, (Matrix){weights, inputs, 1}, outputs, inputs);
     }
     return 1;
-}
-
-static void add_panels(Matrix c, Matrix a, float *panels, Size lines, Size columns, Size depth) {
-    for (Size k = 0; k < depth; k += DEPTH)
-        for (Size j = 0; j < columns; j += PANEL)
-            add_product(from(c, 0, j), from(a, 0, k),
-                        (Matrix){panels + j * depth + k * PANEL, PANEL, 1}, lines,
-                        MIN(PANEL, columns - j), MIN(DEPTH, depth - k));
 }
 
 /* c += (a nearᵀ + bias) far: what the client's change so far adds. A bias is an input of one. */

@@ -149,6 +149,23 @@ static void copy_out(Matrix to, Matrix m, Size lines, Size columns) {
             *from(to, i, j).at = *from(m, i, j).at;
 }
 
+/* One after another, each of `depth` lines. The last is padded with zeros. */
+static void to_panels(float *panels, Matrix m, Size depth, Size columns) {
+    if (columns % PANEL)
+        memset(panels + columns / PANEL * PANEL * depth, 0, PANEL * depth * sizeof(float));
+    for (Size j = 0; j < columns; j += PANEL)
+        copy_out((Matrix){panels + j * depth, PANEL, 1}, from(m, 0, j), depth,
+                 MIN(PANEL, columns - j));
+}
+
+static void add_panels(Matrix c, Matrix a, float *panels, Size lines, Size columns, Size depth) {
+    for (Size k = 0; k < depth; k += DEPTH)
+        for (Size j = 0; j < columns; j += PANEL)
+            add_product(from(c, 0, j), from(a, 0, k),
+                        (Matrix){panels + j * depth + k * PANEL, PANEL, 1}, lines,
+                        MIN(PANEL, columns - j), MIN(DEPTH, depth - k));
+}
+
 /* c = a b. Each part of a and b is fetched from memory once, and then used from the cache. */
 static void multiply_strip(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth,
                            float *memory) {
@@ -156,17 +173,13 @@ static void multiply_strip(Matrix c, Matrix a, Matrix b, Size lines, Size column
     float *panels = from(band, BAND, 0).at;
     for (Size k = 0; k < depth; k += DEPTH) {
         Size deep = MIN(DEPTH, depth - k);
-        for (Size j = 0; j < columns; j += PANEL)
-            copy_out((Matrix){panels + j * DEPTH, PANEL, 1}, from(b, k, j), deep,
-                     MIN(PANEL, columns - j));
+        to_panels(panels, from(b, k, 0), deep, columns);
         for (Size i = 0; i < lines; i += BAND) {
             Size tall = MIN(BAND, lines - i);
             copy_out(band, from(a, i, k), tall, deep);
             for (Size line = i; !k && line < i + tall; line++)
                 memset(from(c, line, 0).at, 0, columns * sizeof(float));
-            for (Size j = 0; j < columns; j += PANEL)
-                add_product(from(c, i, j), band, (Matrix){panels + j * DEPTH, PANEL, 1}, tall,
-                            MIN(PANEL, columns - j), deep);
+            add_panels(from(c, i, 0), band, panels, tall, columns, deep);
         }
     }
 }
@@ -177,7 +190,6 @@ int multiply(float *c, const Matrix *a, const Matrix *b, Size lines, Size column
     size_t bytes = (BAND * (DEPTH + LANES) + DEPTH * (strip + PANEL)) * sizeof(float);
     float *memory = aligned_alloc(64, bytes);
     if (!memory) return 0;
-    memset(memory, 0, bytes);
     for (Size first; (first = take(next_strip) * strip) < columns;)
         multiply_strip((Matrix){c + first, columns, 1}, *a, from(*b, 0, first), lines,
                        MIN(strip, columns - first), depth, memory);
