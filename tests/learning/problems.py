@@ -45,16 +45,13 @@ class Problem:
             updates, block.sizes
         )
 
-    def check(self, engine, device="cpu", **training):
+    def check(self, engine, device="cpu", slack=0.0, **training):
         choice = self.choose(engine, device, **training)
         norms, tally = self.tally(choice, clip=0.1)
         expected_norms, expected = self.tally(self.choose("loop", **training), clip=0.1)
         tolerance = 1e-8 if self.learner.layout.dtype == torch.float64 else 1e-4
-        floor = 1e-3  # Steps that cancel leave only the rounding of the loop's weights.
-        assert (norms - expected_norms).norm() <= tolerance * max(expected_norms.norm(), floor)
-        assert (tally.total - expected.total).norm() <= tolerance * max(
-            expected.total.norm(), floor
-        )
+        assert (norms - expected_norms).norm() <= tolerance * expected_norms.norm() + slack
+        assert (tally.total - expected.total).norm() <= tolerance * expected.total.norm() + slack
         return choice
 
 

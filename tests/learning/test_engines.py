@@ -253,7 +253,12 @@ def test_auto_factors_only_for_small_clients(rows, engine):
 @pytest.mark.parametrize("engine", ["loop", *FAST])
 @pytest.mark.parametrize("hostile", ["cancelling", "1e30", "nan"])
 @pytest.mark.parametrize("scale", [1e3, 1e7, 1e15])
-def test_one_client_moves_the_clipped_sum_by_at_most_the_clip(engine, hostile, scale):
+@pytest.mark.parametrize("with_kernels", [True, False])
+def test_one_client_moves_the_clipped_sum_by_at_most_the_clip(
+    engine, hostile, scale, with_kernels, monkeypatch
+):
+    if not with_kernels:
+        monkeypatch.setattr("hushfed.kernels.library", lambda: None)
     assert_one_client_moves_the_sum_by_the_clip(engine, hostile, scale)
 
 

@@ -71,7 +71,7 @@ each_kernel = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("engine", ["fused", "factored"])
+@pytest.mark.parametrize("engine", ["auto", "factored"])
 @examples
 @given(
     widths=st.lists(lengths, min_size=2, max_size=4),
@@ -89,8 +89,11 @@ def test_dense_networks_train_as_in_the_loop(
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs, bias=bias), nn.ReLU() if relu else nn.Identity()]
     problem = problem_of(layers[:-1], widths[:1], widths[-1], loss, sizes)
-    choice = problem.check(engine, **schedule | {"batch_size": batch})
-    assert choice.engine.name == engine and "compiled" in choice.reason
+    # Two steps of mae can cancel exactly, which leaves only the rounding of the loop's weights.
+    slack = 1e-7 if (engine, loss) == ("factored", "mae") else 0.0
+    choice = problem.check(engine, slack=slack, **schedule | {"batch_size": batch})
+    assert isinstance(choice.engine, CompiledEngine) and "compiled" in choice.reason
+    assert choice.engine.name == ("fused" if engine == "auto" else engine)
 
 
 @examples
