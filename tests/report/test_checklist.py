@@ -24,11 +24,11 @@ rounds = 1
 
 
 @pytest.fixture
-def run(tmp_path, cli):
+def run(tmp_path, cli, request):
     x = np.random.default_rng(0).normal(size=(3, 32))
     rows = {"id": np.arange(32) // 2, "a": x[0], "b": x[1], "c": x[2], "y": x.sum(0)}
     pl.DataFrame(rows).write_csv(tmp_path / "rows.csv")
-    (tmp_path / "spec.toml").write_text(SPEC)
+    (tmp_path / "spec.toml").write_text(getattr(request, "param", "") + SPEC)
     folder = tmp_path / "it's  a $run; <b>"
     assert cli("simulate", tmp_path / "spec.toml", "--out", folder).status == 0
     return folder
@@ -53,6 +53,8 @@ def test_the_commands_that_train_meet_their_items(cli, run):
     assert "8 of 10" in part(run, "verdict")
 
 
+# Without a seed, so small an audit now and then finds no leak.
+@pytest.mark.parametrize("run", ["seed = 0"], indirect=True)
 def test_an_audit_joins_the_report(cli, run, monkeypatch):
     monkeypatch.setattr("hushfed.report.audit._curve", lambda *_: "")  # Slow, and tested apart.
     meet(cli, run, "audit", "--effort", "0.01")
