@@ -53,6 +53,15 @@ def test_a_non_finite_client_adds_nothing(value, side):
     torch.testing.assert_close(tally.total, expected.total)
 
 
+@pytest.mark.parametrize(("value", "moved"), [(torch.nan, 0), (1e12, 1)])
+def test_a_block_with_no_factors_left_to_multiply_stays_within_the_clip(value, moved):
+    """Wide enough for the compiled product."""
+    for _ in range(3):
+        left, right = torch.full((1, 2, 100), value), torch.ones(1, 2, 100)
+        torch.full((100, 100), 1e9)  # Memory that the product may be given.
+        assert clipped_sum(left, right).total.norm() == pytest.approx(moved, abs=1e-5)
+
+
 @pytest.mark.parametrize("shape", [(3, 5), (50, 4096), (3, 70_001), (40_000, 1), (2, 0)])
 @pytest.mark.parametrize("scale", [1e-30, 1e-20, 1.0, 1e18, 1e30])
 def test_dense_norms_are_never_below_the_float64_ones(shape, scale):

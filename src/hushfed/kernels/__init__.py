@@ -33,7 +33,7 @@ def library() -> ctypes.CDLL | None:
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, of two matrices. On AMD's processors torch's uses no 512-bit vectors."""
     plain = left.is_cpu and left.dtype == right.dtype == torch.float32
-    if not (plain and len(left) >= MANY_LINES and left.shape[1] == len(right) and library()):
+    if not (plain and len(left) >= MANY_LINES and left.shape[1] == len(right) > 0 and library()):
         return left @ right
     result = left.new_empty(len(left), right.shape[1])
     sizes, next_strip = map(ctypes.c_int64, (*result.shape, len(right), STRIP)), ctypes.c_int64()
