@@ -1,17 +1,18 @@
 """Builds the optional kernels. Without a compiler or x86-64 that fails, and pip goes on."""
 
+from pathlib import Path
+
 from setuptools import Extension, setup
 
 FOLDER = "src/hushfed/kernels"
 FLAGS = ["-O3", "-g0", "-mfma", "-ffp-contract=fast", "-fno-math-errno", "-D_GNU_SOURCE"]
-HEADERS = ("products", "losses", "training", "shuffling", "block", "clients", "factors")
 
 setup(
     ext_modules=[
         Extension(
             f"hushfed.kernels.{name}",
             sources=[f"{FOLDER}/{name}.c"],
-            depends=[f"{FOLDER}/{header}.h" for header in HEADERS],
+            depends=[str(header) for header in Path(FOLDER).glob("*.h")],
             extra_compile_args=[*FLAGS, flag],
             optional=True,
         )

@@ -61,7 +61,7 @@ class Parts:
 class Probe:
     """Trains on one thread in a run's place, and keeps what it was given."""
 
-    prepare = staticmethod(at_once)
+    prepare, spare = staticmethod(at_once), None
 
     def __init__(self) -> None:
         self.rounds: list[tuple[float, int]] = []

@@ -6,6 +6,7 @@ import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -132,10 +133,10 @@ def test_a_wide_model_keeps_factors_for_its_small_clients_alone(typical, trainin
     problem = problem_of([Backwards()], [400], 5, sizes=sizes)
     choice, loop = (problem.choose(e, batch_size=7, **training) for e in ("auto", "loop"))
     assert choice.engine.name == ("factored" if typical == 20 else "fused")
-    for block, kind in (([0, 50], PendingUpdates), (np.arange(63, 83), JoinedUpdates)):
+    for block, kind in (([0, 50], DenseUpdates), (np.arange(63, 83), JoinedUpdates)):
         block = problem.block.select(block)
         found, expected = (pending(problem, each, block) for each in (choice, loop))
-        assert isinstance(found, kind)
+        assert isinstance(found._trained(), kind)
         torch.testing.assert_close(found.norms(), expected.norms(), rtol=1e-4, atol=0)
         assert (found.matrix() - expected.matrix()).norm() <= 1e-4 * expected.matrix().norm()
 
@@ -146,6 +147,59 @@ def test_a_factored_norm_is_never_below_that_of_the_update():
     picked = torch.stack([updates.weighted_sum(pick) for pick in torch.eye(40)])
     ratios = updates.norms() / picked.double().norm(dim=1)
     assert ratios.min() >= 1 and ratios.max() < 1 + 1e-4
+
+
+def wide_problem(clients):
+    """Its first layer is two strips wide. The clients are large enough for several slabs."""
+    return problem_of([Backwards()], [400], 5, sizes=np.arange(clients) % 23 + 1)
+
+
+@settings(examples, max_examples=20)
+@given(
+    clients=st.sampled_from([1, 7, 40]),
+    clip=st.sampled_from([None, 1e-6, 0.3]),
+    weighting=st.sampled_from(["equal", "examples"]),
+    poison=st.sampled_from([1.0, 1e10, np.nan, np.inf]),
+    batch=st.sampled_from([4, 30]),
+    epochs=st.integers(1, 2),
+)
+def test_the_factors_clipped_sum_is_that_of_the_written_rows(
+    clients, clip, weighting, poison, batch, epochs
+):
+    problem = wide_problem(clients)
+    choice = problem.choose("factored", batch_size=batch, local_epochs=epochs)
+    bound, sizes = Bound(clip=clip, weighting=weighting), problem.block.sizes
+    clean = bound.tally(pending(problem, choice), sizes)
+    problem.block.x[problem.block.groups.starts[0]] *= poison
+    updates = pending(problem, choice)
+    found = bound.tally(updates, sizes)
+    expected = bound.tally(DenseUpdates(updates.matrix().double()), sizes)
+    assert isinstance(updates, PendingUpdates) and found.included == expected.included
+    np.testing.assert_array_equal(found.norms[1:], clean.norms[1:])
+    np.testing.assert_allclose(found.norms, expected.norms, rtol=1e-4)
+    assert (found.total - expected.total).norm() <= 1e-4 * expected.total.norm()
+
+
+def test_a_clipped_factored_update_is_never_over_the_clip():
+    problem = wide_problem(23)
+    updates, clip = pending(problem, problem.choose("factored")), 1e-6
+    for pick in np.eye(23):
+        norms, total = updates.clipped_sum(pick, clip)
+        assert (pick @ norms == 0) or 1 - 1e-4 < total.double().norm() / clip <= 1
+
+
+def test_steps_that_cancel_are_multiplied_out_for_their_client_alone(monkeypatch):
+    problem = problem_of([nn.Linear(400, 390, bias=False)], [400], 390, sizes=[2] * 5)
+    problem.block.x[3], problem.block.y[2] = problem.block.x[2], problem.block.y[2] * 1e6
+    problem.block.y[3] = -problem.block.y[2]
+    again, of_some = [], BlockTraining.of_some
+    monkeypatch.setattr(
+        BlockTraining, "of_some", lambda job, some: again.append(some) or of_some(job, some)
+    )
+    updates = pending(problem, problem.choose("factored", batch_size="full"))
+    _, total = updates.clipped_sum(np.eye(5)[1], 1e-4)
+    assert np.flatnonzero(again).tolist() == [1]
+    assert total.double().norm() == pytest.approx(1e-4, rel=1e-5)
 
 
 def test_factors_are_not_kept_for_a_convolution():
@@ -241,16 +295,25 @@ def test_logits_far_apart_and_a_class_that_does_not_exist():
         {"seeds": np.zeros(0, "u8")},
         {"x": np.zeros((2, 2), "f4")},
         {"x": InFile(None, 0, 0, (2, 2))},
+        {"starts": np.zeros(3, "f4")},
+        {"starts": np.zeros((2, 4), "f4")},
+        {"starts": np.zeros(4, "f2")},
+        {"starts": np.zeros(8, "f4")[::2]},
     ],
 )
 def test_no_pointer_is_followed_past_its_array(wrong):
-    job = {"layers": [Layer(0, 3, 3, 1)], "starts": torch.zeros(1, 4), "seeds": np.zeros(1, "u8")}
+    job = {"layers": [Layer(0, 3, 3, 1)], "seeds": np.zeros(1, "u8")}
     job |= {"x": np.ones((2, 3), "f4"), "y": np.ones(2, "f4")}
     job |= {"order": None, "firsts": np.array([0]), "sizes": np.array([2])}
     job |= {"loss": "mse", "batch": 2, "epochs": 1, "lr": 0.25, "pull": 0.0}
-    assert BlockTraining(**job).changes().tolist() == [[0.5] * 4]
+
+    def trained(starts, **job):
+        return BlockTraining(**job).changes(starts).tolist()
+
+    job["starts"] = np.zeros(4, "f4")
+    assert trained(**job) == [[0.5] * 4]
     with pytest.raises(ValueError, match="not those of the layers"):
-        BlockTraining(**job | wrong)
+        trained(**job | wrong)
 
 
 def test_a_large_client_is_shuffled_as_in_the_loop():
@@ -316,6 +379,15 @@ def test_helpers_change_no_bit(engine):
     assert pool.offers == 6
 
 
+def test_helpers_change_no_bit_of_a_sum_of_factors():
+    problem = wide_problem(150)
+    updates = pending(problem, problem.choose("factored", batch_size=10))
+    norms, total = updates.clipped_sum(np.ones(150), 0.1)
+    with Eager(3) as pool, helped_by(pool.submit, 3):
+        shared = updates.clipped_sum(np.ones(150), 0.1)
+    assert np.array_equal(shared[0], norms) and torch.equal(shared[1], total) and pool.offers == 3
+
+
 @each_kernel
 def test_clients_in_a_file_train_as_in_memory_until_it_is_cut_short(build, asked):
     problem = problem_of(build(), [20], 3, "cross_entropy", sizes=[300, 200, 90, 1])
@@ -323,16 +395,17 @@ def test_clients_in_a_file_train_as_in_memory_until_it_is_cut_short(build, asked
     rows = DiskRows.temporary((len(block.x) + 5, 20), block.x.dtype).part(5, len(block.x))
     rows.write(0, block.x)
     params, file = problem.learner.layout.read(problem.learner.module), rows.file.number
-    job = params, DiskClients(rows, block.y, block.groups), members, np.arange(3, dtype="u8")
+    clients = DiskClients(rows, block.y, block.groups)
+    train = partial(choice.engine.ready_from_file, clients, members, np.arange(3, dtype="u8"))
     expected = changes(problem, choice, block.select(members))
     for _ in ("cached", "dropped from the cache"):
-        assert torch.equal(choice.engine.train_from_file(*job).matrix(), expected)
+        assert torch.equal(train()(params).matrix(), expected)
         os.fsync(file)
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
     os.ftruncate(file, rows.offset + block.x.nbytes - 4)
     with pytest.raises(RunError, match="cut short"):
-        Bound().tally(choice.engine.train_from_file(*job), block.sizes[members])
+        Bound().tally(train()(params), block.sizes[members])
 
 
 LAYOUTS = [
@@ -354,6 +427,13 @@ def test_products_of_whole_numbers_are_exact_in_any_layout(lines, columns, depth
     shapes = (lines, depth), (depth, columns)
     left, right = (torch.randint(-9, 9, shape, generator=generator).float() for shape in shapes)
     assert torch.equal(kernels.product(layouts[0](left), layouts[1](right)), left @ right)
+
+
+def test_a_product_over_nothing_is_zero():
+    """As in a block whose clients are all multiplied out, or all not finite."""
+    for _ in range(3):
+        torch.full((100, 100), torch.nan)  # Memory that the result may be given.
+        assert not kernels.product(torch.ones(100, 0), torch.ones(0, 100)).any()
 
 
 @examples

@@ -13,7 +13,8 @@ from hushfed.coordination.saving import Checkpoints, Save, Saved
 from hushfed.coordination.subject import Subject
 from hushfed.errors import RunError
 from hushfed.rounds.correlation import past_lost_rounds
-from hushfed.rounds.fleet import Fleet
+from hushfed.rounds.draws import Draws
+from hushfed.rounds.fleet import Fleet, Foresight
 from hushfed.rounds.server import RoundCounts, run_round
 from hushfed.rounds.server_optimizer import ServerOptimizer
 from hushfed.rounds.state import State
@@ -31,6 +32,9 @@ CHECKPOINT_SECONDS = 1.0
 
 class RunFleet(Fleet, Protocol):
     """A fleet over a whole run."""
+
+    @property
+    def foresight(self) -> Foresight | None: ...
 
     def begin(self, state: State, kept: Arrays, books: Callable[[], Chain]) -> None:
         """Before the first charge. `kept` is what it gave the checkpoint, if there is one."""
@@ -70,7 +74,7 @@ class Training:
                 "Restore it, or choose another --out."
             )
         self.state = past_lost_rounds(self._plan, replace(state, lost=lost))
-        self.figures = Figures(subject)
+        self.figures, self._draws = Figures(subject), Draws(self._plan, fleet, fleet.foresight)
         self._withholds_statistics = subject.real and self._plan.claim is not None
         # The charges, in all, that the run's own budget pays for.
         self.wanted = self._plan.affordable(self._spec.training.rounds + lost)
@@ -141,7 +145,7 @@ class Training:
         started = time.perf_counter()
         self._admit_new_clients(save)
         self.state, counts = run_round(
-            self._plan, self._optimizer, self.state, self._fleet, self._budget
+            self._plan, self._optimizer, self.state, self._fleet, self._budget, self._draws
         )
         if self._withholds_statistics:
             self.state = replace(self.state, rejected=0)

@@ -88,7 +88,7 @@ class RemoteFleet:
     def kept(self) -> Arrays:
         return {}
 
-    prepare = staticmethod(at_once)
+    prepare, foresight = staticmethod(at_once), None
 
     def call(self, request: Train, invited: Cohort) -> RemoteCall:
         numbers = set(invited.tolist())

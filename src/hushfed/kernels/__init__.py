@@ -15,7 +15,7 @@ STRIP = 320  # The columns of a product that a thread takes at a time. They fit 
 SHARED_PRODUCTS = 1 << 26  # About half a millisecond.
 
 
-class _Matrix(ctypes.Structure):
+class Matrix(ctypes.Structure):
     _fields_ = (("at", ctypes.c_void_p), ("down", ctypes.c_int64), ("across", ctypes.c_int64))
 
 
@@ -37,7 +37,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     result = left.new_empty(len(left), right.shape[1])
     sizes, next_strip = map(ctypes.c_int64, (*result.shape, len(right), STRIP)), ctypes.c_int64()
-    arguments = _start(result), matrix(left), matrix(right), *sizes, ctypes.byref(next_strip)
+    arguments = _start(result), _matrix(left), _matrix(right), *sizes, ctypes.byref(next_strip)
     worth_sharing = result.numel() * len(right) >= SHARED_PRODUCTS
     strips = -(-result.shape[1] // STRIP) if worth_sharing else 1
     share(partial(call, "multiply", *arguments), strips, (result, left, right))
@@ -55,8 +55,8 @@ def gram_matrices(matrices: Tensor) -> Tensor:
     return grams
 
 
-def matrix(values: Tensor) -> object:
-    return ctypes.byref(_Matrix(values.data_ptr(), *values.stride()))
+def _matrix(values: Tensor) -> object:
+    return ctypes.byref(Matrix(values.data_ptr(), *values.stride()))
 
 
 def _start(values: Tensor) -> ctypes.c_void_p:

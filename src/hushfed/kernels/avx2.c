@@ -5,4 +5,4 @@
 #define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
 
 #include "clients.h"
-#include "factors.h"
+#include "factor_sums.h"

@@ -5,4 +5,4 @@
 #define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 
 #include "clients.h"
-#include "factors.h"
+#include "factor_sums.h"

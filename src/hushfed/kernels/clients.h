@@ -2,16 +2,17 @@
 
 #include "block.h"
 #include "shuffling.h"
+#include "summing.h"
 #include "training.h"
 
 /* A piece is so many neighbouring clients. It is one thread's, so no sum depends on the threads. */
 typedef struct {
-    Size next_piece, next_added, unread, piece;
+    Size next_piece, next_added, unread, piece, size;
     double clip;
     float *lines; /* Each piece's clipped sum or, without `weights`, each client's change. */
     const double *weights;
     double *norms, *total;
-    char *ready; /* For each piece and one more: whether its line waits to be added. */
+    char *ready;
 } Work;
 
 /* Leaves the client's change in `weights`. `x` begins at row `skipped`. */
@@ -42,28 +43,17 @@ static double norm_of(const float *values, Size count) {
     return __builtin_sqrt(sum);
 }
 
-/* As Bound.tally in updates/bounding.py, which the tests hold it to. */
 static void add_clipped(float *total, const float *change, Size count, Work *work, Size client) {
     double norm = work->norms[client] = norm_of(change, count);
     if (!__builtin_isfinite(norm)) return;
-    double exact = work->weights[client] * (norm > work->clip ? work->clip / norm : 1);
-    union {
-        float value;
-        uint32_t bits;
-    } factor = {exact};
-    factor.bits -= factor.value > exact; /* Towards zero. */
-    for (Size i = 0; i < count; i++) total[i] += factor.value * change[i];
+    float factor = clipped_weight(work->weights[client], norm, work->clip);
+    for (Size i = 0; i < count; i++) total[i] += factor * change[i];
 }
 
-/* Pieces join the total in order. One that ends early is added by the thread that ends the gap. */
-static void add_in_turn(Work *work, Size piece, Size size) {
-    __atomic_store_n(work->ready + piece, 1, __ATOMIC_SEQ_CST);
-    for (;;) {
-        Size due = __atomic_load_n(&work->next_added, __ATOMIC_SEQ_CST);
-        if (!__atomic_exchange_n(work->ready + due, 0, __ATOMIC_SEQ_CST)) return;
-        for (Size i = 0; i < size; i++) work->total[i] += work->lines[due * size + i];
-        __atomic_store_n(&work->next_added, due + 1, __ATOMIC_SEQ_CST);
-    }
+static void add_line(void *context, Size piece) {
+    const Work *work = context;
+    for (Size i = 0, size = work->size; i < size; i++)
+        work->total[i] += work->lines[piece * size + i];
 }
 
 int train(const Recipe *recipe, const Block *block, Work *work, const Matrix *starts) {
@@ -87,7 +77,7 @@ int train(const Recipe *recipe, const Block *block, Work *work, const Matrix *st
             if (work->weights) add_clipped(work->lines + piece * size, weights, size, work, client);
             else memcpy(work->lines + client * size, weights, size * sizeof(float));
         }
-        if (work->weights) add_in_turn(work, piece, size);
+        if (work->weights) add_in_turn(&work->next_added, work->ready, piece, add_line, work);
     }
     free(weights), free(rows), free(inputs);
     return able;

@@ -4,6 +4,8 @@
  * Any number of threads may call `train_factors` at once with one `Factoring`.
  */
 
+#pragma once
+
 #include "block.h"
 #include "shuffling.h"
 #include "training.h"
@@ -31,7 +33,8 @@ typedef struct {
     Member *members;
     Size count, rows;
     Matrix *values, *gradients; /* At each layer's input, and then at the output. */
-    float *spare;
+    float *memory, *spare;
+    Size *orders; /* `longest` places for each client and two more. Each shuffles in the next's. */
 } Band;
 
 INLINE Size padded_width(Size width) { return (width + 15) / 16 * 16; }
@@ -126,15 +129,14 @@ static void band_step(const Recipe *recipe, const Block *block, const Factoring 
     for (Size i = depth; i--;) band_backward(recipe->layers + i, job, band, i, recipe->pull);
 }
 
-/* `orders` has `longest` places for each client and two more. Each shuffles in the next ones'. */
 static void train_piece(const Recipe *recipe, const Block *block, const Factoring *job, Size first,
-                        Size end, Band *band, Size *orders) {
+                        Size end, Band *band) {
     const Size batch = recipe->batch, longest = block->longest;
     for (Size epoch = 0; epoch < recipe->epochs; epoch++)
         for (Size done = 0; done < longest; done += batch) {
             band->count = band->rows = 0;
             for (Size client = first; client < end; client++) {
-                Size size = block->sizes[client], *rows = orders + (client - first) * longest;
+                Size size = block->sizes[client], *rows = band->orders + (client - first) * longest;
                 if (size <= done) continue;
                 if (!done) order_rows(rows, block, client, epoch, batch);
                 Size count = MIN(batch, size - done);
@@ -168,31 +170,46 @@ static int finish_piece(const Recipe *recipe, const Block *block, const Factorin
     return 1;
 }
 
-int train_factors(const Recipe *recipe, const Block *block, Factoring *job) {
+static int factor_piece(const Recipe *recipe, const Block *block, const Factoring *job, Size first,
+                        Band *band) {
+    Size end = MIN(first + job->piece, block->clients);
+    train_piece(recipe, block, job, first, end, band);
+    for (Size i = 0; i < recipe->depth; i++)
+        if (!finish_piece(recipe, block, job, first, end, i)) return 0;
+    return 1;
+}
+
+/* It must be closed, also if it fails. */
+static int open_band(const Recipe *recipe, const Block *block, const Factoring *job, Band *band) {
     const Size depth = recipe->depth, rows = job->piece * recipe->batch;
-    Size widths = 0, first;
+    Size widths = 0;
     for (Size i = 0; i <= depth; i++) widths += padded_width(width_at(recipe, i));
     Size spare = whole_vectors(recipe->batch) * (job->rows + 2 * width_at(recipe, depth));
     size_t bytes = padded_width(2 * widths * rows + spare) * sizeof(float);
-    float *memory = aligned_alloc(64, bytes);
-    Size *orders = malloc((job->piece + 2) * block->longest * sizeof(Size));
-    Matrix values[depth + 1], gradients[depth + 1];
-    Member members[job->piece];
-    Band band = {members, 0, 0, values, gradients, memory};
-    int able = memory && orders;
-    if (able) memset(memory, 0, bytes);
-    for (Size i = 0; able && i <= depth; i++) {
-        Size width = padded_width(width_at(recipe, i));
-        values[i] = (Matrix){band.spare, width, 1};
-        gradients[i] = from(values[i], rows, 0);
-        band.spare = from(gradients[i], rows, 0).at;
+    *band = (Band){.members = malloc(job->piece * sizeof(Member)),
+                   .values = malloc(2 * (depth + 1) * sizeof(Matrix)),
+                   .memory = aligned_alloc(64, bytes),
+                   .orders = malloc((job->piece + 2) * block->longest * sizeof(Size))};
+    if (!(band->members && band->values && band->memory && band->orders)) return 0;
+    band->gradients = band->values + depth + 1;
+    band->spare = memset(band->memory, 0, bytes);
+    for (Size i = 0; i <= depth; i++) {
+        band->values[i] = (Matrix){band->spare, padded_width(width_at(recipe, i)), 1};
+        band->gradients[i] = from(band->values[i], rows, 0);
+        band->spare = from(band->gradients[i], rows, 0).at;
     }
-    while (able && (first = take(&job->next_piece) * job->piece) < block->clients) {
-        Size end = MIN(first + job->piece, block->clients);
-        train_piece(recipe, block, job, first, end, &band, orders);
-        for (Size i = 0; able && i < depth; i++)
-            able = finish_piece(recipe, block, job, first, end, i);
-    }
-    free(memory), free(orders);
+    return 1;
+}
+
+static void close_band(Band *band) {
+    free(band->members), free(band->values), free(band->memory), free(band->orders);
+}
+
+int train_factors(const Recipe *recipe, const Block *block, Factoring *job) {
+    Band band;
+    int able = open_band(recipe, block, job, &band);
+    for (Size first; able && (first = take(&job->next_piece) * job->piece) < block->clients;)
+        able = factor_piece(recipe, block, job, first, &band);
+    close_band(&band);
     return able;
 }

@@ -166,9 +166,13 @@ static void add_panels(Matrix c, Matrix a, float *panels, Size lines, Size colum
                         MIN(PANEL, columns - j), MIN(DEPTH, depth - k));
 }
 
-/* c = a b. Each part of a and b is fetched from memory once, and then used from the cache. */
-static void multiply_strip(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth,
-                           float *memory) {
+static float *strip_memory(Size strip) {
+    return aligned_alloc(64, (BAND * (DEPTH + LANES) + DEPTH * (strip + PANEL)) * sizeof(float));
+}
+
+/* c += a b, or c = a b if it is `fresh`. Each part of a and b is fetched from memory once. */
+static void add_strip(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth,
+                      float *memory, int fresh) {
     const Matrix band = {memory, DEPTH + LANES, 1};
     float *panels = from(band, BAND, 0).at;
     for (Size k = 0; k < depth; k += DEPTH) {
@@ -177,7 +181,7 @@ static void multiply_strip(Matrix c, Matrix a, Matrix b, Size lines, Size column
         for (Size i = 0; i < lines; i += BAND) {
             Size tall = MIN(BAND, lines - i);
             copy_out(band, from(a, i, k), tall, deep);
-            for (Size line = i; !k && line < i + tall; line++)
+            for (Size line = i; fresh && !k && line < i + tall; line++)
                 memset(from(c, line, 0).at, 0, columns * sizeof(float));
             add_panels(from(c, i, 0), band, panels, tall, columns, deep);
         }
@@ -187,12 +191,11 @@ static void multiply_strip(Matrix c, Matrix a, Matrix b, Size lines, Size column
 /* c = a b, for large matrices. Only c need be contiguous. Threads take strips in turn. */
 int multiply(float *c, const Matrix *a, const Matrix *b, Size lines, Size columns, Size depth,
              Size strip, Size *next_strip) {
-    size_t bytes = (BAND * (DEPTH + LANES) + DEPTH * (strip + PANEL)) * sizeof(float);
-    float *memory = aligned_alloc(64, bytes);
+    float *memory = strip_memory(strip);
     if (!memory) return 0;
     for (Size first; (first = take(next_strip) * strip) < columns;)
-        multiply_strip((Matrix){c + first, columns, 1}, *a, from(*b, 0, first), lines,
-                       MIN(strip, columns - first), depth, memory);
+        add_strip((Matrix){c + first, columns, 1}, *a, from(*b, 0, first), lines,
+                  MIN(strip, columns - first), depth, memory, 1);
     free(memory);
     return 1;
 }

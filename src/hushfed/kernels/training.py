@@ -3,13 +3,13 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor, float32, from_numpy
+from torch import Tensor, from_numpy
 
 from hushfed import kernels
 from hushfed.errors import RunError
@@ -19,6 +19,7 @@ LOSSES = ("cross_entropy", "mse", "mae")
 MOST_PIECES = 64  # Enough for threads to end together. Each costs a sum of the model's size.
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Weights = NDArray[np.float32]  # A line for each client, or one for all.
 
 
 class Layer(NamedTuple):
@@ -68,18 +69,18 @@ class _Block(ctypes.Structure):
 
 class _Work(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("next_piece", "next_added", "unread", "piece")),
+        *((name, ctypes.c_int64) for name in ("next_piece", "next_added", "unread")),
+        *((name, ctypes.c_int64) for name in ("piece", "size")),
         ("clip", ctypes.c_double),
         *((name, ctypes.c_void_p) for name in ("lines", "weights", "norms", "total", "ready")),
     )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class BlockTraining:
-    """Client i starts from line i of `starts`, and has `sizes[i]` rows from `order[firsts[i]]`."""
+    """Client i has `sizes[i]` rows from `order[firsts[i]]`."""
 
     layers: Sequence[Layer]
-    starts: Tensor
     x: NDArray[np.float32] | InFile
     y: NDArray[Any]
     order: Indices | None
@@ -91,53 +92,70 @@ class BlockTraining:
     epochs: int
     lr: float
     pull: float
+    # Pointers to training.h's Recipe and block.h's Block, which need this job alive.
+    described: tuple[object, object] = field(init=False)
+    size: int = field(init=False)
 
     def __post_init__(self) -> None:
         """The kernel trusts its pointers, so all that it will follow is checked here."""
-        layers, starts, order, rows = self.layers, self.starts, self.order, self.x.shape[0]
+        layers, clients, order, rows = self.layers, len(self.sizes), self.order, self.x.shape[0]
         taken = [layer.inputs * layer.length for layer in layers]
         *given, outputs = (layer.outputs * layer.output_length for layer in layers)
-        size = max(max(own.weights + own.size, own.biases + own.outputs) for own in layers)
+        self.size = max(max(own.weights + own.size, own.biases + own.outputs) for own in layers)
         classes, slots = self.loss == "cross_entropy", rows if order is None else len(order)
         arrays = (
             *(() if isinstance(self.x, InFile) else [(self.x, np.float32, rows * taken[0])]),
             (self.y, np.int64, rows) if classes else (self.y, np.float32, rows * outputs),
-            (self.firsts, np.int64, len(starts)),
-            (self.sizes, np.int64, len(starts)),
-            (self.seeds, np.uint64, len(starts)),
+            (self.firsts, np.int64, clients),
+            (self.sizes, np.int64, clients),
+            (self.seeds, np.uint64, clients),
             *(() if order is None else [(order, np.int64, slots)]),
         )
         if not (
             all(a.flags.c_contiguous and a.dtype == kind and a.size == n for a, kind, n in arrays)
-            and (starts.dtype, starts.stride(1), starts.shape[1]) == (float32, 1, size)
             and taken == [math.prod(self.x.shape[1:]), *given]
             and (order is None or not isinstance(self.x, InFile))
             and np.minimum(self.firsts, self.sizes).min() >= 0
             and (self.firsts + self.sizes).max() <= slots
             and (order is None or 0 <= order.min() <= order.max() < rows)
         ):
-            raise ValueError("the rows or the weights are not those of the layers")
+            raise ValueError("the rows are not those of the layers")
+        self.described = self._describe()
 
-    def changes(self) -> Tensor:
+    def stride_of(self, starts: Weights) -> int:
+        """From one client's weights to the next one's. The kernel follows these too."""
+        size, plain = self.size, starts.dtype == np.float32 and starts.flags.c_contiguous
+        if not plain or starts.shape not in ((size,), (1, size), (len(self.sizes), size)):
+            raise ValueError("the weights are not those of the layers")
+        return size if starts.size > size else 0
+
+    def checked(self, weights: Floats) -> Floats:
+        if weights.shape != self.sizes.shape:
+            raise ValueError("the weights are not those of the clients")
+        return np.ascontiguousarray(weights, np.float64)
+
+    def of_some(self, chosen: NDArray[np.bool_]) -> "BlockTraining":
+        return replace(
+            self, firsts=self.firsts[chosen], sizes=self.sizes[chosen], seeds=self.seeds[chosen]
+        )
+
+    def changes(self, starts: Weights) -> Tensor:
         """A line for each client."""
-        lines = np.empty(self.starts.shape, np.float32)
-        self._run(1, 0.0, lines)
+        lines = np.empty((len(self.sizes), self.size), np.float32)
+        self._run(starts, 1, 0.0, lines)
         return from_numpy(lines)
 
-    def clipped_sum(self, weights: Floats, clip: float) -> tuple[Floats, Tensor]:
+    def clipped_sum(self, starts: Weights, weights: Floats, clip: float) -> tuple[Floats, Tensor]:
         """The changes' norms, and their sum when each is shrunk to the clip and then weighted."""
-        clients, size = self.starts.shape
-        piece, weights = -(-clients // MOST_PIECES), np.ascontiguousarray(weights, np.float64)
-        if weights.shape != (clients,):
-            raise ValueError("the weights are not those of the clients")
+        clients, size = len(self.sizes), self.size
+        piece, weights = -(-clients // MOST_PIECES), self.checked(weights)
         sums, norms = np.empty((-(-clients // piece), size), np.float32), np.empty(clients)
         total, ready = np.zeros(size), np.zeros(len(sums) + 1, np.int8)
-        self._run(piece, clip, sums, weights, norms, total, ready)
+        self._run(starts, piece, clip, sums, weights, norms, total, ready)
         return norms, from_numpy(total)
 
-    def described(self) -> tuple[object, object]:
-        """Pointers to training.h's Recipe and block.h's Block, which need this job alive."""
-        (clients, size), table = self.starts.shape, np.array(self.layers, np.int64)
+    def _describe(self) -> tuple[object, object]:
+        clients, size, table = len(self.sizes), self.size, np.array(self.layers, np.int64)
         options = LOSSES.index(self.loss), self.batch, self.epochs, self.lr, self.pull
         recipe = _Recipe(table.ctypes.data, len(table), size, *options)
         recipe.table = table  # Lives as long as the pointer to it.
@@ -149,10 +167,10 @@ class BlockTraining:
         block = _Block(*pointers, clients, int(self.sizes.max()), row_bytes, *place)
         return ctypes.byref(recipe), ctypes.byref(block)
 
-    def _run(self, piece: int, clip: float, *results: NDArray[Any]) -> None:
-        work = _Work(0, 0, 0, piece, clip, *(array.ctypes.data for array in results))
-        arguments = *self.described(), ctypes.byref(work), kernels.matrix(self.starts)
-        call = partial(kernels.call, "train", *arguments)
-        share(call, -(-len(self.starts) // piece), (self, results))
+    def _run(self, starts: Weights, piece: int, clip: float, *results: NDArray[Any]) -> None:
+        work = _Work(0, 0, 0, piece, self.size, clip, *(array.ctypes.data for array in results))
+        first = ctypes.byref(kernels.Matrix(starts.ctypes.data, self.stride_of(starts), 1))
+        call = partial(kernels.call, "train", *self.described, ctypes.byref(work), first)
+        share(call, -(-len(self.sizes) // piece), (self, starts, results))
         if work.unread:
             raise RunError("The data file was cut short or cannot be read. Restore it.")

@@ -8,6 +8,7 @@ from msgspec.structs import replace as replace_key
 
 from hushfed.privacy.events import Event
 from hushfed.privacy.receipt import Receipt
+from hushfed.rounds.draws import Draws
 from hushfed.rounds.fleet import Fleet
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.server import run_round
@@ -40,7 +41,7 @@ def next_state(plan: Plan, fleet: Fleet, state: State, trainable: int) -> State 
     if event and claim and claim.filter and state.spent + claim.filter.share(event) > 1:
         return None
     optimizer = ServerOptimizer(plan.spec.server, plan.spec.training.rounds, trainable)
-    return run_round(plan, optimizer, state, fleet, _NoBudget())[0]
+    return run_round(plan, optimizer, state, fleet, _NoBudget(), Draws(plan, fleet))[0]
 
 
 def seeds(seed: int | None, count: int) -> Iterator[int | None]:

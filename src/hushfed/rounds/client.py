@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -36,9 +36,19 @@ class Trainer(Protocol):
         """The members' updates and counts of examples. They are sorted largest first."""
 
 
+class Readied(NamedTuple):
+    """A block's training, which lacks only the weights."""
+
+    key: bytes
+    members: Indices
+    examples: Indices
+    train: Callable[[Tensor], Updates]
+
+
 @dataclass(frozen=True)
 class LocalTraining:
     engine: Engine
+    readied: Readied | None = None
 
     def block_size(self, longest: int) -> int:
         return self.engine.block_size(longest)
@@ -46,12 +56,21 @@ class LocalTraining:
     def updates(
         self, request: Train, clients: Clients, members: Indices
     ) -> tuple[Updates, Indices]:
-        engine, seeds = self.engine, client_words(request.key, members)
-        if isinstance(engine, CompiledEngine) and isinstance(clients, DiskClients):
-            updates = engine.train_from_file(request.params, clients, members, seeds)
-            return updates, clients.sizes[members]
+        ready = self.readied
+        if not (ready and ready.key == request.key and ready.members is members):
+            ready = self.ready(request.key, clients, members)
+        return ready.train(request.params), ready.examples
+
+    def ready(self, key: bytes, clients: Clients, members: Indices) -> Readied:
+        engine, seeds = self.engine, client_words(key, members)
+        if not isinstance(engine, CompiledEngine):
+            block = clients.select(members)
+            return Readied(key, members, block.sizes, lambda at: engine.train(at, block, seeds))
+        if isinstance(clients, DiskClients):
+            train = engine.ready_from_file(clients, members, seeds)
+            return Readied(key, members, clients.sizes[members], train)
         block = clients.select(members)
-        return engine.train(request.params, block, seeds), block.sizes
+        return Readied(key, members, block.sizes, engine.ready(block, seeds))
 
 
 @dataclass(frozen=True)
@@ -84,6 +103,13 @@ class ClientHalf:
 
     def block_size(self, longest: int) -> int:
         return self.trainer.block_size(longest)
+
+    def readied(self, key: bytes, clients: Clients, members: Indices) -> "ClientHalf":
+        """The same, but quicker for these members under this key."""
+        if not isinstance(self.trainer, LocalTraining):
+            return self
+        ready = self.trainer.ready(key, clients, members)
+        return replace(self, trainer=replace(self.trainer, readied=ready))
 
     def train(self, request: Train, clients: Clients, members: Indices) -> Tally:
         """The sum of `uploads`, without a row for each client."""

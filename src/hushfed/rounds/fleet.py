@@ -68,6 +68,16 @@ class Fleet(Protocol):
     def call(self, request: Train, invited: Cohort) -> Call: ...
 
 
+class Foresight(Protocol):
+    """Of a fleet with a fixed roster, and threads that can get one round ready during another."""
+
+    def expect(self, number: int, key: bytes, invited: Cohort) -> None:
+        """The call after the present one will be this, if the run goes on. No client learns it."""
+
+    def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        """As `prepare`, but done between this call and the next, when threads would be idle."""
+
+
 def at_once(work: Callable[[], Done]) -> Callable[[], Done]:
     done = work()
     return lambda: done

@@ -14,20 +14,18 @@ from hushfed.privacy.mechanism import (
     Mechanism,
     Release,
 )
-from hushfed.privacy.noise import DrawnAhead
 from hushfed.privacy.receipt import Budget, Receipt
 from hushfed.privacy.sampling import Cohort
-from hushfed.randomness import Randomness, Stream
+from hushfed.randomness import Stream
 from hushfed.rounds import correlation
 from hushfed.rounds.collecting import collect
+from hushfed.rounds.draws import Draws
 from hushfed.rounds.fleet import Fleet, Train
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure import SCORES
 from hushfed.rounds.server_optimizer import ServerOptimizer
 from hushfed.rounds.state import State
 from hushfed.updates.bounding import Tally
-
-MOST_DRAWN_AHEAD = 1 << 24  # Noise is held all round, at 8 bytes a value.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,37 +62,32 @@ class RoundCounts:
 
 
 def run_round(
-    plan: Plan, optimizer: ServerOptimizer, state: State, fleet: Fleet, budget: Budget
+    plan: Plan, optimizer: ServerOptimizer, state: State, fleet: Fleet, budget: Budget, draws: Draws
 ) -> tuple[State, RoundCounts]:
     number, mechanism = state.round + 1, plan.mechanism_for(state)
-    randomness = Randomness(plan.spec.seed)
-
-    def charge_and_draw() -> tuple[Receipt | None, Stream]:
-        receipt = budget.charge(number, mechanism.event) if mechanism.event else None
-        return receipt, _noise(mechanism, len(state.params), randomness.key("noise", number))
-
-    prepared = fleet.prepare(charge_and_draw)
+    charged = fleet.prepare(lambda: budget.charge(number, e) if (e := mechanism.event) else None)
     try:
-        invited = _invite(plan, mechanism, state, len(state.invitations))
-        request = Train(number, state.params, randomness.key("local", number), mechanism.bound.clip)
-        call = fleet.call(request, invited)
+        invitation, noise = draws.take(state, mechanism)
+        request = Train(number, state.params, invitation.key, mechanism.bound.clip)
+        call = fleet.call(request, invited := invitation.invited)
+        draws.look_ahead(state, mechanism, invitation)
         heard = collect(plan, request, call)
     finally:  # Not even an error gets out before the charge is durable.
-        receipt, noise = prepared()
+        receipt = charged()
     tally, replies = heard.tally, call.close()
 
     # Under a claim, whether a round aborts must not depend on what the updates held.
     aborted = (replies.completing if plan.claim else tally.included) < plan.spec.training.min_cohort
     # Later rounds cancel correlated noise, so there a sum that failed is released as an empty one.
     aborted |= heard.failed and not isinstance(mechanism, CorrelatedGaussian)
-    release = Release(update=None) if aborted else _released(mechanism, tally, receipt, noise)
+    release = Release(update=None) if aborted else _released(mechanism, tally, receipt, noise())
     rejected = (replies.completing if heard.arrived is None else heard.arrived) - tally.included
     state = replace(
         state,
         round=number,
         aborted=state.aborted + aborted,
         rejected=state.rejected + rejected,
-        invitations=state.invitations_with(invited),
+        invitations=invitation.counts,
     )
     state = _steered(plan, mechanism, _stepped(plan, optimizer, state, release), release, invited)
     v_c, u_c = exact(tally) or (None, None)
@@ -121,12 +114,6 @@ def run_round(
     )
 
 
-def _noise(mechanism: Mechanism, size: int, key: bytes) -> Stream:
-    if size > MOST_DRAWN_AHEAD or not isinstance(mechanism, CentralGaussian | CorrelatedGaussian):
-        return Stream(key)
-    return DrawnAhead(key, size + SCORES * bool(mechanism.bound.score_share))
-
-
 def _released(
     mechanism: Mechanism, tally: Tally, receipt: Receipt | None, noise: Stream
 ) -> Release:
@@ -142,17 +129,6 @@ def _released(
         return release
     scores = release.update[-SCORES:] * mechanism.denominator(tally) / scale
     return replace(release, update=release.update[:-SCORES], scores=tuple(scores.tolist()))
-
-
-def _invite(plan: Plan, mechanism: Mechanism, state: State, roster: int) -> Cohort:
-    if isinstance(mechanism, CorrelatedGaussian):
-        assert state.correlation
-        return correlation.invite(plan, mechanism, state, state.correlation)
-    stream = Randomness(plan.spec.seed).stream("cohort", state.round + 1)
-    invited = mechanism.sampler.draw(roster, stream)
-    if limit := plan.spec.training.max_participations:
-        invited = invited[state.invitations[invited] < limit - state.lost]
-    return invited
 
 
 def _stepped(plan: Plan, optimizer: ServerOptimizer, state: State, release: Release) -> State:

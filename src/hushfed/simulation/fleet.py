@@ -11,7 +11,7 @@ import numpy as np
 from hushfed.data.clients import Array, Indices
 from hushfed.privacy.sampling import Cohort
 from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Attendance, Done, Train
+from hushfed.rounds.fleet import Attendance, Done, Foresight, Train
 from hushfed.rounds.secure import SecureSum
 from hushfed.rounds.state import State
 from hushfed.runs.chain import Chain
@@ -29,7 +29,18 @@ from hushfed.simulation.setup import Setup
 from hushfed.updates.bounding import KnownNorms, Tally, Uploads
 
 
+class SpareThreads(Protocol):
+    def expect(self, key: bytes, block: Indices) -> None:
+        """The next request will have this key, and this will be its first block."""
+
+    def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        """As a fleet's foresight."""
+
+
 class Workers(Protocol):
+    @property
+    def spare(self) -> SpareThreads | None: ...
+
     def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
         """As a fleet's."""
 
@@ -40,6 +51,16 @@ class Workers(Protocol):
         """Each block's, in order."""
 
 
+@dataclass(frozen=True)
+class Lineup:
+    """What follows from a round's invitations alone."""
+
+    invited: Cohort
+    turnout: Turnout
+    blocks: list[Indices]  # Of those who complete.
+    next_start: float  # On the simulated clock.
+
+
 class SimulatedFleet:
     def __init__(
         self, setup: Setup, clock: Clock, half: ClientHalf, workers: Workers, log: Path | None
@@ -47,6 +68,12 @@ class SimulatedFleet:
         self.spec, self.sizes, self.half, self.workers = clock.spec, clock.sizes, half, workers
         self._setup, self._clock, self._log = setup, clock, log
         self._now, self._totals = clock.start, Totals.empty(setup.dataset.segments)
+        self._called: Lineup | None = None
+        self._expected: Lineup | None = None
+
+    @property
+    def foresight(self) -> Foresight | None:
+        return self if self.workers.spare else None
 
     @property
     def roster(self) -> int:
@@ -68,9 +95,22 @@ class SimulatedFleet:
     def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
         return self.workers.prepare(work)
 
+    def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        assert self.workers.spare
+        return self.workers.spare.in_lull(work)
+
+    def expect(self, number: int, key: bytes, invited: Cohort) -> None:
+        assert self._called and self.workers.spare
+        self._expected = self._lineup(number, invited, self._called.next_start)
+        if self._expected.blocks:
+            self.workers.spare.expect(key, self._expected.blocks[0])
+
     def call(self, request: Train, invited: Cohort) -> "SimulatedCall":
-        turnout = self._clock.turnout(request.round, invited, self._now)
-        return SimulatedCall(self, request, invited, turnout)
+        lineup, self._expected = self._expected, None
+        if lineup is None or lineup.invited is not invited:
+            lineup = self._lineup(request.round, invited, self._now)
+        self._called = lineup
+        return SimulatedCall(self, request, lineup)
 
     def close(self, call: "SimulatedCall") -> Attendance:
         """Enter the round in the totals, and move the clock on."""
@@ -79,8 +119,8 @@ class SimulatedFleet:
         if len(arrived) < self.spec.training.min_cohort:  # The round is aborted.
             included, norms = included[:0], norms[:0]
         details = turnout.details(self._now)
-        self._totals = self._totals.after(call.invited, turnout, included, norms, call.request.clip)
-        self._now = self._clock.after(self._now, turnout)
+        invited, self._now = call.lineup.invited, call.lineup.next_start
+        self._totals = self._totals.after(invited, turnout, included, norms, call.request.clip)
         down, up = turnout.downloads * call.request.params.nbytes, turnout.uploads * self._clock.up
         if self.spec.secure_aggregation:  # The protocol counts its own messages.
             traffic = traffic_of(call.outcomes)
@@ -105,15 +145,23 @@ class SimulatedFleet:
             yield members[:count]
             members, made = members[count:], made + 1
 
+    def _lineup(self, number: int, invited: Cohort, now: float) -> Lineup:
+        turnout = self._clock.turnout(number, invited, now)
+        blocks = list(self.blocks(turnout.completing))
+        return Lineup(invited, turnout, blocks, self._clock.after(now, turnout))
+
 
 @dataclass(frozen=True)
 class SimulatedCall:
     fleet: SimulatedFleet
     request: Train
-    invited: Cohort
-    turnout: Turnout
+    lineup: Lineup
     outcomes: list[Outcome] = field(default_factory=list)
     _known: KnownNorms = field(default_factory=KnownNorms)
+
+    @property
+    def turnout(self) -> Turnout:
+        return self.lineup.turnout
 
     @property
     def participating(self) -> Cohort:
@@ -124,7 +172,7 @@ class SimulatedCall:
         return self.turnout.completing
 
     def tally(self) -> Tally:
-        tally = self.fleet.workers.train(self.request, list(self.fleet.blocks(self.completing)))
+        tally = self.fleet.workers.train(self.request, self.lineup.blocks)
         if len(tally.norms):
             self._known.add(tally.members, tally.norms)
         return tally

@@ -1,25 +1,35 @@
-"""A pool of threads that can hold jobs back until other work begins."""
+"""Threads that take jobs in order of urgency. The caller is one of them while it waits."""
 
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from threading import Event
 from typing import Any
 
 import torch
 
 from hushfed.rounds.fleet import Done
 
+Jobs = deque[tuple[Future[Any], Callable[[], object]]]
 
-class Pool(ThreadPoolExecutor):
+
+class Pool:
     def __init__(self, threads: int) -> None:
-        super().__init__(threads, initializer=torch.set_num_threads, initargs=(1,))
-        self._held: deque[tuple[Future[Any], Callable[[], object]]] = deque()
+        self._others = ThreadPoolExecutor(
+            max(threads - 1, 1), initializer=torch.set_num_threads, initargs=(1,)
+        )
+        self._held: Jobs = deque()
+        self._open: Jobs = deque()
+        self._waiting_for_lull: Jobs = deque()
+        self._last: Jobs = deque()
+        self._news = Event()
 
     def hold(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        """It starts, once, with the next job or offer, or when its result is asked for."""
-        future: Future[Done] = Future()
-        self._held.append((future, work))
+        """It starts, once, ahead of the next job or when its result is asked for.
+
+        The caller never runs it, so no Ctrl-C can break it off.
+        """
+        future = _added(self._held, work)
 
         def result() -> Done:
             try:
@@ -33,35 +43,60 @@ class Pool(ThreadPoolExecutor):
 
         return result
 
-    def offer(self, work: Callable[[], Done]) -> Future[Done]:
-        """For a thread to take after the held jobs: one more beside them would starve them."""
-        future: Future[Done] = Future()
-
-        def run() -> None:
-            self._run_held()
-            _settle(future, work)
-
-        super().submit(run)
-        return future
-
     def start_held(self) -> None:
         if self._held:
-            super().submit(self._run_held)
+            self._others.submit(self._work_off)
 
-    def submit(self, work: Callable[..., Done], /, *args: Any, **kwargs: Any) -> Future[Done]:
-        self.start_held()
-        return super().submit(work, *args, **kwargs)
+    def submit(self, work: Callable[[], Done]) -> Future[Done]:
+        future = _added(self._open, work)
+        self._others.submit(self._work_off)
+        self._news.set()
+        return future
 
-    def _run_held(self) -> None:
-        """A job is taken only here, where no Ctrl-C can come between taking and running it."""
-        with suppress(IndexError):  # Another thread may take the last one.
-            while True:
-                _settle(*self._held.popleft())
+    def work_until(self, future: Future[Done]) -> Done:
+        future.add_done_callback(lambda _: self._news.set())
+        while True:
+            self._news.clear()
+            if future.done():
+                return future.result()
+            if not _run_first(self._open):
+                self._news.wait()
+
+    def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        """After `wind_down`, a thread takes it when there is no other job. Or else the caller."""
+        future = _added(self._waiting_for_lull, work)
+        return lambda: work() if future.cancel() else future.result()
+
+    def wind_down(self) -> None:
+        while self._waiting_for_lull:
+            self._last.append(self._waiting_for_lull.popleft())
+            self._others.submit(self._work_off)
+
+    def close(self) -> None:
+        self._last.clear()
+        self._others.shutdown()
+
+    def _work_off(self) -> None:
+        while any(map(_run_first, (self._held, self._open, self._last))):
+            pass
 
 
-def _settle(future: Future[Done], work: Callable[[], Done]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
+def _added(jobs: Jobs, work: Callable[[], Done]) -> Future[Done]:
+    future: Future[Done] = Future()
+    jobs.append((future, work))
+    return future
+
+
+def _run_first(jobs: Jobs) -> bool:
+    try:
+        future, work = jobs.popleft()
+    except IndexError:
+        return False
+    try:
+        if future.set_running_or_notify_cancel():
             future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
+    except BaseException as error:
+        future.set_exception(error)
+        if isinstance(error, KeyboardInterrupt):
+            raise
+    return True

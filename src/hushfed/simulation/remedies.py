@@ -12,7 +12,7 @@ from hushfed.learning.metrics import evaluate
 from hushfed.privacy.sampling import Cohort
 from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.compressing import codec_for
-from hushfed.rounds.fleet import Call, Done, Train
+from hushfed.rounds.fleet import Call, Done, Foresight, Train
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.state import State
 from hushfed.runs.chain import Chain
@@ -62,6 +62,10 @@ class RemediedFleet:
     @property
     def roster(self) -> int:
         return self.fleet.roster
+
+    @property
+    def foresight(self) -> Foresight | None:
+        return self.fleet.foresight
 
     def begin(self, state: State, kept: Arrays, books: Callable[[], Chain]) -> None:
         own = {name.removeprefix(MEMORY): kept[name] for name in kept if name.startswith(MEMORY)}

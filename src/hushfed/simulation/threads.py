@@ -4,8 +4,9 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.kernels.sharing import helped_by
@@ -14,8 +15,10 @@ from hushfed.rounds.fleet import Done, Train, at_once
 from hushfed.simulation.pool import Pool
 from hushfed.updates.bounding import Tally, Uploads
 
+Work = Callable[[Train, Clients, Indices], Done]
 
-@dataclass(frozen=True)
+
+@dataclass
 class ThreadWorkers:
     """Each block runs on one thread, which idle ones help. Tallies add in the blocks' order."""
 
@@ -23,6 +26,10 @@ class ThreadWorkers:
     clients: Clients
     pool: Pool
     threads: int
+
+    @property
+    def spare(self) -> "ThreadWorkers | None":
+        return self if self.threads > 1 else None
 
     def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
         """A kernel leaves Python's lock free. Begun before it, `work` would delay it."""
@@ -33,29 +40,35 @@ class ThreadWorkers:
             self.pool.start_held()
         return result
 
+    def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
+        return self.pool.in_lull(work)
+
+    def expect(self, key: bytes, block: Indices) -> None:
+        self.half = self.half.readied(key, self.clients, block)
+
     def train(self, request: Train, blocks: list[Indices]) -> Tally:
         return Tally.sum(len(request.params), self._each(self.half.train, request, blocks))
 
     def uploads(self, request: Train, blocks: list[Indices]) -> Iterator[Uploads]:
         return self._each(self.half.uploads, request, blocks)
 
-    def _each(
-        self, work: Callable[[Train, Clients, Indices], Done], request: Train, blocks: list[Indices]
-    ) -> Iterator[Done]:
+    def _each(self, work: Work[Done], request: Train, blocks: list[Indices]) -> Iterator[Done]:
         def helped(block: Indices) -> Done:
-            with helped_by(self.pool.offer, self.threads - 1):
+            with helped_by(self.pool.submit, self.threads - 1):
                 return work(request, self.clients, block)
 
         if self.threads == 1 or len(blocks) == 1:
             yield from map(helped, blocks)
+            self.pool.wind_down()
             return
         pending: deque[Future[Done]] = deque()
         for block in blocks:
-            pending.append(self.pool.submit(helped, block))
-            if len(pending) > 2 * self.threads:  # Memory follows the threads, not the cohort.
-                yield pending.popleft().result()
+            pending.append(self.pool.submit(partial(helped, block)))
+            if len(pending) > 3 * self.threads:  # Memory follows the threads, not the cohort.
+                yield self.pool.work_until(pending.popleft())
+        self.pool.wind_down()
         while pending:
-            yield pending.popleft().result()
+            yield self.pool.work_until(pending.popleft())
 
 
 @contextmanager
@@ -63,7 +76,7 @@ def thread_workers(
     half: ClientHalf, clients: Clients, threads: int | None
 ) -> Iterator[ThreadWorkers]:
     threads = threads or usable_cores()
-    with Pool(threads) as pool:
+    with closing(Pool(threads)) as pool:
         yield ThreadWorkers(half, clients, pool, threads)
 
 

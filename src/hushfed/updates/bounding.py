@@ -137,7 +137,7 @@ class Bound:
         if isinstance(updates, PendingUpdates):
             norms, total = updates.clipped_sum(weights, clip)
         else:
-            norms, total = self._clipped_sum(updates, weights)
+            norms, total = self.clipped_sum(updates, weights)
         finite = np.isfinite(norms)
         weights, counted = weights[finite], norms[finite]
         return Tally(
@@ -163,7 +163,7 @@ class Bound:
             members=members, rows=rows, weights=weights, counted=finite, clipped=over, norms=norms
         )
 
-    def _clipped_sum(self, updates: Updates, weights: Floats) -> tuple[Floats, Tensor]:
+    def clipped_sum(self, updates: Updates, weights: Floats) -> tuple[Floats, Tensor]:
         measured = updates.norms()
         norms = measured.cpu().numpy()
         finite, _, shrink = self._clipping(norms)

@@ -60,19 +60,22 @@ class PendingUpdates:
 
     dtype = torch.float32
 
-    def __init__(self, rows: Callable[[], Tensor], clipped_sum: ClippedSum) -> None:
-        self._train, self.clipped_sum = rows, clipped_sum
-        self._rows: Tensor | None = None
+    def __init__(self, train: Callable[[], Updates], clipped_sum: ClippedSum) -> None:
+        self._train, self.clipped_sum = train, clipped_sum
+        self._updates: Updates | None = None
 
     def matrix(self) -> Tensor:
-        self._rows = self._train() if self._rows is None else self._rows
-        return self._rows
+        return self._trained().matrix()
 
     def norms(self) -> Tensor:
-        return DenseUpdates(self.matrix()).norms()
+        return self._trained().norms()
 
     def weighted_sum(self, weights: Tensor, counted: Tensor | None = None) -> Tensor:
-        return DenseUpdates(self.matrix()).weighted_sum(weights, counted)
+        return self._trained().weighted_sum(weights, counted)
+
+    def _trained(self) -> Updates:
+        self._updates = self._updates or self._train()
+        return self._updates
 
 
 @dataclass(frozen=True)

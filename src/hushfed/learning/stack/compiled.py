@@ -1,6 +1,8 @@
 """The engines for plain chains, with all of a client's training in one compiled call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,21 +12,21 @@ from torch import Tensor
 from hushfed import kernels
 from hushfed.data.clients import Array, Block, Groups, Indices
 from hushfed.data.placement import DiskClients
-from hushfed.kernels.factoring import train_factors
 from hushfed.kernels.training import BlockTraining, InFile, Layer
 from hushfed.learning.batches import batch_width
 from hushfed.learning.calling import CPU
 from hushfed.learning.stack.dense import stays_factored
 from hushfed.learning.stack.engine import StackEngine
+from hushfed.learning.stack.kernel_updates import kernel_updates
 from hushfed.learning.stack.stage import is_plain_sgd, pull_back
 from hushfed.randomness import Words
-from hushfed.updates.factored import FactoredUpdates
-from hushfed.updates.updates import DenseUpdates, JoinedUpdates, PendingUpdates, Updates
+from hushfed.updates.updates import Updates
 
 CACHED_WEIGHTS = 1 << 17  # Past this, a copy for each client costs more than factors do.
 BLOCK_VALUES = 1 << 23  # Threads share a block, so it need not be small.
 WIDEST_BATCH = 512  # Past this, a step's activations leave the cache.
 MOST_VALUES = 1 << 26  # Of one client's rows and their order.
+Ready = Callable[[Tensor], Updates]  # A block's training, given the weights.
 
 
 @dataclass(frozen=True)
@@ -39,26 +41,27 @@ class CompiledEngine(StackEngine):
         return max(1, BLOCK_VALUES // (self.learner.layout.size + self._values(longest)))
 
     def train(self, params: Tensor, block: Block, seeds: Words) -> Updates:
+        return self.ready(block, seeds)(params)
+
+    def ready(self, block: Block, seeds: Words) -> Ready:
         if not self.suits(int(block.sizes[0])):
-            return super().train(params, block, seeds)
+            return partial(super().train, block=block, seeds=seeds)
         x, y, groups, learner = block.x, block.y, block.groups, self.learner
         if not (x.flags.c_contiguous and self._takes(x.dtype, y)):
             rows, groups = groups.rows(), Groups.consecutive(groups.sizes)
             x, y = learner.inputs(x[rows]).numpy(), learner.targets(y[rows]).numpy()
         elif groups.order is not None:  # The block's own part of it is quick to check.
             groups = Groups.consecutive(groups.sizes, groups.rows().astype(np.int64))
-        return self._trained(params, x, y, groups, seeds)
+        return self._ready(x, y, groups, seeds)
 
-    def train_from_file(
-        self, params: Tensor, clients: DiskClients, members: Indices, seeds: Words
-    ) -> Updates:
+    def ready_from_file(self, clients: DiskClients, members: Indices, seeds: Words) -> Ready:
         """The kernel reads each client as it comes to it, so the rows are still in the cache."""
         x, groups = clients.x, clients.groups.select(members)
         longest, takes = int(groups.sizes[0]), self._takes(x.dtype, clients.y)
         if not (takes and self.suits(longest)) or self.keeps_factors(longest):
-            return self.train(params, clients.select(members), seeds)
+            return self.ready(clients.select(members), seeds)
         inputs = InFile(x.file, x.file.number, x.offset, x.shape)
-        return self._trained(params, inputs, clients.y, groups, seeds)
+        return self._ready(inputs, clients.y, groups, seeds)
 
     def suits(self, longest: int) -> bool:
         narrow = batch_width(self.training, longest) <= WIDEST_BATCH
@@ -87,13 +90,10 @@ class CompiledEngine(StackEngine):
         targets = np.int64 if self.learner.classifies else np.float32
         return bool(inputs == np.float32 and y.dtype == targets and y.flags.c_contiguous)
 
-    def _trained(
-        self, params: Tensor, x: Array | InFile, y: Array, groups: Groups, seeds: Words
-    ) -> Updates:
+    def _ready(self, x: Array | InFile, y: Array, groups: Groups, seeds: Words) -> Ready:
         training = self.training
         job = BlockTraining(
             layers=self.layers,
-            starts=params.contiguous().expand(len(seeds), -1),
             x=x,
             y=y,
             order=groups.order,
@@ -106,22 +106,7 @@ class CompiledEngine(StackEngine):
             lr=training.lr,
             pull=pull_back(training),
         )
-        shared = params.ndim == 1 or len(params) == 1
-        if shared and self.keeps_factors(int(groups.sizes[0])):
-            return _factored_updates(job)
-        return PendingUpdates(job.changes, job.clipped_sum)
-
-
-def _factored_updates(job: BlockTraining) -> Updates:
-    rows = job.epochs * int(job.sizes[0])
-    kept = [stays_factored(layer.inputs, layer.outputs, rows) for layer in job.layers]
-    parts: dict[int, Updates] = {}
-    for layer, change in zip(job.layers, train_factors(job, kept), strict=True):
-        factors = FactoredUpdates(change.steps, change.inputs, change.grams)
-        parts[layer.weights] = DenseUpdates(factors.matrix()) if change.grams is None else factors
-        if layer.biases >= 0:
-            parts[layer.biases] = DenseUpdates(change.biases)
-    return JoinedUpdates([parts[place] for place in sorted(parts)])
+        return partial(kernel_updates, job, self.keeps_factors(int(groups.sizes[0])))
 
 
 def compiled(engine: StackEngine, typical: int) -> CompiledEngine | None:

@@ -26,7 +26,7 @@ TRIES = 4
 class RayWorkers:
     crew: Crew
 
-    prepare = staticmethod(at_once)
+    prepare, spare = staticmethod(at_once), None
 
     def train(self, request: Train, blocks: list[Indices]) -> Tally:
         tallies = self._tallies(request, np.concatenate(blocks)) if blocks else ()
