@@ -17,12 +17,18 @@ INLINE float clipped_weight(double weight, double norm, double clip) {
 
 /* Pieces join a sum in order. One that ends early is added by the thread that ends the gap.
  * `ready` says, for each piece and one more, whether it waits to be added. */
-INLINE void add_in_turn(Size *next, char *ready, Size piece, void (*add)(void *, Size), void *sum) {
-    __atomic_store_n(ready + piece, 1, __ATOMIC_SEQ_CST);
+typedef void Add(void *sum, Size piece);
+
+INLINE void add_waiting(Size *next, char *ready, Add *add, void *sum) {
     for (;;) {
         Size due = __atomic_load_n(next, __ATOMIC_SEQ_CST);
         if (!__atomic_exchange_n(ready + due, 0, __ATOMIC_SEQ_CST)) return;
         add(sum, due);
         __atomic_store_n(next, due + 1, __ATOMIC_SEQ_CST);
     }
+}
+
+INLINE void add_in_turn(Size *next, char *ready, Size piece, Add *add, void *sum) {
+    __atomic_store_n(ready + piece, 1, __ATOMIC_SEQ_CST);
+    add_waiting(next, ready, add, sum);
 }

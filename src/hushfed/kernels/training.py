@@ -72,7 +72,9 @@ class _Work(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("next_piece", "next_added", "unread")),
         *((name, ctypes.c_int64) for name in ("piece", "size")),
         ("clip", ctypes.c_double),
-        *((name, ctypes.c_void_p) for name in ("lines", "weights", "norms", "total", "ready")),
+        *((name, ctypes.c_void_p) for name in ("changes", "weights", "norms", "total")),
+        ("copies", ctypes.c_void_p * MOST_PIECES),
+        ("ready", ctypes.c_char * (MOST_PIECES + 1)),
     )
 
 
@@ -149,9 +151,8 @@ class BlockTraining:
         """The changes' norms, and their sum when each is shrunk to the clip and then weighted."""
         clients, size = len(self.sizes), self.size
         piece, weights = -(-clients // MOST_PIECES), self.checked(weights)
-        sums, norms = np.empty((-(-clients // piece), size), np.float32), np.empty(clients)
-        total, ready = np.zeros(size), np.zeros(len(sums) + 1, np.int8)
-        self._run(starts, piece, clip, sums, weights, norms, total, ready)
+        norms, total = np.empty(clients), np.zeros(size)
+        self._run(starts, piece, clip, None, weights, norms, total)
         return norms, from_numpy(total)
 
     def _describe(self) -> tuple[object, object]:
@@ -162,15 +163,18 @@ class BlockTraining:
         x = self.x
         in_memory, place = (None, (x.file, x.offset)) if isinstance(x, InFile) else (x, ())
         arrays = in_memory, self.y, self.order, self.firsts, self.sizes, self.seeds
-        pointers = (None if array is None else array.ctypes.data for array in arrays)
         row_bytes = 4 * math.prod(x.shape[1:])
-        block = _Block(*pointers, clients, int(self.sizes.max()), row_bytes, *place)
+        block = _Block(*map(_address, arrays), clients, int(self.sizes.max()), row_bytes, *place)
         return ctypes.byref(recipe), ctypes.byref(block)
 
-    def _run(self, starts: Weights, piece: int, clip: float, *results: NDArray[Any]) -> None:
-        work = _Work(0, 0, 0, piece, self.size, clip, *(array.ctypes.data for array in results))
+    def _run(self, starts: Weights, piece: int, clip: float, *results: NDArray[Any] | None) -> None:
+        work = _Work(0, 0, 0, piece, self.size, clip, *map(_address, results))
         first = ctypes.byref(kernels.Matrix(starts.ctypes.data, self.stride_of(starts), 1))
         call = partial(kernels.call, "train", *self.described, ctypes.byref(work), first)
         share(call, -(-len(self.sizes) // piece), (self, starts, results))
         if work.unread:
             raise RunError("The data file was cut short or cannot be read. Restore it.")
+
+
+def _address(array: NDArray[Any] | None) -> int | None:
+    return None if array is None else array.ctypes.data

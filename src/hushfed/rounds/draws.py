@@ -18,7 +18,7 @@ from hushfed.rounds.secure import SCORES
 from hushfed.rounds.state import State
 
 MOST_DRAWN_AHEAD = 1 << 24  # Noise is held all round, at 8 bytes a value.
-LONG_NOISE = 1 << 17  # Less is mostly Python's work, which would hold up the server's own.
+LONG_NOISE = 1 << 17  # Less is mostly Python's own work.
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class Draws:
             foresight.expect(number, following.key, following.invited)
             return following
 
-        when = foresight.in_lull if len(state.params) >= LONG_NOISE else self._fleet.prepare
-        noise = when(partial(self._noise, state, mechanism, number))
-        self._ahead = {number: (self._fleet.prepare(invite), noise)}
+        noise = partial(self._noise, state, mechanism, number)
+        drawn = foresight.meanwhile(noise, long=len(state.params) >= LONG_NOISE)
+        self._ahead = {number: (foresight.meanwhile(invite, long=False), drawn)}
 
     def _invitation(self, state: State, mechanism: Mechanism) -> Invitation:
         invited = self._cohort(state, mechanism)

@@ -74,8 +74,8 @@ class Foresight(Protocol):
     def expect(self, number: int, key: bytes, invited: Cohort) -> None:
         """The call after the present one will be this, if the run goes on. No client learns it."""
 
-    def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        """As `prepare`, but done between this call and the next, when threads would be idle."""
+    def meanwhile(self, work: Callable[[], Done], long: bool) -> Callable[[], Done]:
+        """As `prepare`, for the next call. Work is `long` if most of it frees Python's lock."""
 
 
 def at_once(work: Callable[[], Done]) -> Callable[[], Done]:

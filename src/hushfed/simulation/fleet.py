@@ -33,7 +33,7 @@ class SpareThreads(Protocol):
     def expect(self, key: bytes, block: Indices) -> None:
         """The next request will have this key, and this will be its first block."""
 
-    def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
+    def meanwhile(self, work: Callable[[], Done], long: bool) -> Callable[[], Done]:
         """As a fleet's foresight."""
 
 
@@ -95,9 +95,9 @@ class SimulatedFleet:
     def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
         return self.workers.prepare(work)
 
-    def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
+    def meanwhile(self, work: Callable[[], Done], long: bool) -> Callable[[], Done]:
         assert self.workers.spare
-        return self.workers.spare.in_lull(work)
+        return self.workers.spare.meanwhile(work, long)
 
     def expect(self, number: int, key: bytes, invited: Cohort) -> None:
         assert self._called and self.workers.spare

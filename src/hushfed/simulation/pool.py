@@ -24,12 +24,13 @@ class Pool:
         self._last: Jobs = deque()
         self._news = Event()
 
-    def hold(self, work: Callable[[], Done]) -> Callable[[], Done]:
+    def hold(self, work: Callable[[], Done], first: bool = False) -> Callable[[], Done]:
         """It starts, once, ahead of the next job or when its result is asked for.
 
         The caller never runs it, so no Ctrl-C can break it off.
         """
-        future = _added(self._held, work)
+        future: Future[Done] = Future()
+        self._held.insert(0 if first else len(self._held), (future, work))
 
         def result() -> Done:
             try:

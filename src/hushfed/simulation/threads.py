@@ -8,6 +8,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from hushfed.data.clients import Clients, Indices
 from hushfed.kernels.sharing import helped_by
 from hushfed.rounds.client import ClientHalf
@@ -40,14 +42,21 @@ class ThreadWorkers:
             self.pool.start_held()
         return result
 
-    def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        return self.pool.in_lull(work)
+    def meanwhile(self, work: Callable[[], Done], long: bool) -> Callable[[], Done]:
+        """Long work fills the wait for the server's step. The rest goes before the checkpoint,
+        whose thread would contend with it for Python's lock."""
+        return self.pool.in_lull(work) if long else self.pool.hold(work, first=True)
 
     def expect(self, key: bytes, block: Indices) -> None:
         self.half = self.half.readied(key, self.clients, block)
 
     def train(self, request: Train, blocks: list[Indices]) -> Tally:
-        return Tally.sum(len(request.params), self._each(self.half.train, request, blocks))
+        tallies = self._each(self.half.train, request, blocks)
+        if len(blocks) == 1:
+            tallies = iter(only := list(tallies))
+            if only[0].total.dtype == torch.float64:  # It is its own sum.
+                return only[0]
+        return Tally.sum(len(request.params), tallies)
 
     def uploads(self, request: Train, blocks: list[Indices]) -> Iterator[Uploads]:
         return self._each(self.half.uploads, request, blocks)

@@ -66,9 +66,9 @@ class Totals:
                 segments[name] = {"clients": count} | shares | own
         return whole | {"bias": _bias(segments), "segments": segments}
 
-    def _sum(self, clients: Indices, values: Array | None = None) -> Array:
+    def _sum(self, clients: Indices, values: Array | None = None) -> Array | list[float]:
         if self.segments is None:
-            return np.array([len(clients) if values is None else values.sum()])
+            return [len(clients) if values is None else values.sum()]
         return np.bincount(self.segments.codes[clients], values, self.sums.shape[1])
 
 
