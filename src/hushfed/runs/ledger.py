@@ -29,6 +29,8 @@ class Ledger:
             self.chain = _read(connection, path)
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA synchronous = FULL")
+            # A short log is soon written over, which syncs faster than a file that grows.
+            connection.execute("PRAGMA wal_autocheckpoint = 32")
         except BaseException as error:
             connection.close()
             if isinstance(error, sqlite3.Error):
