@@ -10,34 +10,41 @@
 #include "summing.h"
 
 typedef struct {
+    Size rows; /* Of its longest client, to which the others are padded. */
+    Factors layers[];
+} Slab;
+
+typedef struct {
     Size next_slab, slab, strip;
     double clip, cancellation, largest; /* The last two as in updates/factored.py. */
     const double *weights;
     double *norms; /* NaN for a client that must be multiplied out, and is not in the total. */
     float *total;
-    Factors **slabs;
+    Slab **slabs;
     Size *added;      /* For each slab, the strips that it has joined. */
     Size *next_added; /* For each strip. */
     char *ready;
 } Summing;
 
 /* Each layer's factors follow the table of them in one allocation. */
-static Factors *new_slab(const Recipe *recipe, const Factoring *job, Size clients) {
+static Slab *new_slab(const Recipe *recipe, const Factoring *job, Size clients) {
     const Size rows = clients * job->rows, grams = padded_width(4 * rows * job->rows);
     Size floats = 16;
     for (Size i = 0; i < recipe->depth; i++)
         floats += grams + rows * padded_width(width_at(recipe, i)) +
                   (rows + clients) * padded_width(width_at(recipe, i + 1));
-    Factors *slab = malloc(recipe->depth * sizeof(Factors) + floats * sizeof(float));
+    Slab *slab = malloc(sizeof(Slab) + recipe->depth * sizeof(Factors) + floats * sizeof(float));
     if (!slab) return 0;
-    float *at = (float *)(((uintptr_t)(slab + recipe->depth) + 63) / 64 * 64);
+    slab->rows = job->rows;
+    float *at = (float *)(((uintptr_t)(slab->layers + recipe->depth) + 63) / 64 * 64);
     for (Size i = 0; i < recipe->depth; i++) {
         Size outputs = padded_width(width_at(recipe, i + 1));
-        slab[i] = job->layers[i];
-        slab[i].grams = (double *)at;
-        slab[i].steps = at += grams;
-        slab[i].biases = at += rows * outputs;
-        slab[i].inputs = at += clients * outputs;
+        Factors *f = slab->layers + i;
+        *f = job->layers[i];
+        f->grams = (double *)at;
+        f->steps = at += grams;
+        f->biases = at += rows * outputs;
+        f->inputs = at += clients * outputs;
         at += rows * padded_width(width_at(recipe, i));
     }
     return slab;
@@ -94,15 +101,19 @@ static void scale_client(const Recipe *recipe, const Factoring *job, Size client
 }
 
 /* Gives null where it lacks the memory. */
-static Factors *train_slab(const Recipe *recipe, Block block, Factoring job, Summing *sum,
-                           Size first, Band *band) {
+static Slab *train_slab(const Recipe *recipe, Block block, Factoring job, Summing *sum, Size first,
+                        Band *band) {
     block.firsts += first, block.sizes += first, block.seeds += first;
     block.clients = MIN(sum->slab, block.clients - first);
-    Factors *slab = new_slab(recipe, &job, sum->slab);
-    if (!(job.layers = slab)) return 0;
+    job.rows = 0;
+    for (Size client = 0; client < block.clients; client++)
+        job.rows = MAX(job.rows, recipe->epochs * block.sizes[client]);
+    Slab *slab = new_slab(recipe, &job, sum->slab);
+    if (!slab) return 0;
+    job.layers = slab->layers;
     for (Size client = 0; client < block.clients; client++) {
         if (client % job.piece == 0 && !factor_piece(recipe, &block, &job, client, band))
-            return free(slab), (Factors *)0;
+            return free(slab), (Slab *)0;
         double norm = sum->norms[first + client] = client_norm(recipe, &block, &job, client, sum);
         float factor = clipped_weight(sum->weights[first + client], norm, sum->clip);
         scale_client(recipe, &job, client, __builtin_isnan(norm) ? 0 : factor);
@@ -113,7 +124,8 @@ static Factors *train_slab(const Recipe *recipe, Block block, Factoring job, Sum
 typedef struct {
     Summing *sum;
     const Layer *layer;
-    Size place, first, rows, clients, strips; /* Of the layer, of its inputs, and as in the job. */
+    Size place, first;    /* The layer's, and the first of its inputs. */
+    Size clients, strips; /* The block's. */
     float *memory;
 } Strip;
 
@@ -122,13 +134,13 @@ static void add_slab(void *context, Size number) {
     Summing *sum = s->sum;
     const Size inputs = s->layer->inputs, outputs = s->layer->outputs;
     const Size clients = MIN(sum->slab, s->clients - number * sum->slab);
-    Factors *slab = sum->slabs[number];
+    Slab *slab = sum->slabs[number];
     if (!slab) return;
-    const Factors *f = slab + s->place;
+    const Factors *f = slab->layers + s->place;
     add_strip((Matrix){sum->total + s->layer->weights + s->first, inputs, 1},
               (Matrix){f->steps, 1, padded_width(outputs)},
               (Matrix){f->inputs + s->first, padded_width(inputs), 1}, outputs,
-              MIN(sum->strip, inputs - s->first), clients * s->rows, s->memory, 0);
+              MIN(sum->strip, inputs - s->first), clients * slab->rows, s->memory, 0);
     for (Size client = 0; !s->first && s->layer->biases >= 0 && client < clients; client++)
         for (Size o = 0; o < outputs; o++)
             sum->total[s->layer->biases + o] += f->biases[client * outputs + o];
@@ -137,7 +149,7 @@ static void add_slab(void *context, Size number) {
 
 int sum_factors(const Recipe *recipe, const Block *block, const Factoring *job, Summing *sum) {
     const Size slabs = (block->clients + sum->slab - 1) / sum->slab;
-    Strip strip = {sum, .rows = job->rows, .clients = block->clients};
+    Strip strip = {sum, .clients = block->clients};
     for (Size i = 0; i < recipe->depth; i++)
         strip.strips += (width_at(recipe, i) + sum->strip - 1) / sum->strip;
     Band band;

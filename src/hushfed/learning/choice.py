@@ -15,7 +15,7 @@ from hushfed.learning.generators import forked_generators
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
 from hushfed.learning.stack.chain import read_chain
-from hushfed.learning.stack.compiled import compiled
+from hushfed.learning.stack.compiled import compiled, summed_block_size
 from hushfed.learning.stack.engine import StackEngine
 from hushfed.learning.stack.stage import Factoring
 from hushfed.learning.stack.tracing import NotAChainError
@@ -65,7 +65,7 @@ def choose_engine(
     if unshared and choice.engine.name == "fused":
         reason = "the model is a chain of known layers, and clients start from their own weights"
     if choice.engine.name != "loop":
-        block = choice.engine.block_size(typical)
+        block = summed_block_size(choice.engine, typical)
         reason += f"; a block holds up to {block:,} clients of {typical:,} rows"
     if prefix:
         reason += "; the frozen first layers run once for each example"

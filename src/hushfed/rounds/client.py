@@ -11,7 +11,7 @@ from torch import Tensor
 from hushfed.data.clients import Clients, Indices
 from hushfed.data.placement import DiskClients
 from hushfed.learning.engine import Engine
-from hushfed.learning.stack.compiled import CompiledEngine
+from hushfed.learning.stack.compiled import CompiledEngine, summed_block_size
 from hushfed.privacy.noise import add_noise
 from hushfed.randomness import Randomness, client_words
 from hushfed.rounds.fleet import Train
@@ -51,7 +51,7 @@ class LocalTraining:
     readied: Readied | None = None
 
     def block_size(self, longest: int) -> int:
-        return self.engine.block_size(longest)
+        return summed_block_size(self.engine, longest)
 
     def updates(
         self, request: Train, clients: Clients, members: Indices
@@ -106,7 +106,7 @@ class ClientHalf:
 
     def readied(self, key: bytes, clients: Clients, members: Indices) -> "ClientHalf":
         """The same, but quicker for these members under this key."""
-        if not isinstance(self.trainer, LocalTraining):
+        if not (isinstance(self.trainer, LocalTraining) and self.trains_in_kernel):
             return self
         ready = self.trainer.ready(key, clients, members)
         return replace(self, trainer=replace(self.trainer, readied=ready))

@@ -59,4 +59,6 @@ def _remedied(spec: Spec, engine: Engine, trainer: Trainer, memory: Memory) -> T
         codec = codec_for(spec, shared_layout(spec, whole))
         trainer = Compressing(trainer, codec, memory if feeds_errors_back(spec) else None)
     single = spec.aggregation.robust or spec.secure_aggregation or spec.compression or spec.hostile
-    return FewAtOnce(trainer, whole.layout.size) if single or own_starts(spec) else trainer
+    noised = spec.privacy and spec.privacy.trust == "local" and isinstance(trainer, LocalTraining)
+    written = single or noised or own_starts(spec)
+    return FewAtOnce(trainer, whole.layout.size) if written else trainer

@@ -20,8 +20,8 @@ class Pool:
         )
         self._held: Jobs = deque()
         self._open: Jobs = deque()
-        self._waiting_for_lull: Jobs = deque()
-        self._last: Jobs = deque()
+        self._for_lull: Jobs = deque()
+        self._winding_down = False
         self._news = Event()
 
     def hold(self, work: Callable[[], Done], first: bool = False) -> Callable[[], Done]:
@@ -48,8 +48,10 @@ class Pool:
         if self._held:
             self._others.submit(self._work_off)
 
-    def submit(self, work: Callable[[], Done]) -> Future[Done]:
+    def submit(self, work: Callable[[], Done], last: bool = False) -> Future[Done]:
         future = _added(self._open, work)
+        if last:
+            self._winding_down = True
         self._others.submit(self._work_off)
         self._news.set()
         return future
@@ -64,21 +66,21 @@ class Pool:
                 self._news.wait()
 
     def in_lull(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        """After `wind_down`, a thread takes it when there is no other job. Or else the caller."""
-        future = _added(self._waiting_for_lull, work)
+        """An idle thread takes it once a `last` job has been submitted, or else the caller."""
+        self._winding_down = False
+        future = _added(self._for_lull, work)
         return lambda: work() if future.cancel() else future.result()
 
-    def wind_down(self) -> None:
-        while self._waiting_for_lull:
-            self._last.append(self._waiting_for_lull.popleft())
-            self._others.submit(self._work_off)
-
     def close(self) -> None:
-        self._last.clear()
+        self._for_lull.clear()
         self._others.shutdown()
 
     def _work_off(self) -> None:
-        while any(map(_run_first, (self._held, self._open, self._last))):
+        while (
+            _run_first(self._held)
+            or _run_first(self._open)
+            or (self._winding_down and _run_first(self._for_lull))
+        ):
             pass
 
 

@@ -34,18 +34,18 @@ class ThreadWorkers:
         return self if self.threads > 1 else None
 
     def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        """A kernel leaves Python's lock free. Begun before it, `work` would delay it."""
-        if self.threads == 1:
-            return at_once(work)
-        result = self.pool.hold(work)
-        if not self.half.trains_in_kernel:
-            self.pool.start_held()
-        return result
+        return at_once(work) if self.threads == 1 else self._held(work, first=False)
 
     def meanwhile(self, work: Callable[[], Done], long: bool) -> Callable[[], Done]:
-        """Long work fills the wait for the server's step. The rest goes before the checkpoint,
-        whose thread would contend with it for Python's lock."""
-        return self.pool.in_lull(work) if long else self.pool.hold(work, first=True)
+        """Long work fills the wait for the server's step.
+
+        The rest goes before the checkpoint, whose thread would contend with it for Python's lock.
+        """
+        return (
+            self.pool.in_lull(work)
+            if long and self.half.trains_in_kernel
+            else self._held(work, first=True)
+        )
 
     def expect(self, key: bytes, block: Indices) -> None:
         self.half = self.half.readied(key, self.clients, block)
@@ -61,21 +61,26 @@ class ThreadWorkers:
     def uploads(self, request: Train, blocks: list[Indices]) -> Iterator[Uploads]:
         return self._each(self.half.uploads, request, blocks)
 
+    def _held(self, work: Callable[[], Done], first: bool) -> Callable[[], Done]:
+        """A kernel leaves Python's lock free. Begun before it, `work` would delay it."""
+        result = self.pool.hold(work, first)
+        if not self.half.trains_in_kernel:
+            self.pool.start_held()
+        return result
+
     def _each(self, work: Work[Done], request: Train, blocks: list[Indices]) -> Iterator[Done]:
         def helped(block: Indices) -> Done:
-            with helped_by(self.pool.submit, self.threads - 1):
+            with helped_by(partial(self.pool.submit, last=block is blocks[-1]), self.threads - 1):
                 return work(request, self.clients, block)
 
         if self.threads == 1 or len(blocks) == 1:
             yield from map(helped, blocks)
-            self.pool.wind_down()
             return
         pending: deque[Future[Done]] = deque()
         for block in blocks:
-            pending.append(self.pool.submit(partial(helped, block)))
+            pending.append(self.pool.submit(partial(helped, block), last=block is blocks[-1]))
             if len(pending) > 3 * self.threads:  # Memory follows the threads, not the cohort.
                 yield self.pool.work_until(pending.popleft())
-        self.pool.wind_down()
         while pending:
             yield self.pool.work_until(pending.popleft())
 

@@ -15,6 +15,7 @@ from hushfed.data.placement import DiskClients
 from hushfed.kernels.training import BlockTraining, InFile, Layer
 from hushfed.learning.batches import batch_width
 from hushfed.learning.calling import CPU
+from hushfed.learning.engine import Engine
 from hushfed.learning.stack.dense import stays_factored
 from hushfed.learning.stack.engine import StackEngine
 from hushfed.learning.stack.kernel_updates import kernel_updates
@@ -24,6 +25,7 @@ from hushfed.updates.updates import Updates
 
 CACHED_WEIGHTS = 1 << 17  # Past this, a copy for each client costs more than factors do.
 BLOCK_VALUES = 1 << 23  # Threads share a block, so it need not be small.
+SUMMED_BLOCKS = 4  # No more, since a block of diverged clients does hold all their factors.
 WIDEST_BATCH = 512  # Past this, a step's activations leave the cache.
 MOST_VALUES = 1 << 26  # Of one client's rows and their order.
 Ready = Callable[[Tensor], Updates]  # A block's training, given the weights.
@@ -107,6 +109,17 @@ class CompiledEngine(StackEngine):
             pull=pull_back(training),
         )
         return partial(kernel_updates, job, self.keeps_factors(int(groups.sizes[0])))
+
+
+def summed_block_size(engine: Engine, longest: int) -> int:
+    """For a block whose clipped sum alone is wanted. Its factors are then never all in memory."""
+    lean = (
+        isinstance(engine, CompiledEngine)
+        and engine.suits(longest)
+        and engine.keeps_factors(longest)
+        and engine.lasting_factors(longest)[0] > 0
+    )
+    return engine.block_size(longest) * (SUMMED_BLOCKS if lean else 1)
 
 
 def compiled(engine: StackEngine, typical: int) -> CompiledEngine | None:
