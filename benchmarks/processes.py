@@ -45,6 +45,7 @@ class Watched:
         cores: int,
         marker: Path | None = None,
         variables: Mapping[str, str] | None = None,
+        watches_memory: bool = True,
     ) -> None:
         environment = (
             os.environ | dict.fromkeys(THREAD_VARIABLES, str(cores)) | {**(variables or {})}
@@ -53,7 +54,7 @@ class Watched:
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         self._folder = tempfile.TemporaryDirectory()
         self._stdout, self._stderr = (Path(self._folder.name, name) for name in ("out", "err"))
-        self._marker = marker
+        self._marker, self._watches_memory = marker, watches_memory
         self._marker_seconds: float | None = None
         self._started = time.monotonic()
         with _pinned(cores), self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
@@ -104,7 +105,8 @@ class Watched:
                 raise RunError(f"exit status {status}\n{self._stderr.read_text()[-3000:]}")
             if time.monotonic() > deadline:
                 raise RunError(f"still running after {timeout:.0f} s")
-            self._tree.sample_if_due()
+            if self._watches_memory:
+                self._tree.sample_if_due()
             time.sleep(MARKER_POLL_SECONDS if self._marker else MEMORY_POLL_SECONDS)
 
     def _observation(self, stdout: str) -> Observation:

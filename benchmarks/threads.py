@@ -47,7 +47,8 @@ def launched(workload: Workload, data: Path, threads: int) -> Watched:
         spec, data, training={"rounds": workload.rounds * threads}, run={"threads": threads}
     )
     command: Command = [sys.executable, "-m", "benchmarks.threads", "--simulate", spec]
-    return Watched(command, cores=threads)
+    # Watching memory takes a share of a core, which only the run on both cores would miss.
+    return Watched(command, cores=threads, watches_memory=False)
 
 
 def rates(workload: Workload, data: Path) -> tuple[float, float]:
@@ -76,7 +77,7 @@ def table_row(workload: Workload, passes: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.threads", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--passes", type=int, default=7)
+    parser.add_argument("--passes", type=int, default=15)
     parser.add_argument("--simulate", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.simulate:
