@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import dropwhile
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -10,8 +11,11 @@ from msgspec import Struct
 from hushfed.errors import RunError
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.events import Event
-from hushfed.runs.folder import FORMAT
 from hushfed.runs.hashed_rows import Row, decoded, next_row
+
+# Of how a run is made. In format 1 the holdout went by position, DP-SGD's rate followed the
+# smallest client, and a run that was cut short was charged only for the rounds that it ran.
+RunFormat = Literal[1, 2]
 
 
 class _Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -30,7 +34,7 @@ class Parent(_Entry, frozen=True, kw_only=True):
 class Opened(_Entry, frozen=True, kw_only=True, tag="opened"):
     """Starts a run, and starts it again whenever it is resumed with a changed spec."""
 
-    format: int = FORMAT
+    format: RunFormat = 2
     spec_hash: str
     code_hashes: dict[str, str]
     claim: Claim | None

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from hushfed.errors import InputError, RunError
 from hushfed.runs.chain import Chain, Entry, Sealed
-from hushfed.runs.folder import require_known_format
+from hushfed.runs.folder import RunFolder, require_known_format
 from hushfed.runs.hashed_rows import INSERT, SELECT, create_table
 
 
@@ -78,6 +78,14 @@ def read_chain(path: Path) -> Chain:
                 return _read(connection, path)
         except sqlite3.Error as error:
             raise _explained(path, error) from None
+
+
+def began_in_format_1(folder: RunFolder | None) -> bool:
+    """Whether the folder holds such a run. It goes on as it began, and `publish` judges it."""
+    if folder is None or not folder.ledger.exists() or not folder.ledger.stat().st_size:
+        return False
+    chain = read_chain(folder.ledger)
+    return bool(chain.entries) and chain.opened.format == 1
 
 
 def write_chain(path: Path, chain: Chain) -> None:

@@ -81,6 +81,7 @@ def open_run(folder: RunFolder, opening: Opening, resume: bool) -> Iterator[Ledg
 def _enter(folder: RunFolder, ledger: Ledger, opening: Opening) -> list[Path]:
     chain, text, start = ledger.chain, dump_spec(opening.spec).encode(), opening.start
     opened = Opened(
+        format=chain.opened.format if chain.entries else 2,
         spec_hash=spec_hash(text),
         code_hashes={role: digest(source) for role, source in opening.code.items()},
         claim=chain.opened.claim if chain.entries else opening.claim,
