@@ -99,7 +99,7 @@ class Rig:
         return in_thread(serving.serve, self.spec, folder, door, **options)
 
     def join(self, name, data=None, **options):
-        options = {"accept_rehearsal": self.rehearsal} | options
+        options = {"accept_rehearsal": self.rehearsal, "consent": lambda _: True} | options
         return in_thread(
             api.join, self.invitation(name), data or self.root / f"{name}.npz", **options
         )

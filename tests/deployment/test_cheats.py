@@ -1,6 +1,8 @@
 """A coordinator that follows a script, against the real client."""
 
 import json
+import math
+import sqlite3
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -10,6 +12,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from deployment.rig import CENTRAL, DISTRIBUTED, LOCAL, SECURE, WAIT, Rig, in_thread
 from msgspec.structs import replace
+from scipy.optimize import brentq
+from scipy.stats import norm
 
 import hushfed
 from hushfed.deployment import standing, wire
@@ -21,11 +25,13 @@ from hushfed.deployment.terms import terms_of
 from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.claim import Inherited
 from hushfed.privacy.costs import Gaussian
+from hushfed.privacy.statement import rounded_up
 from hushfed.runs.chain import Charged
 from hushfed.runs.folder import RunFolder, digest
 from hushfed.secagg import messages
 
 MODEL, HEAD = bytes(60), "0" * 64
+STEADY = {"secure_aggregation.max_dropout": 0.2}
 SIGNED = {"secure_aggregation.signed": True}
 
 
@@ -247,6 +253,23 @@ def test_an_invented_client_is_refused_in_the_signed_mode(cheating, tmp_path):
         ({}, {"consent": lambda terms: "its number of rows" in terms}, "The end"),
         ({}, {"consent": lambda _: False}, "not accepted"),
         (LOCAL, {"max_epsilon": 8.4, "require_own_noise": True}, "The end"),
+        ({}, {"consent": None}, "Give a limit"),
+        (LOCAL, {"consent": None, "accept_rehearsal": True}, "Give a limit"),
+        (LOCAL, {"consent": None, "max_epsilon": 8.4}, "The end"),
+        (LOCAL, {"max_epsilon": float("nan")}, "over --max-epsilon"),
+        ({}, {"consent": None, "max_delta": 0.5}, "no privacy guarantee"),
+        (LOCAL, {"consent": None, "max_delta": 1e-6}, "δ = 1e-05, over --max-delta"),
+        (LOCAL | {"privacy.delta": 0.01}, {"consent": None, "max_delta": 0.01}, "The end"),
+        (
+            SECURE,
+            {"require_secure_aggregation": True},
+            "a sum of 2 clients, and --min-group is 3",
+        ),
+        (SECURE, {"require_secure_aggregation": True, "min_group": 2}, "The end"),
+        (STEADY, {"consent": None, "require_secure_aggregation": True}, "The end"),
+        (STEADY, {"min_group": 4}, "a sum of 3 clients, and --min-group is 4"),
+        ({}, {"min_group": 3}, "this run has none"),
+        (SECURE, {"min_group": 0}, "at least 2 clients"),
     ],
 )
 def test_a_client_holds_the_terms_to_its_limits(cheating, settings, limits, why):
@@ -286,3 +309,116 @@ def test_a_private_update_tells_no_count_and_no_failure(cheating):
     cheat.refusal()
     assert cheat.updates == [wire.Update(wire.Turn(1, 1, 1), 1.0, True, False)]
     assert len(json.loads((cheat.rig.state("0") / "receipt.json").read_text())["heads"]) == 1
+
+
+def test_the_command_enforces_a_limit_on_delta_alone(cheating, cli):
+    command = cheating(LOCAL).rig.join_command("0")
+    refused = cli(*command, "--max-delta", 1e-6)
+    assert refused.status == 2 and "over --max-delta" in refused.err
+    assert "--min-group is set" in cli(*command, "--min-group", 3).err
+
+
+def gaussian_epsilon(mu, delta=1e-5):
+    def excess(e):
+        return norm.cdf(mu / 2 - e / mu) - math.exp(e) * norm.cdf(-mu / 2 - e / mu) - delta
+
+    return brentq(excess, 0, 100)
+
+
+CROWD = CENTRAL | {"population.size": 5000, "training.cohort": 50, "population.dropout": 0.0}
+
+
+@pytest.mark.parametrize(
+    ("settings", "sensitivity"),
+    [({}, None), (SECURE, 1), ({"training.sampling": "fixed"}, 2)],
+    ids=["secret", "secure", "fixed"],
+)
+def test_the_limit_is_on_the_epsilon_for_known_cohorts_where_clients_learn_of_them(
+    cheating, settings, sensitivity
+):
+    cheat, shown = cheating(CROWD | settings), []
+    assert cheat.terms.claim.epsilon(3) < 2
+    if sensitivity is None:
+        assert "The end" in cheat.refusal(max_epsilon=2, consent=lambda t: not shown.append(t))
+        assert "Count on" not in shown[0]
+        return
+    known = gaussian_epsilon(math.sqrt(3) * sensitivity / 2)
+    assert f"ε = {rounded_up(known)}, over --max-epsilon" in cheat.refusal(max_epsilon=known - 0.01)
+    assert "The end" in cheat.refusal(
+        max_epsilon=known + 0.01, consent=lambda terms: not shown.append(terms)
+    )
+    first = next(line for line in shown[0].splitlines() if line.startswith("Privacy"))
+    assert f"Count on ε = {rounded_up(known)}" in first
+
+
+@pytest.mark.parametrize(("members", "enters"), [(2, False), (3, False), (4, True)])
+def test_a_client_enters_no_group_that_could_unmask_too_small_a_sum(cheating, members, enters):
+    cheat, told = cheating(SECURE | {"population.size": 10}), []
+    invites(*range(members))(cheat)
+    assert "The end" in cheat.refusal(require_secure_aggregation=True, tell=told.append)
+    assert any(isinstance(message, wire.Secure) for message in cheat.heard) == enters
+    assert any("could unmask a sum of 2 clients" in line for line in told) != enters
+
+
+@pytest.mark.parametrize(
+    ("size", "share", "said"),
+    [
+        (4, 0.05, "(of fewer than 20 that is one, or none where a sum may hold only two)"),
+        (4, 0.05, "withstands 1 colluding"),
+        (2, 0.05, "is helped by no client"),
+        (3, 0.05, "withstands none colluding"),
+        (4, 0.0, "is helped by no client"),
+    ],
+)
+def test_the_terms_say_how_many_may_collude(cheating, size, share, said):
+    settings = {"population.size": size, "secure_aggregation.max_corrupt": share}
+    assert "The end" in cheating(DISTRIBUTED | settings).refusal(consent=lambda t: said in t)
+
+
+def forget_rounds(state, after=0):
+    with closing(sqlite3.connect(state / "ledger.sqlite", isolation_level=None)) as db:
+        db.execute("DELETE FROM rounds WHERE round > ?", (after,))
+
+
+LOSSES = {
+    "deleted": lambda state, _: (state / "ledger.sqlite").unlink(),
+    "emptied": lambda state, _: (state / "ledger.sqlite").write_bytes(b""),
+    "overwritten": lambda state, _: (state / "ledger.sqlite").write_bytes(b"x" * 5000),
+    "no rows": lambda state, _: forget_rounds(state),
+    "no receipt": lambda state, _: (forget_rounds(state, 1), (state / "receipt.json").unlink()),
+    "no terms": lambda state, _: (state / "terms.json").unlink(),
+    "rolled back": lambda state, old: (state / "ledger.sqlite").write_bytes(old["ledger.sqlite"]),
+    "rolled back with its count": lambda state, old: [
+        (state / name).write_bytes(old[name]) for name in ("ledger.sqlite", "secrets.json")
+    ],
+}
+
+
+@pytest.mark.parametrize("lose", LOSSES.values(), ids=LOSSES)
+def test_a_client_whose_ledger_lost_rounds_sends_nothing_until_it_is_restored(cheating, lose):
+    state, copies = (cheat := cheating(LOCAL)).rig.state("0"), []
+
+    def files():
+        return {file.name: file.read_bytes() for file in state.iterdir()}
+
+    for number in (1, 2):
+        cheat.train(number)
+        assert "The end" in cheat.refusal()
+        copies.append(files())
+    lose(state, copies[0])
+    damaged, heard = files(), len(cheat.heard)
+    cheat.train(2, start=2)
+    assert "ledger.sqlite" in cheat.refusal()
+    assert (files(), len(cheat.heard)) == (damaged, heard)
+
+    for name, content in copies[1].items():
+        (state / name).write_bytes(content)
+    assert "a charge that was used already" in cheat.refusal()
+    assert len(cheat.updates) == 2
+
+
+def test_a_client_without_its_ledger_can_still_withdraw(cheating):
+    (cheat := cheating(LOCAL)).refusal()
+    (cheat.rig.state("0") / "ledger.sqlite").write_bytes(b"x" * 5000)
+    assert "not confirmed" not in hushfed.withdraw(cheat.rig.invitation("0"))
+    assert isinstance(cheat.heard[-1], wire.Withdraw)

@@ -32,11 +32,16 @@ def test_rings_match_the_reference_values(clients, dropout, expected):
     ("clients", "policy", "threshold", "floor", "honest"),
     [
         (2, Policy(0.2, 0.05), 2, 2, 2),
-        (3, Policy(0.2, 0.05), 2, 3, 3),
-        (4, Policy(0.2, 0.05), 3, 4, 4),
-        (10, Policy(0.2, 0.05), 6, 8, 8),
+        (3, Policy(0.2, 0.05), 3, 3, 2),
+        (4, Policy(0.2, 0.05), 3, 4, 3),
+        (10, Policy(0.2, 0.05), 6, 8, 7),
+        (10, Policy(0.2, 0.05, rounds_down=True), 6, 8, 8),
         (3, Policy(0.34, 0.05), 2, 2, 2),
-        (10, Policy(0.2, 0.05, least=9), 6, 9, 9),
+        (3, Policy(0.34, 0.05, least=3), 3, 3, 2),
+        (4, Policy(0.34, 0.05), 3, 3, 2),
+        (4, Policy(0.34, 0.0), 3, 3, 3),
+        (2, Policy(0.2, 0.05, signers=2), 2, 2, 2),
+        (10, Policy(0.2, 0.05, least=9), 6, 9, 8),
         (10, Policy(0.7, 0.2), 4, 4, 2),
         (10, Policy(0.7, 0.2, signers=10), 7, 7, 5),
         (10, Policy(0.2, 0.2, signers=20), 8, 8, 4),
@@ -57,6 +62,7 @@ def test_small_and_signed_groups_use_the_complete_graph(clients, policy, thresho
         (2, Policy(0.0, 0.5)),
         (4, Policy(0.2, 0.05, least=5)),
         (5, Policy(0.2, 0.2, signers=20)),
+        (2, Policy(0.2, 0.05, signers=3)),  # A lying coordinator would seat its colluder in it.
     ],
 )
 def test_a_group_that_would_hide_nobody_has_no_sizing(clients, policy):
@@ -81,6 +87,7 @@ def test_every_sizing_meets_its_bounds_in_exact_arithmetic(clients, dropout, cor
     if sizing is None:
         assert clients * corrupt + 2 > clients - 1e-6
         return
+    assert sizing.corrupt >= (corrupt > 0 and sizing.floor > 2)
     k, t = sizing.neighbours, sizing.threshold
     assert sizing.honest >= 2 and 2 <= t <= sizing.floor <= clients
     if sizing.complete:

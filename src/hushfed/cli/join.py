@@ -37,11 +37,23 @@ def join(
         float | None, typer.Option(metavar="E", min=0, help="Refuse a higher ε, or none.")
     ] = None,
     max_delta: Annotated[
-        float, typer.Option(metavar="D", min=0, help="With --max-epsilon, refuse a higher δ.")
-    ] = 1e-5,
+        float | None,
+        typer.Option(
+            metavar="D", min=0, help="Refuse a higher δ, or none. With --max-epsilon it is 1e-5."
+        ),
+    ] = None,
     require_secure_aggregation: Annotated[
         bool, _flag("--require-secure-aggregation", "Refuse to send an unmasked update.")
     ] = False,
+    min_group: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=2,
+            help="Enter only secure sums of N clients or more. "
+            "With --require-secure-aggregation it is 3.",
+        ),
+    ] = None,
     require_own_noise: Annotated[
         bool, _flag("--require-own-noise", "Refuse to trust the coordinator with the noise.")
     ] = False,
@@ -86,6 +98,7 @@ def join(
             max_epsilon=max_epsilon,
             max_delta=max_delta,
             require_secure_aggregation=require_secure_aggregation,
+            min_group=min_group,
             require_own_noise=require_own_noise,
             patience=patience,
             consent=lambda terms: _consent(terms, yes),

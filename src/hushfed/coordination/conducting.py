@@ -20,6 +20,7 @@ from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_forecast import secure_figures
 from hushfed.runs.chain import Chain
 from hushfed.runs.folder import RunFolder
+from hushfed.runs.ledger import began_in_format_1
 from hushfed.runs.opening import Opening, open_run
 from hushfed.runs.reserving import Allowance, allowance, population_of, reserved
 from hushfed.runs.summary import Rounds, Stopped, Summary, write_summary
@@ -35,7 +36,8 @@ def conduct(
 ) -> tuple[nn.Module, Summary]:
     """Write all of a run's folder but the report. The fleet gets the plan that really runs."""
     checkpoints, spec, ledger = Checkpoints.of(folder, subject), subject.plan.spec, None
-    hidden = secure_figures(subject.plan, subject.learner.layout.size)  # Or a refusal.
+    parameters = subject.learner.layout.size
+    hidden = secure_figures(subject.plan, parameters, began_in_format_1(folder))  # Or a refusal.
     _saved(subject, checkpoints)  # Refuses a wrong resume before the folder is touched.
     opening = open_run(folder, _opening(subject), resume)
     subject = replace(subject, plan=with_own_noise(subject.plan, subject.start))

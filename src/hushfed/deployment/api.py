@@ -12,7 +12,7 @@ import msgspec
 from hushfed.data.federation import Federation
 from hushfed.deployment import wire
 from hushfed.deployment.consenting import Agreement, Limits
-from hushfed.deployment.diary import FINISHED, WITHDRAWN, Diary
+from hushfed.deployment.diary import FINISHED, WITHDRAWN, ClientLedger, Diary
 from hushfed.deployment.invitation import Invitation
 from hushfed.deployment.link import Link
 from hushfed.deployment.own_work import OwnWork
@@ -37,17 +37,19 @@ def join(
     overrides: Mapping[str, Any] | None = None,
     accept_rehearsal: bool = False,
     max_epsilon: float | None = None,
-    max_delta: float = 1e-5,
+    max_delta: float | None = None,
     require_secure_aggregation: bool = False,
+    min_group: int | None = None,
     require_own_noise: bool = False,
     patience: float = PATIENCE,
-    consent: Callable[[str], bool] = lambda _: True,
+    consent: Callable[[str], bool] | None = None,
     eligible: Callable[[], bool] = lambda: True,
     tell: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
     """Take part in a real run until it ends. The result is what `join --json` prints.
 
     The arguments are those of the command. `consent` is shown the terms once, and may decline them.
+    Without it, the terms are accepted if they meet the limits, of which at least one must be given.
     `eligible` is asked every few seconds, and may say no: on battery, or on a metered link.
     `tell` gets the lines that the command prints on its way.
     """
@@ -60,18 +62,25 @@ def join(
         max_epsilon=max_epsilon,
         max_delta=max_delta,
         require_secure_aggregation=require_secure_aggregation,
+        min_group=min_group,
         require_own_noise=require_own_noise,
         has_peers=bool(known),
     )
+    if consent is None and not limits.any_given:
+        raise InputError(
+            "join would accept any terms, even a run without privacy. Give a limit, such as "
+            "max_epsilon=4, or consent, a function that is shown the terms and returns True."
+        )
+    invite, diary = opened(invitation, state)
+    for event in filter(diary.has, (WITHDRAWN, FINISHED)):
+        raise InputError(f"This invitation is used: its client has {event}. Ask for a new one.")
     with (
-        opened(invitation, state) as (invite, diary),
         alone_in(diary.folder, "client"),
         closing(
             Link(invite, diary.credential, patience, tell, partial(diary.has, WITHDRAWN))
         ) as link,
+        closing(ClientLedger(diary)) as ledger,
     ):
-        for event in filter(diary.has, (WITHDRAWN, FINISHED)):
-            raise InputError(f"This invitation is used: its client has {event}. Ask for a new one.")
         own = diary.identity.public_key().public_bytes_raw()
         text = bytes(
             link.send(wire.Join(invite.client, invite.secret, own), most=wire.MOST_EXTRA)[1]
@@ -91,20 +100,23 @@ def join(
         if not work.has_enough_rows:
             tell("Note: This client has fewer rows than training.min_examples, and never trains.")
         tell(f"Joined as {invite.client}.")
-        _take_part(
-            Participant(agreement, work, diary, known, eligible, tell), link, diary, agreement
+        participant = Participant(
+            agreement, work, diary, ledger, known, limits.least_group, eligible, tell
         )
-        return _outcome(invite, agreement, diary)
+        _take_part(participant, link, diary, ledger, agreement)
+        return _outcome(invite, agreement, diary, ledger)
 
 
-def _agreed(text: bytes, diary: Diary, limits: Limits, consent: Callable[[str], bool]) -> Agreement:
+def _agreed(
+    text: bytes, diary: Diary, limits: Limits, consent: Callable[[str], bool] | None
+) -> Agreement:
     if diary.pinned not in (None, text):
         raise CheatError("offers another plan than the one that this client pinned")
     agreement = Agreement.of(text)
     if unmet := list(agreement.unmet(limits)):
         raise InputError("\n".join(unmet))
     if diary.pinned is None:
-        if not consent("\n".join(agreement.lines())):
+        if consent and not consent("\n".join(agreement.lines(limits))):
             raise InputError("The terms were not accepted. Nothing was read or sent.")
         diary.pin(text)
     return agreement
@@ -114,7 +126,9 @@ def _fetched(link: Link, most: int) -> bytes:
     return bytes(link.send(wire.Fetch(), most=most)[1])
 
 
-def _take_part(participant: Participant, link: Link, diary: Diary, agreement: Agreement) -> None:
+def _take_part(
+    participant: Participant, link: Link, diary: Diary, ledger: ClientLedger, agreement: Agreement
+) -> None:
     try:
         with link.staying_alive():
             finished = participant.run(link)
@@ -123,14 +137,16 @@ def _take_part(participant: Participant, link: Link, diary: Diary, agreement: Ag
             raise
         return
     if finished:
-        diary.write_receipt(agreement.terms.spec.name, finished.head)
+        ledger.conclude(agreement.terms.spec.name, finished.head)
         diary.mark(FINISHED)
         with suppress(RunError):
             link.send(wire.Accept(finished.turn), patience=0)
 
 
-def _outcome(invite: Invitation, agreement: Agreement, diary: Diary) -> dict[str, Any]:
-    claim, entries = agreement.plan.claim, diary.entries()
+def _outcome(
+    invite: Invitation, agreement: Agreement, diary: Diary, ledger: ClientLedger
+) -> dict[str, Any]:
+    claim, entries = agreement.plan.claim, ledger.entries
     charges, rounds = {entry.charge for entry in entries}, {entry.round for entry in entries}
     spent = claim and charges and claim.epsilon_cohort_known(max(charges), len(charges))
     return {

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from hushfed.deployment.terms import Terms, portable
 from hushfed.deployment.wire import CheatError
-from hushfed.errors import RunError, SpecError
+from hushfed.errors import InputError, RunError, SpecError
 from hushfed.privacy.calibration import with_multiplier
+from hushfed.privacy.hiding import Hiding
 from hushfed.privacy.statement import Statement, rounded_up, state
 from hushfed.report.wording import NO_GUARANTEE, count
 from hushfed.rounds.plan import Plan
@@ -19,15 +20,34 @@ from hushfed.runs.folder import FORMAT
 from hushfed.secagg.sizing import size_group
 from hushfed.spec.rules import refuse
 
+USUAL_DELTA = 1e-5
+LEAST_GROUP = 3  # Either client of a sum of two can subtract its own update, and read the other's.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     accept_rehearsal: bool = False
     max_epsilon: float | None = None
-    max_delta: float = 1e-5
+    max_delta: float | None = None
     require_secure_aggregation: bool = False
+    min_group: int | None = None
     require_own_noise: bool = False
     has_peers: bool = False
+
+    def __post_init__(self) -> None:
+        if self.min_group is not None and not self.min_group >= 2:
+            raise InputError(f"A sum has at least 2 clients, and min_group is {self.min_group}.")
+
+    @property
+    def any_given(self) -> bool:
+        """Accepting a rehearsal is a permission, and the peers are a means, so neither counts."""
+        bounded = self.max_epsilon is not None or self.max_delta is not None
+        return bounded or self.least_group > 0 or self.require_own_noise
+
+    @property
+    def least_group(self) -> int:
+        """The fewest clients in any sum that this client enters. 0 allows an unmasked update."""
+        return self.min_group or (LEAST_GROUP if self.require_secure_aggregation else 0)
 
 
 @dataclass(frozen=True)
@@ -55,7 +75,26 @@ class Agreement:
         statement = state(claim, rounds, terms.is_rehearsal, None) if claim else None
         return Agreement(terms, plan, rounds, statement)
 
-    def lines(self) -> Iterator[str]:
+    @property
+    def cohort_shown(self) -> str | None:
+        """How others than the coordinator learn of the cohorts that the headline ε keeps secret."""
+        found = self.statement
+        if found and found.amplified and found.secure_aggregation:
+            return "secure aggregation shows each cohort to its members"
+        if found and found.amplified and found.sampling == "fixed":
+            return "the places in a fixed cohort that some clients hold tell them about the others"
+        if found and found.inherits_amplification:
+            return "this client cannot tell who saw the starting model's cohorts"
+        return None
+
+    @property
+    def epsilon(self) -> float | None:
+        """The one that holds against the run's other clients too."""
+        if (found := self.statement) is None:
+            return None
+        return max(found.epsilon, found.epsilon_cohort_known if self.cohort_shown else 0.0)
+
+    def lines(self, limits: Limits) -> Iterator[str]:
         spec = self.terms.spec
         for label, text in (
             ("Run", spec.name),
@@ -68,10 +107,19 @@ class Agreement:
         seen = "masked, within a sum" if spec.secure_aggregation else "unmasked"
         joined = min(self.rounds, spec.training.max_participations or self.rounds)
         yield f"Sends: {', '.join(self._sent())}; in up to {count(joined, 'round')}, {seen}."
-        if hiding := secure_figures(self.plan, None):
+        claimed = self.statement.secure_aggregation if self.statement else None
+        if hiding := secure_figures(self.plan, None, bool(claimed and claimed.rounds_down)):
             yield from (f"Hiding: {sentence}" for sentence in hiding.sentences())
-            least = policy_of(spec, self.plan.population).least
-            yield f"Hiding: A smaller group withstands less. A sum has at least {least:,} clients."
+            least = max(policy_of(spec, self.plan.population).least, limits.least_group)
+            yield (
+                "Hiding: A smaller group withstands less. "
+                f"This client enters no sum of fewer than {least:,} clients."
+            )
+        if self.epsilon is not None and self.cohort_shown:
+            yield (
+                f"Privacy: Count on ε = {rounded_up(self.epsilon)}, the figure against those who "
+                f"know the cohorts, since {self.cohort_shown}."
+            )
         for sentence in self.statement.sentences() if self.statement else [NO_GUARANTEE]:
             yield f"Privacy: {sentence}"
         if self.statement and self.statement.trust == "central":
@@ -98,15 +146,18 @@ class Agreement:
                 "This run is a rehearsal: the coordinator knows the seed of all its noise, so "
                 "nothing is private. With test data, join it with --accept-rehearsal."
             )
-        if limits.max_epsilon is not None:
-            if found is None or found.rehearsal:
-                yield "--max-epsilon is set, and this run has no privacy guarantee."
-            elif not found.epsilon <= limits.max_epsilon:
-                yield f"This run costs ε = {rounded_up(found.epsilon)}, over --max-epsilon."
-            elif not found.delta <= limits.max_delta:
-                yield f"This run's ε is at δ = {found.delta:g}, over --max-delta."
-        if limits.require_secure_aggregation and not secure:
-            yield "--require-secure-aggregation is set, and this run has none."
+        yield from self._over_budget(limits)
+        if limits.least_group and not secure:
+            flag = "--min-group" if limits.min_group else "--require-secure-aggregation"
+            yield f"{flag} is set, and this run has none of the secure aggregation that it needs."
+        elif limits.least_group:
+            policy = policy_of(self.terms.spec, self.plan.population)
+            sizing = size_group(self.plan.group_size, policy)
+            if sizing and sizing.floor < limits.least_group:
+                yield (
+                    f"This run unmasks a sum of {sizing.floor:,} clients, and --min-group is "
+                    f"{limits.least_group:,}. Ask the operator to raise training.min_cohort."
+                )
         if limits.require_own_noise and (not found or found.rehearsal or found.trust == "central"):
             yield "--require-own-noise is set, and clients add no secret noise in this run."
         elif limits.require_own_noise and found and found.trust == "distributed" and not signed:
@@ -121,6 +172,21 @@ class Agreement:
                 "This run's secure aggregation is signed. Give --peers, a file with the line that "
                 "each client's `join --identity` prints."
             )
+
+    def _over_budget(self, limits: Limits) -> Iterator[str]:
+        if limits.max_epsilon is None and limits.max_delta is None:
+            return
+        found, epsilon = self.statement, self.epsilon
+        if found is None or epsilon is None or found.rehearsal:
+            flag = "--max-delta" if limits.max_epsilon is None else "--max-epsilon"
+            yield f"{flag} is set, and this run has no privacy guarantee."
+            return
+        if limits.max_epsilon is not None and not epsilon <= limits.max_epsilon:
+            over = f"This run costs ε = {rounded_up(epsilon)}, over --max-epsilon."
+            known = f"That is the ε for known cohorts, since {self.cohort_shown}."
+            yield f"{over} {known}" if self.cohort_shown else over
+        if not found.delta <= (USUAL_DELTA if limits.max_delta is None else limits.max_delta):
+            yield f"This run's ε is at δ = {found.delta:g}, over --max-delta."
 
 
 def _plan_of(terms: Terms) -> Plan:
@@ -146,6 +212,7 @@ def _plan_of(terms: Terms) -> Plan:
     if own and claim and spec.privacy:
         # What calibration settles is taken as announced, and ε is then worked out from it.
         own = with_multiplier(own, spec.privacy.noise_multiplier or claim.event.multiplier)
+        own = replace(own, hiding=Hiding.of(spec, bool(claim.hiding and claim.hiding.rounds_down)))
         steered = claim.filter if spec.controller else None
         own = replace(own, abort_probability=claim.abort_probability, filter=steered)
     if own != claim or (claim and spec.controller and not claim.filter):

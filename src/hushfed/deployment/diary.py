@@ -1,22 +1,24 @@
 """A client's state folder: its secrets, the plan that it pinned, and its own ledger."""
 
 import secrets
+import sqlite3
 from pathlib import Path
 from typing import NamedTuple
 
 import safetensors.numpy
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from filelock import FileLock
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hushfed.deployment.invitation import Invitation
 from hushfed.deployment.storing import (
     make_private_folder,
     open_database,
-    transaction,
     write_secret,
 )
 from hushfed.deployment.wire import Key, Turn
-from hushfed.errors import InputError
+from hushfed.errors import InputError, RunError
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import FORMAT, digest, write_atomically
 from hushfed.runs.receipt import Receipt
@@ -31,6 +33,11 @@ class Secrets(Struct, frozen=True, kw_only=True):
     invitation: str  # The hash of its secret.
     credential: Key
     identity: Key
+    # Here they are out of the ledger's file, and cannot be lost without the credential.
+    charges: int = 0
+    last_head: str | None = (
+        None  # Of the finished run. It is in the receipt, and pays for no round.
+    )
 
 
 class Entry(NamedTuple):
@@ -45,34 +52,24 @@ class Diary:
         make_private_folder(folder)
         self.folder, self.receipt = folder, folder / "receipt.json"
         self.model = folder / "personal-model.safetensors"
-        self._db, file = open_database(folder / "ledger.sqlite", TABLE), folder / "secrets.json"
-        mark, fresh = digest(invitation.secret), secrets.token_bytes
-        with transaction(self._db):
-            if not file.exists():
-                write_secret(
-                    file, Secrets(invitation=mark, credential=fresh(32), identity=fresh(32))
-                )
-        kept = read_record(file, Secrets)
-        if kept.invitation != mark:
-            self.close()
+        self._secrets_file, mark = folder / "secrets.json", digest(invitation.secret)
+        with FileLock(folder / "secrets.lock", mode=0o600):
+            if not self._secrets_file.exists():
+                fresh = secrets.token_bytes
+                made = Secrets(invitation=mark, credential=fresh(32), identity=fresh(32))
+                write_secret(self._secrets_file, made)
+        if (kept := self.secrets).invitation != mark:
             raise InputError(f"{folder} belongs to another invitation. Choose another --state.")
         self.credential = kept.credential
         self.identity = Ed25519PrivateKey.from_private_bytes(kept.identity)
 
-    def close(self) -> None:
-        self._db.close()
+    @property
+    def secrets(self) -> Secrets:
+        return read_record(self._secrets_file, Secrets)
 
-    def entries(self) -> list[Entry]:
-        return [Entry(*row) for row in self._db.execute("SELECT * FROM rounds ORDER BY rowid")]
-
-    def charge(self, turn: Turn, charge: int, head: str) -> None:
-        """On disk before anything of the round leaves."""
-        row = (turn.start, turn.round, charge, head)
-        self._db.execute("INSERT INTO rounds VALUES (?, ?, ?, ?)", row)
-
-    def write_receipt(self, name: str, *more: str) -> None:
-        heads = dict.fromkeys([*(entry.head for entry in self.entries()), *more])
-        write_secret(self.receipt, Receipt(name=name, heads=tuple(heads)))
+    def witness(self, charges: int, last_head: str | None = None) -> None:
+        changed = replace(self.secrets, charges=charges, last_head=last_head)
+        write_secret(self._secrets_file, changed)
 
     def remember(self, number: int, memory: Arrays, keep_earlier: bool) -> None:
         """A rehearsal may go back to any round, so it keeps what it remembered after each."""
@@ -106,3 +103,64 @@ class Diary:
 
     def has(self, event: str) -> bool:
         return (self.folder / event).exists()
+
+
+class ClientLedger:
+    """The rounds that this client answered. It opens only if it has all that the folder attests.
+
+    A ledger that lost entries would let the same ε be spent again. The secrets count the entries,
+    and the receipt lists their heads, so either shows the loss.
+    """
+
+    def __init__(self, diary: Diary) -> None:
+        self._diary, self._file = diary, diary.folder / "ledger.sqlite"
+        if diary.pinned is not None and not (self._file.exists() and self._file.stat().st_size):
+            raise self._damaged("is missing or empty, and this client has joined a run")
+        self._db = open_database(self._file, TABLE)
+        try:
+            self.entries = self._read()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._db.close()
+
+    def charge(self, turn: Turn, charge: int, head: str) -> None:
+        """On disk before anything of the round leaves."""
+        entry = Entry(turn.start, turn.round, charge, head)
+        try:
+            self._db.execute("INSERT INTO rounds VALUES (?, ?, ?, ?)", entry)
+        except sqlite3.Error as error:
+            raise self._damaged(f"cannot be written ({error})") from None
+        self.entries.append(entry)
+        self._diary.witness(len(self.entries))
+
+    def write_receipt(self, name: str, *more: str) -> None:
+        heads = dict.fromkeys([*(entry.head for entry in self.entries), *more])
+        write_secret(self._diary.receipt, Receipt(name=name, heads=tuple(heads)))
+
+    def conclude(self, name: str, last_head: str) -> None:
+        self._diary.witness(len(self.entries), last_head)
+        self.write_receipt(name, last_head)
+
+    def _read(self) -> list[Entry]:
+        try:
+            rows = self._db.execute("SELECT * FROM rounds ORDER BY rowid")
+            entries = [Entry(*row) for row in rows]
+        except sqlite3.Error as error:
+            raise self._damaged(f"cannot be read ({error})") from None
+        kept, receipt = self._diary.secrets, self._diary.receipt
+        shown = set(read_record(receipt, Receipt).heads if receipt.exists() else ())
+        unlisted = shown - {kept.last_head, *(entry.head for entry in entries)}
+        if lost := max(kept.charges - len(entries), len(unlisted)):
+            raise self._damaged(f"lacks {lost:,} of the rounds that this client has answered")
+        if entries and self._diary.pinned is None:
+            raise self._damaged("has rounds, and the terms.json that they were for is missing")
+        return entries
+
+    def _damaged(self, how: str) -> RunError:
+        return RunError(
+            f"{self._file} {how}. Going on could spend the same ε again, so nothing was sent. "
+            "Restore the latest copy of the file, or leave the run with --withdraw."
+        )

@@ -10,7 +10,7 @@ from hushfed.deployment import wire
 from hushfed.deployment.carrying import Carrier, tensor
 from hushfed.deployment.checking import checked_head, reason_to_sit_out
 from hushfed.deployment.consenting import Agreement
-from hushfed.deployment.diary import WITHDRAWN, Diary
+from hushfed.deployment.diary import WITHDRAWN, ClientLedger, Diary
 from hushfed.deployment.link import Link
 from hushfed.deployment.own_work import OwnWork
 from hushfed.deployment.peers import identity_among
@@ -20,6 +20,7 @@ from hushfed.rounds.secure import SecureSum, secure_sum
 from hushfed.runs.folder import digest, write_atomically
 from hushfed.secagg import messages
 from hushfed.secagg.client import Client
+from hushfed.secagg.sizing import size_group
 from hushfed.updates.bounding import Uploads
 
 BREATH = 0.01
@@ -45,16 +46,14 @@ class Participant:
         agreement: Agreement,
         work: OwnWork,
         diary: Diary,
+        ledger: ClientLedger,
         peers: frozenset[bytes],
+        least_group: int,
         eligible: Callable[[], bool],
         tell: Callable[[str], None],
     ) -> None:
-        self._agreement, self._plan, self._work, self._diary = (
-            agreement,
-            agreement.plan,
-            work,
-            diary,
-        )
+        self._agreement, self._plan, self._work = agreement, agreement.plan, work
+        self._diary, self._ledger, self._least_group = diary, ledger, least_group
         self._peers, self._eligible, self._tell = peers, eligible, tell
         self._terms_hash, self._name = digest(diary.pinned or b""), agreement.terms.spec.name
         self._model_size = work.layout.size * work.layout.dtype.itemsize
@@ -63,7 +62,7 @@ class Participant:
 
     def run(self, link: Link) -> wire.Finished | None:
         """None if this client withdraws."""
-        past, most = self._diary.entries(), max(self._model_size, wire.MOST_EXTRA)
+        past, most = self._ledger.entries, max(self._model_size, wire.MOST_EXTRA)
         after = wire.Turn(past[-1].start, past[-1].round, wire.LAST) if past else self._trained
         while not self._diary.has(WITHDRAWN):
             task, payload = link.send(wire.Poll(after, bool(self._eligible())), most=most)
@@ -106,7 +105,7 @@ class Participant:
         self._trained, number = task.turn, task.turn.round
         head = checked_head(task, self._agreement, self._terms_hash)
         params = self._model_in(payload)
-        if reason := reason_to_sit_out(task, self._agreement, self._diary.entries()):
+        if reason := reason_to_sit_out(task, self._agreement, self._ledger.entries):
             self._tell(f"Sitting round {number:,} out: {reason}.")
             return wire.Decline(task.turn), b""
         request = Train(number, params, task.key, task.clip)
@@ -134,6 +133,14 @@ class Participant:
         if held.protocol is None:
             self._enter_group(held, request, bytes(payload[:size]))
         assert held.protocol and held.sum
+        # Before the upload, since the others' shares can unmask it whatever this client answers.
+        sizing = size_group(len(held.sum.invite.members), held.sum.terms.policy)
+        if sizing and sizing.floor < self._least_group:
+            return self._leave(
+                task,
+                f"Its group could unmask a sum of {sizing.floor:,} clients, "
+                f"and --min-group is {self._least_group:,}.",
+            )
         if (
             isinstance(request, messages.Inbox)
             and (vector := held.sum.vector(held.uploads, 0)) is None
@@ -166,9 +173,9 @@ class Participant:
         held.protocol = Client(replace(held.sum.terms, run=run), held.task.member, identity)
 
     def _charge(self, task: wire.Train, head: str) -> None:
-        self._diary.charge(task.turn, task.charge.count if task.charge else 0, head)
+        self._ledger.charge(task.turn, task.charge.count if task.charge else 0, head)
         self._diary.remember(
             task.turn.round, self._work.memory(), self._agreement.terms.is_rehearsal
         )
-        self._diary.write_receipt(self._name)
+        self._ledger.write_receipt(self._name)
         self._tell(f"Round {task.turn.round:,} of {self._agreement.rounds:,}: sending an update.")

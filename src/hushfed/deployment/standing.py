@@ -1,8 +1,7 @@
 """What a client does without training, and so without torch: withdraw, or name itself."""
 
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 from hushfed.deployment import wire
@@ -23,10 +22,8 @@ AFTER_WITHDRAWAL = (
 
 def withdraw(invitation: File, *, state: File | None = None, patience: float = PATIENCE) -> str:
     """End a client's part in a run, also while it runs. Says what that does and does not undo."""
-    with (
-        opened(invitation, state) as (invite, diary),
-        closing(Link(invite, diary.credential, patience, lambda _: None)) as link,
-    ):
+    invite, diary = opened(invitation, state)
+    with closing(Link(invite, diary.credential, patience, lambda _: None)) as link:
         if diary.pinned is None:
             raise InputError(f"No run was joined from {diary.folder}. Give the client's --state.")
         diary.mark(WITHDRAWN)  # First, so that it holds whatever the coordinator does.
@@ -39,12 +36,10 @@ def withdraw(invitation: File, *, state: File | None = None, patience: float = P
 
 
 def identity(invitation: File, state: File | None) -> str:
-    with opened(invitation, state) as (invite, diary):
-        return identity_line(diary.identity, invite.client)
+    invite, diary = opened(invitation, state)
+    return identity_line(diary.identity, invite.client)
 
 
-@contextmanager
-def opened(invitation: File, state: File | None) -> Iterator[tuple[Invitation, Diary]]:
+def opened(invitation: File, state: File | None) -> tuple[Invitation, Diary]:
     invite = read_invitation(Path(invitation))
-    with closing(Diary(Path(state or f"{os.fspath(invitation)}.state"), invite)) as diary:
-        yield invite, diary
+    return invite, Diary(Path(state or f"{os.fspath(invitation)}.state"), invite)

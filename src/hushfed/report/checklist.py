@@ -152,8 +152,7 @@ def _recomputed(run: Evidence) -> Item:
 def _collusion(run: Evidence) -> Item:
     title, group = "Dropout and collusion are bounded", run.summary.secure_aggregation
     if run.hiding and group:
-        withstood = f"{group.corrupt:,} colluding and {group.dropouts:,} dropping out"
-        return Item(title, f"A group of {group.clients:,} withstands {withstood}.")
+        return Item(title, f"A group of {group.clients:,} withstands {group.withstood}.")
     text = "The masks were skipped." if group else "No secure aggregation hid the updates."
     return Item(title, text, again(run, "masked", {"secure_aggregation.masks": True}))
 

@@ -34,6 +34,7 @@ class Books:
     setting: Literal["simulated", "deployed", "published"]
     refuted: bool = False  # By the audit's canaries.
     belied: bool = False  # By aborts, so that only the ε for known cohorts is left.
+    rounds_colluders_down: bool = False  # As runs of format 1 did.
 
     @property
     def failed(self) -> bool:
@@ -47,7 +48,7 @@ class Books:
     @property
     def hiding(self) -> Hiding | None:
         """From the spec, since the ledger vouches for that. None unless the masks were on."""
-        terms = Hiding.of(self.spec)
+        terms = Hiding.of(self.spec, self.rounds_colluders_down)
         return terms if terms and terms.masks and not self.failed else None
 
     @property
@@ -106,14 +107,20 @@ class Evidence(Books):
         return [line[name] for line in self.log if line.get(name) is not None]
 
 
+def _rounds_down(stored: Hiding | None) -> bool:
+    return stored is None or stored.rounds_down
+
+
 def read_copy(folder: RunFolder, check: Verification) -> Books:
     published = read_published(folder.published)
+    hiding = published.privacy.secure_aggregation if published.privacy else None
     return Books(
         spec=read_stored_spec(folder.spec),
         check=check,
         stated=published.privacy,
         ledger_head=published.ledger_head,
         setting="published",
+        rounds_colluders_down=_rounds_down(hiding),
     )
 
 
@@ -147,6 +154,7 @@ def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
         setting="simulated" if summary.deployment is None else "deployed",
         refuted=any(refutations),
         belied=summary.aborts_belie_the_claim,
+        rounds_colluders_down=_rounds_down(summary.secure_aggregation),
         folder=folder,
         summary=summary,
         log=read_round_log(folder.rounds),

@@ -1,5 +1,7 @@
 """What secure aggregation withstands and costs in a round of the planned size."""
 
+from dataclasses import replace
+
 from hushfed.privacy.hiding import Hiding, SecureFigures
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure import encoding_of
@@ -13,12 +15,17 @@ from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
 
 
-def secure_figures(plan: Plan, parameters: int | None) -> SecureFigures | None:
-    """Refuses words that are too narrow. Without `parameters`, their figures are left out."""
+def secure_figures(
+    plan: Plan, parameters: int | None, rounds_down: bool = False
+) -> SecureFigures | None:
+    """Refuses words that are too narrow. Without `parameters`, their figures are left out.
+
+    `rounds_down` is for a run that began in format 1, whose first rounds withstood less.
+    """
     if (hiding := Hiding.of(plan.spec)) is None:
         return None
-    policy, clients = policy_of(plan.spec, plan.population), plan.group_size
-    sizing = size_group(clients, policy)
+    policy = replace(policy_of(plan.spec, plan.population), rounds_down=rounds_down)
+    sizing = size_group(clients := plan.group_size, policy)
     assert sizing
     bits = step = sent = received = None
     if parameters is not None:
@@ -36,6 +43,7 @@ def secure_figures(plan: Plan, parameters: int | None) -> SecureFigures | None:
         max_corrupt=hiding.max_corrupt,
         signed=hiding.signed,
         masks=hiding.masks,
+        rounds_down=rounds_down,
         clients=clients,
         neighbours=sizing.neighbours,
         threshold=sizing.threshold,

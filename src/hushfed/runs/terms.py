@@ -20,7 +20,7 @@ def follows_spec(opened: Opened, spec: Spec) -> bool:
     return (
         (claim.delta, claim.budget) == (privacy.delta, privacy.epsilon)
         and (claim.unit, claim.trust) == (privacy.unit, trust_of(spec))
-        and claim.hiding == Hiding.of(spec)
+        and claim.hiding == Hiding.of(spec, rounds_down=opened.format == 1)
         and claim.amplification == privacy.amplification
         and claim.max_participations == training.max_participations
         and claim.min_cohort == claimed_min_cohort(spec)

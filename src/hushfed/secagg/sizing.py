@@ -12,6 +12,9 @@ INSECURITY = 2.0**-40
 FAILURE = 2.0**-30
 # Up to here a ring is brittle: its threshold is so low that one more colluder breaks it.
 COMPLETE_UP_TO = 64
+FEWEST_HONEST = (
+    2  # In a sum. Colluders subtract their own inputs, and one alone would be left bare.
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Policy:
     """The fewest survivors whose sum may be unmasked, however small the group."""
     signers: int = 0
     """The clients that have identities. Any number above 0 selects the signed mode."""
+    rounds_down: bool = False
+    """Whether a share of less than one client allows for no colluder, as in runs of format 1."""
 
     def __post_init__(self) -> None:
         if not (0 <= self.max_dropout < 1 and 0 <= self.max_corrupt < 1):
@@ -63,19 +68,29 @@ class Sizing:
 def size_group(clients: int, policy: Policy) -> Sizing | None:
     """The sizing of a group, or None if no sum of it could hide a client."""
     # A lying coordinator picks the group, so it may seat every corrupt signer in it.
-    corrupt = _share_of(max(clients, policy.signers), policy.max_corrupt)
-    majority = (clients + corrupt) // 2 + 1
-    floor = max(clients - _share_of(clients, policy.max_dropout), policy.least, corrupt + 2)
-    if policy.signed:
-        floor = max(floor, majority)
-    if floor > clients:
+    pool = max(clients, policy.signers)
+    corrupt = _share_of(pool, policy.max_corrupt)
+    bears_one = _floor(pool, 0, policy) > FEWEST_HONEST
+    if policy.max_corrupt and bears_one and not policy.rounds_down:
+        corrupt = max(corrupt, 1)
+    if (floor := _floor(clients, corrupt, policy)) > clients:
         return None
-    neighbours, threshold = clients - 1, min(majority, floor)
+    neighbours, threshold = clients - 1, min(_majority(clients, corrupt), floor)
     if clients > COMPLETE_UP_TO and not policy.signed:
         neighbours, threshold = ring(clients, corrupt, clients - floor) or (neighbours, threshold)
     return Sizing(
         clients=clients, neighbours=neighbours, threshold=threshold, corrupt=corrupt, floor=floor
     )
+
+
+def _floor(clients: int, corrupt: int, policy: Policy) -> int:
+    survivors = clients - _share_of(clients, policy.max_dropout)
+    floor = max(survivors, policy.least, corrupt + FEWEST_HONEST)
+    return max(floor, _majority(clients, corrupt)) if policy.signed else floor
+
+
+def _majority(clients: int, corrupt: int) -> int:
+    return (clients + corrupt) // 2 + 1
 
 
 def ring(clients: int, corrupt: int, dropouts: int) -> tuple[int, int] | None:

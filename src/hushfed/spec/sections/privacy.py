@@ -61,7 +61,9 @@ class SecureAggregation(Section, frozen=True, kw_only=True):
     max_dropout: Share = 0.2
     """The share of a round's clients that may drop out before it is aborted."""
     max_corrupt: Share = 0.05
-    """The share of a round's clients that may side with the coordinator."""
+    """The share of a round's clients that may side with the coordinator. A share above 0 allows
+    for at least one client, unless `max_dropout` or the group's size lets a sum hold only two.
+    """
     signed: Flag = False
     """Also withstands a coordinator who lies about keys or dropouts. It is for a few clients who
     have exchanged identities, and `max_corrupt` is then a share of them all.
