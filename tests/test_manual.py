@@ -84,8 +84,8 @@ def test_the_tutorial(follow):
     )
     for summary in (draft, private):
         assert summary["quality"]["accuracy"] == pytest.approx(0.70, abs=0.03)
-    assert (private["clients"]["training"], private["notes"]) == (5075, [])
-    for figure in ("2.89", "0.018", "12.9"):
+    assert (private["clients"]["training"], private["notes"]) == (5104, [])
+    for figure in ("2.878", "0.018", "13.0"):
         assert figure in outputs["hushfed plan private.toml"]
         assert figure in text_of("docs/tutorial.md")
     assert outputs["hushfed verify public"].startswith("Verified")

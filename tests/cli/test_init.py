@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from toys import blobs
 
+from hushfed import load_spec
+from hushfed.data.dataset import load_dataset
+
 ROLES = ("--client", "home", "--target", "kind")
 MODEL = (
     "from torch import nn\ndef build(input_shape, outputs): return nn.Linear(*input_shape, outputs)"
@@ -41,7 +44,12 @@ def test_the_spec_runs_as_it_is_and_with_privacy(cli):
     assert (data["encoding"]["source"], data["encoding"]["classes"]) == ("data", ["no", "yes"])
     summary = cli("simulate", spec, "--out", "open", "--json").json
     assert summary["privacy"] is None
-    assert summary["quality"]["accuracy"] > 0.75
+    dataset = load_dataset(load_spec(spec))
+    rows, test = dataset.clients.groups.rows(), dataset.test
+    inputs = np.c_[dataset.clients.x[rows], np.ones(len(rows))]
+    *slopes, bias = np.linalg.lstsq(inputs, dataset.clients.y[rows])[0]
+    centralized = ((test.x @ slopes + bias > 0.5) == test.y).mean()
+    assert summary["quality"]["accuracy"] >= centralized > 0.5
     switch_privacy_on(spec)
     summary = cli("simulate", spec, "--out", "private", "--set", "training.rounds=2", "--json").json
     assert 2.9 < summary["privacy"]["epsilon"] <= 3
@@ -116,9 +124,9 @@ def test_an_existing_file_is_kept(cli):
     ("name", "flags", "clients", "rows"),
     [
         ("heart_disease_4_hospitals.csv", "--client=hospital --target=num", 4, 920),
-        ("randhie_panel.csv", "--client=zper --target=binexp --segment=site", 5321, 20_190),
+        ("randhie_panel.csv", "--client=zper --target=binexp --segment=site", 5292, 20_190),
         ("solar_17_homes_hourly.parquet", "--client=household --target=pv", 15, 148_920),
-        ("messy/AirQualityUCI.csv", "--client=Time --target=T", 22, 9357),
+        ("messy/AirQualityUCI.csv", "--client=Time --target=T", 17, 9357),
         ("messy/worldbank_population.csv", "--set=data.partition.clients=5 --target=2015", 5, 262),
         ("messy/Absenteeism_at_work.xls", "--client=id --target=age", 32, 740),
         ("mnist.npz", "--set=data.partition.clients=100", 100, 70_000),

@@ -88,7 +88,9 @@ def test_the_public_test_file_is_read_by_itself(spec_of, tmp_path):
     assert (alone.x.tolist(), alone.y.tolist()) == (simulated.x.tolist(), simulated.y.tolist())
 
 
-@pytest.mark.parametrize(("by", "alone"), [("time", True), ("time", False), ("rows", False)])
+@pytest.mark.parametrize(
+    ("by", "alone"), [("time", True), ("time", False), ("rows", True), ("rows", False)]
+)
 def test_a_client_has_the_rows_that_it_has_in_a_simulation(spec_of, tmp_path, by, alone):
     spec = spec_of(holdout=0.3, holdout_by=by)
     whole = load_dataset(spec)

@@ -65,8 +65,26 @@ def test_a_holdout_splits_the_rows(load, by_client, monkeypatch, by):
     assert joined([*trained, held]) == ROWS.tolist()
     assert (dataset.test.y == held % 10).all()
     assert all(len({row % 20 for row in rows}) == 1 for rows in trained)
-    assert list(Counter(held % 20).values()) == ([30] * 4 if by == "clients" else [6] * 20)
+    expected = (
+        dict.fromkeys([3, 11, 13, 17, 18], 30) if by == "clients" else dict.fromkeys(range(20), 6)
+    )
+    assert Counter(held % 20) == expected
     assert (held.max() == 119) == (by == "time")
+
+
+@pytest.mark.parametrize("spell", [int, "home {}".format])
+def test_each_unit_is_held_out_with_the_stated_chance_under_each_seed(spell):
+    ids = np.array([spell(number) for number in range(20_000)])
+    one, other = (holdout.Holdout(0.2, seed).units(ids) for seed in (0, 1))
+    assert (one.mean(), other.mean()) == pytest.approx((0.2, 0.2), abs=0.01)  # 3.5 deviations.
+    assert (one & other).mean() == pytest.approx(0.04, abs=0.005)
+
+
+def test_every_row_of_a_client_is_as_likely_to_be_held_out(load):
+    row = np.arange(20_000)
+    data = Federation.from_tensors(row[:, None] * 1.0, row % 2, row // 4)
+    held = load(data, holdout=0.25, holdout_by="rows").test.x[:, 0].astype(int)
+    assert np.bincount(held % 4) / 5000 == pytest.approx([0.25] * 4, abs=0.025)
 
 
 def test_time_is_read_as_dates_and_ranges_come_from_training_rows(load):
@@ -104,7 +122,8 @@ def test_too_many_test_rows_are_sampled(load, monkeypatch, data, share):
     rows = dataset.test.x[:, 0]
     assert len(set(rows)) == 50
     assert (dataset.test.y == rows % 10).all()
-    assert dataset.notes == ("Quality is measured on a random 50 of the 300 test rows.",)
+    count = len(ROWS) - dataset.clients.sizes.sum() if share else 300
+    assert dataset.notes == (f"Quality is measured on a random 50 of the {count} test rows.",)
 
 
 def test_a_segment_belongs_to_a_row(tmp_path):

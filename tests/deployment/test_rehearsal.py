@@ -26,7 +26,7 @@ CASES = {
     "median": {"aggregation.rule": "median"},
     "compressed": {"compression": {"bits": 4, "top_k": 0.3}, "aggregation.clip": 0.1},
     "too few rows": {"training.min_examples": 7},
-    "clients held out": {"data.holdout": 0.34, "population.size": 2},
+    "clients held out": {"data.holdout": 0.7, "population.size": 1},
 }
 
 

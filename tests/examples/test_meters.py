@@ -18,10 +18,10 @@ def spec(public_data):
 def test_a_few_rounds_beat_the_best_constant_on_held_out_homes(spec):
     quality = hushfed.simulate(hushfed.load_spec(spec, {"training.rounds": 8})).summary["quality"]
     watts = 2500 * load_dataset(spec).test.y
-    assert quality["clients"] == 4
+    assert quality["clients"] == 7
     assert quality["rmse"] < 0.9 * np.std(watts)
 
 
 def test_so_few_homes_drown_in_the_noise(spec):
     noise = hushfed.plan(hushfed.load_spec(spec, PRIVATE)).summary["noise"]
-    assert (round(noise["noise_to_signal"]), noise["population_needed"]) == (92, 1192)
+    assert (round(noise["noise_to_signal"]), noise["population_needed"]) == (119, 1192)

@@ -192,7 +192,7 @@ def test_a_run_without_privacy_or_test_data_says_so(show, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "key"), [("summary.json", b'"examples": 48'), ("rounds.jsonl", b'"invited"')]
+    ("name", "key"), [("summary.json", b'"examples"'), ("rounds.jsonl", b'"invited"')]
 )
 def test_records_that_cannot_be_shown_give_one_message(run, cli, tmp_path, name, key):
     folder = edited(run, tmp_path, name, lambda text: text.replace(key, b'"x' + key[1:]))

@@ -29,7 +29,7 @@ def trained_rows(dataset):
 @pytest.mark.parametrize("where", ["memory", "disk", "portable"])
 def test_each_person_is_scored_once_and_trains_in_the_other_folds(write_spec, monkeypatch, where):
     arrays = blobs(22, rows=list(range(1, 23)))
-    arrays["person"] = arrays["client"] % 7
+    arrays["person"] = arrays["client"] % 11
     if where == "disk":
         monkeypatch.setattr(disk, "MEMORY_BYTES", 100)
     path = write_spec(PRIVATE | {"privacy.unit": "person"}, labelled(arrays, "person"))
@@ -37,7 +37,7 @@ def test_each_person_is_scored_once_and_trains_in_the_other_folds(write_spec, mo
     folds = folds.portable() if where == "portable" else folds
 
     scored = [set(folds.validation(fold).x[:, 0]) for fold in range(3)]
-    assert sorted(map(len, scored)) == [2, 2, 3] and set.union(*scored) == set(range(7))
+    assert all(scored) and sorted(person for fold in scored for person in fold) == list(range(11))
     for fold, held in enumerate(scored):
         training, others = folds.training(fold), ~np.isin(arrays["person"], list(held))
         assert sorted(trained_rows(training)[:, 1]) == sorted(arrays["x"][others, 1])

@@ -41,11 +41,13 @@ def sweep(
     if sys.stderr.isatty():
         say("Planning every point")
 
+    from hushfed.studies.journal import began_in_format_1
     from hushfed.studies.planning import plan_search
     from hushfed.studies.sweep import run_search
 
     with prints_to_stderr():
-        results = run_search(plan_search(spec, overrides, grid, folds), folder, resume, say)
+        search = plan_search(spec, overrides, grid, folds, began_in_format_1(folder.journal))
+        results = run_search(search, folder, resume, say)
     show(results, _lines(results, folder), as_json)
     if results.best is None:
         raise typer.Exit(FAILED)

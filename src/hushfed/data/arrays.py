@@ -19,7 +19,7 @@ class ArraySource:
     """`x` and `y`, and optionally `client`, `segment` and `time`, with one entry a row."""
 
     def __init__(self, name: str, arrays: Arrays) -> None:
-        self.name, self.stands_alone = name, False
+        self.name = name
         self.notes: list[str] = []
         check_arrays(name, arrays)
         self._arrays = dict(arrays)

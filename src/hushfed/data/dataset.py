@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from dataclasses import replace as replace_field
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,13 +14,15 @@ from hushfed.data.called import CalledClients, survey
 from hushfed.data.clients import Array, Block, Clients, Codes, Groups, HeldOut
 from hushfed.data.division import commonest, divide
 from hushfed.data.federation import Federation, GivenDataset, GivenFrame, GivenLoader
-from hushfed.data.holdout import held_clients, tested_on
+from hushfed.data.format1 import HoldoutByPosition
+from hushfed.data.holdout import Holdout, held_units, tested_on
 from hushfed.data.npz import Arrays
 from hushfed.data.opening import open_sources, open_test, refuse_windows
 from hushfed.data.placement import place, taken
 from hushfed.data.rows import Rows
 from hushfed.data.scaling import check_encoding
 from hushfed.data.source import Source
+from hushfed.data.tags import NUMBERS, Tags
 from hushfed.data.units import OWNERS, Devices
 from hushfed.data.windows import Windows
 from hushfed.errors import DataError
@@ -42,6 +45,7 @@ class Dataset:
     notes: tuple[str, ...]
     devices: Devices | None = None  # Where each of `clients` is a person or an account.
     names: Array | None = None  # The id of each of `clients`. A partition's have none.
+    tags: Tags = NUMBERS  # What seeds each one's own draws.
     segments: Codes | None = None  # For each of `clients`, that of most of its training rows.
     own_test_rows: Groups | None = None  # Its rows in `test`, under a holdout by rows or time.
 
@@ -64,11 +68,17 @@ class Dataset:
         return x[:, 0], y[:, 0]
 
 
-def load_dataset(spec: Spec, given: Federation | None = None) -> Dataset:
+def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = False) -> Dataset:
+    """`format_1` is for a stored run that began in that format, and goes on as it began."""
     if given is not None and isinstance(given._given, GivenDataset):
         return given._given.dataset
     options, unit = spec.data, spec.privacy.unit if spec.privacy else None
     check_encoding(options.encoding or Encoding())
+    seed = spec.setup_seed
+    holdout = Holdout(options.holdout, seed)
+    if format_1:
+        by_file = given is None and not options.partition and Path(options.path or "").is_dir()
+        holdout = HoldoutByPosition(options.holdout, seed, by_file)
     if given is not None:
         if not isinstance(given._given, GivenFrame):
             refuse_windows(options)
@@ -79,7 +89,7 @@ def load_dataset(spec: Spec, given: Federation | None = None) -> Dataset:
                     f"Federation.from_callable names no {unit}s. Make each of its clients a whole "
                     f"{unit} and remove privacy.unit, or use from_tensors."
                 )
-            return _called_dataset(spec, options, given._given, given._test)
+            return _called_dataset(spec, options, holdout, given._given, given._test)
         if isinstance(given._given, GivenFrame):
             options = replace(options, **given._given.columns)
     source, test_source = open_sources(options, given)
@@ -94,9 +104,8 @@ def load_dataset(spec: Spec, given: Federation | None = None) -> Dataset:
         )
     sources = [source] if test_source is None else [source, test_source]
     encoding = with_classes(options, task, (c for rows in sources for c in rows.classes()))
-    seed = spec.setup_seed
     notes: list[str] = []
-    division = divide(options, source, encoding, unit, seed, notes)
+    division = divide(options, source, encoding, unit, holdout, notes)
     training, held = division.training, division.held
     # A loss of the user's own sees the target as it is, unless the spec gives a range.
     scale_target = task == "regression" and spec.model.loss in (None, *LOSS_TASKS)
@@ -104,7 +113,11 @@ def load_dataset(spec: Spec, given: Federation | None = None) -> Dataset:
     x, y = source.features(encoding), source.targets(encoding)
     tested, segment, owners, own_test = np.arange(0), source.segment(), None, None
     if held is not None:
-        chosen = tested_on(int(held.sizes.sum()), Randomness(seed).generator("test"), notes, x)
+        count = int(held.sizes.sum())
+        if spec.evaluation:  # A sample over all clients would let one change the others' scores.
+            chosen = np.arange(count)
+        else:
+            chosen = tested_on(count, Randomness(seed).generator("test"), notes, x)
         tested, owners = held.rows()[chosen], held.owners()[chosen]
         if division.unit_of is not None:
             own_test = Groups.by_code(division.unit_of[owners], len(training.sizes))
@@ -121,6 +134,7 @@ def load_dataset(spec: Spec, given: Federation | None = None) -> Dataset:
         devices=division.devices,
         notes=(*(note for rows in sources for note in rows.notes), *notes),
         names=division.names,
+        tags=division.tags,
         segments=segments,
         own_test_rows=own_test,
     )
@@ -130,7 +144,9 @@ def output_width(encoding: Encoding, y: Array) -> int:
     return len(encoding.classes) if encoding.classes else math.prod(y.shape[1:])
 
 
-def _called_dataset(spec: Spec, options: Data, loader: GivenLoader, test_arrays: Arrays) -> Dataset:
+def _called_dataset(
+    spec: Spec, options: Data, holdout: Holdout, loader: GivenLoader, test_arrays: Arrays
+) -> Dataset:
     if options.partition or (options.holdout and options.holdout_by != "clients"):
         raise DataError(
             "Federation.from_callable gives whole clients. "
@@ -142,17 +158,25 @@ def _called_dataset(spec: Spec, options: Data, loader: GivenLoader, test_arrays:
     clients = replace_field(clients, encoding=encoding)
     randomness, test = Randomness(spec.setup_seed), None
     notes: list[str] = []
+    ids = np.fromiter(loader.ids, object)
     if options.holdout:
         filled = np.flatnonzero(clients.sizes)
-        held = filled[held_clients(len(filled), options.holdout, spec.setup_seed)]
+        held = filled[held_units(holdout, ids[filled])]
         test = _called_test(clients.only(held), randomness, notes)
         clients = clients.only(np.setdiff1d(clients.members, held))
     elif (test_source := open_test(options, test_arrays)) is not None:
         block = clients.select(np.flatnonzero(clients.sizes)[:1])
         test = held_out(test_source, encoding, _form(block.x, block.y), spec.setup_seed, notes)
     options = resolved(options, task, encoding)
-    names = np.fromiter(loader.ids, object)[clients.members]
-    return Dataset(options=options, clients=clients, test=test, notes=tuple(notes), names=names)
+    names = ids[clients.members]
+    return Dataset(
+        options=options,
+        clients=clients,
+        test=test,
+        notes=tuple(notes),
+        names=names,
+        tags=holdout.tags(names),
+    )
 
 
 def _called_test(held: CalledClients, randomness: Randomness, notes: list[str]) -> HeldOut:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from hushfed.data.clients import Array, Codes, Groups, Indices
-from hushfed.data.holdout import held_clients, one_stretch, own_ranks, split_rows
+from hushfed.data.holdout import Holdout, held_units, one_stretch, split_rows
 from hushfed.data.partition import partition
 from hushfed.data.source import Source
+from hushfed.data.tags import Tags
 from hushfed.data.units import OWNERS, Devices, as_units, owner_of_each
 from hushfed.data.window_source import WindowSource
 from hushfed.errors import DataError
@@ -20,59 +21,67 @@ class Division:
     training: Groups  # By unit.
     held: Groups | None  # By client.
     names: Array | None  # Of the training units. A partition's have none.
+    tags: Tags  # Of the training units.
     unit_of: Indices | None  # For each of `held`, where they are clients that also train.
     devices: Devices | None
 
 
 def divide(
-    options: Data, source: Source, encoding: Encoding, unit: str | None, seed: int, notes: list[str]
+    options: Data,
+    source: Source,
+    encoding: Encoding,
+    unit: str | None,
+    holdout: Holdout,
+    notes: list[str],
 ) -> Division:
-    randomness, client = Randomness(seed), source.client()
+    randomness, client = Randomness(holdout.seed), source.client()
     groups = _groups(options, source, client, encoding, randomness)
     names = None if client is None else client.names
+    ids = np.arange(len(groups.sizes)) if names is None else names
     owner, owner_names = _owners(source, client, groups, unit, notes)
     held, kept = None, np.arange(len(groups.sizes))
     by_row = options.holdout and options.holdout_by != "clients"
     if by_row:
-        groups, held = hold_out_rows(options, source, groups, names, seed)
+        groups, held = hold_out_rows(options, source, groups, ids, holdout)
         if not held.sizes.any():
             raise DataError(
                 f"data.holdout = {options.holdout} of each client's rows rounds to no rows at all. "
                 'Raise it, or set data.holdout_by = "clients".'
             )
     elif options.holdout:
-        if owner is None:
+        if owner is None or owner_names is None:
             filled = np.flatnonzero(groups.sizes)
-            chosen = filled[held_clients(len(filled), options.holdout, seed)]
+            chosen = filled[held_units(holdout, ids[filled])]
         else:
-            owners = held_clients(int(owner.max()) + 1, options.holdout, seed)
-            chosen = np.flatnonzero(np.isin(owner, owners))
+            chosen = np.flatnonzero(np.isin(owner, held_units(holdout, owner_names)))
         kept = np.delete(kept, chosen)
         groups, held = groups.select(kept), groups.select(chosen)
     devices, unit_of = None, kept
     if owner is not None:
-        groups, devices = as_units(groups, owner[kept])
+        groups, devices = as_units(groups, owner[kept], holdout.tags(ids[kept]))
         names, (kept, unit_of) = owner_names, np.unique(owner[kept], return_inverse=True)
+    names = None if names is None else names[kept]
     return Division(
         training=groups,
         held=held,
-        names=None if names is None else names[kept],
+        names=names,
+        tags=holdout.tags(names),
         unit_of=unit_of if by_row else None,
         devices=devices,
     )
 
 
 def hold_out_rows(
-    options: Data, source: Source, groups: Groups, names: Array | None, seed: int
+    options: Data, source: Source, groups: Groups, ids: Array, holdout: Holdout
 ) -> tuple[Groups, Groups]:
     """Each client's training rows, and its held-out ones."""
     if options.holdout_by == "time":
         rank = source.time()
-    elif source.stands_alone and names is not None:
+    elif isinstance(source, WindowSource):
         # Windows held out one by one would between them overlap all the others.
-        rank = (one_stretch if isinstance(source, WindowSource) else own_ranks)(groups, names, seed)
+        rank = one_stretch(groups, ids, holdout.seed)
     else:
-        rank = Randomness(seed).generator("holdout").random(len(source), np.float32)
+        rank = holdout.ranks(groups, ids, len(source))
     training, held = split_rows(groups, options.holdout, rank)
     if isinstance(source, WindowSource):
         training = source.cuts.apart_from(held, training)

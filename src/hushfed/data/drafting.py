@@ -15,6 +15,7 @@ from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.doubts import doubtful_numbers
 from hushfed.data.files import existing, is_npz
 from hushfed.data.form import array_form
+from hushfed.data.holdout import Holdout
 from hushfed.data.opening import open_table
 from hushfed.data.raw import header_key
 from hushfed.data.table import Table
@@ -36,7 +37,7 @@ COMMENTS = {
     "name": 'Add purpose = "..." to say in the report what the model is for.',
     "seed": "Makes the run a repeatable rehearsal. Remove it for a model that must be private.",
     "data.task": '"classification" or "regression"',
-    "data.holdout": "The share that is set aside for testing.",
+    "data.holdout": "About this share is set aside for testing.",
     "data.encoding.source": 'Taken from the data, so outside any guarantee. Review, then "public".',
     "data.encoding.optional": "These may be missing; the model is told when they are.",
     "model.kind": '"linear", "mlp", "cnn" or "seq2point"; or factory = "model.py:build".',
@@ -73,7 +74,8 @@ def draft_spec(data: Path, columns: Raw, overrides: Mapping[str, Any], out: Path
     if not is_npz(path):
         notes += _choose_columns(raw["data"], open_table(path, spec.data))
     dataset = load_dataset(load_spec(raw, overrides))
-    if holdout := {} if "data.holdout" in overrides else _holdout(dataset, overrides, notes):
+    seed = spec.setup_seed
+    if holdout := {} if "data.holdout" in overrides else _holdout(dataset, seed, overrides, notes):
         raw["data"] |= holdout
         dataset = load_dataset(load_spec(raw, overrides))
     options = as_raw(dataset.options)
@@ -154,14 +156,18 @@ def _flaw(table: Table, column: str) -> str | None:
     }.get(kind)
 
 
-def _holdout(whole: Dataset, overrides: Mapping[str, Any], notes: list[str]) -> Raw:
+def _holdout(whole: Dataset, seed: int, overrides: Mapping[str, Any], notes: list[str]) -> Raw:
     sizes = whole.clients.sizes
     if whole.test is not None:
         return {}
     if whole.options.partition and whole.options.partition.repeat:
         notes.append("Repeated rows cannot be held out. To measure quality, set data.test_path.")
         return {}
-    if (sizes > 0).sum() >= CLIENTS_FOR_HOLDOUT or "data.holdout_by" in overrides:
+    ids = (np.arange(len(sizes)) if whole.names is None else whole.names)[sizes > 0]
+    held = Holdout(HOLDOUT, seed).units(ids)
+    if (
+        len(ids) >= CLIENTS_FOR_HOLDOUT and 0 < held.sum() < len(ids)
+    ) or "data.holdout_by" in overrides:
         return {"holdout": HOLDOUT}
     if sizes.max() * HOLDOUT >= 1:
         notes.append(

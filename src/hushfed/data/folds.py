@@ -10,6 +10,7 @@ from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.holdout import tested_on
 from hushfed.data.placement import DiskClients
 from hushfed.data.rows import as_array, picked
+from hushfed.data.tags import NUMBERS
 from hushfed.errors import DataError
 from hushfed.randomness import Randomness
 from hushfed.spec.schema import Spec
@@ -21,6 +22,7 @@ class Folds:
     fold_of: Indices  # Each unit's.
     count: int
     seed: int
+    format_1: bool = False  # Whether it is of a stored search that began in that format.
 
     def training(self, fold: int) -> Dataset:
         """The units of all other folds. No row is copied."""
@@ -36,6 +38,7 @@ class Folds:
             clients=clients,
             devices=devices and devices.select(units),
             names=None if names is None else names[units],
+            tags=NUMBERS if self.format_1 else self.whole.tags.select(units),
             segments=segments and segments.select(units),
         )
 
@@ -57,7 +60,7 @@ class Folds:
         return _stored(self.whole)
 
 
-def load_folds(spec: Spec, count: int) -> Folds:
+def load_folds(spec: Spec, count: int, format_1: bool = False) -> Folds:
     if spec.data.path is None:
         raise DataError("The spec names no data, so there is nothing to search on. Set data.path.")
     if spec.data.partition and spec.data.partition.repeat:
@@ -65,7 +68,8 @@ def load_folds(spec: Spec, count: int) -> Folds:
             "With data.partition.repeat, a fold would be scored on rows that it trained on. "
             "Search on fewer clients, without it."
         )
-    loaded = load_dataset(replace_key(spec, data=replace_key(spec.data, test_path=None)))
+    untested = replace_key(spec, data=replace_key(spec.data, test_path=None))
+    loaded = load_dataset(untested, format_1=format_1)
     whole = replace(loaded, test=None, own_test_rows=None)
     if whole.encoding.classes and not (spec.data.encoding and spec.data.encoding.classes):
         whole = _with_own_classes(whole)
@@ -75,10 +79,34 @@ def load_folds(spec: Spec, count: int) -> Folds:
             f"{count} folds need as many units to train on, and the data has {filled}. "
             "Lower --folds, which takes 2 or more."
         )
-    order = Randomness(spec.setup_seed).generator("folds").permutation(len(sizes))
+    # With the example as unit, and with fixed cohorts, the claim takes who is there as given.
+    hides_presence = (
+        spec.privacy and spec.privacy.unit != "example" and spec.training.sampling != "fixed"
+    )
+    if hides_presence and whole.names is not None and not format_1:
+        fold_of = _by_own_ids(whole, count, spec.setup_seed)
+    else:
+        fold_of = _evenly(sizes, count, spec.setup_seed)
+    return Folds(whole, fold_of, count, spec.setup_seed, format_1)
+
+
+def _by_own_ids(whole: Dataset, count: int, seed: int) -> Indices:
+    """No unit's presence moves another, so the folds are only about equal."""
+    sizes = whole.clients.sizes
+    words = whole.tags.seeds(Randomness(seed).key("folds"), np.arange(len(sizes)))
+    fold_of = (words % np.uint64(count)).astype(np.int64)
+    if len(np.unique(fold_of[sizes > 0])) < count:
+        raise DataError(
+            f"Under [privacy] each unit's fold follows from its own id, and these {len(sizes):,} "
+            f"units leave one of the {count} folds empty. Lower --folds, or add units."
+        )
+    return fold_of
+
+
+def _evenly(sizes: Indices, count: int, seed: int) -> Indices:
+    order = Randomness(seed).generator("folds").permutation(len(sizes))
     # Empty clients are dealt last, so that every fold has rows to be scored on.
-    order = order[np.argsort(sizes[order] == 0, kind="stable")]
-    return Folds(whole, np.argsort(order) % count, count, spec.setup_seed)
+    return np.argsort(order[np.argsort(sizes[order] == 0, kind="stable")]) % count
 
 
 def _with_own_classes(dataset: Dataset) -> Dataset:

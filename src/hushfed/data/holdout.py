@@ -1,37 +1,57 @@
 """Chooses the clients, or each client's rows, that are set aside for testing."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from hushfed.data.clients import Array, Groups, Indices
+from hushfed.data.tags import Tags, tags_of
 from hushfed.data.windows import Windows
 from hushfed.errors import DataError
-from hushfed.randomness import Randomness
+from hushfed.randomness import Randomness, client_words, unit_interval
 
 MAX_TEST_ROWS = 1_000_000
 MAX_TEST_VALUES = 1 << 26  # Of windows, which are copied to be tested on.
 RANKING_CLIENTS = 1 << 15
 
 
-def held_clients(clients: int, share: float, seed: int) -> Indices:
-    held = int(share * clients + 0.5)
-    if not 0 < held < clients:
+@dataclass(frozen=True)
+class Holdout:
+    """Sides follow from a keyed hash of each unit's own id, so no unit can move another."""
+
+    share: float
+    seed: int
+
+    def units(self, ids: Array) -> Array:
+        """Whether each is held out. Their number is binomial."""
+        words = client_words(Randomness(self.seed).key("holdout/units"), tags_of(ids))
+        return unit_interval(words) < self.share
+
+    def ranks(self, groups: Groups, ids: Array, rows: int) -> Array:
+        """A random number for each row, from its client's id and its place among that one's."""
+        key, rank = Randomness(self.seed).key("holdout/rows"), np.empty(rows, np.float32)
+        firsts = client_words(key, tags_of(ids)).view(np.int64)
+        for start in range(0, len(ids), RANKING_CLIENTS):
+            part = slice(start, start + RANKING_CLIENTS)
+            some = groups.select(part)
+            counters = Groups(firsts[part], some.sizes).rows()
+            rank[some.rows()] = unit_interval(client_words(key, counters))
+        return rank
+
+    def tags(self, ids: Array | None) -> Tags:
+        return Tags(None if ids is None else tags_of(ids))
+
+
+def held_units(holdout: Holdout, ids: Array) -> Indices:
+    """Where they stand among `ids`, which are all units of a simulation."""
+    held = np.flatnonzero(holdout.units(ids))
+    if not 0 < len(held) < len(ids):
         raise DataError(
-            f"data.holdout = {share} of {clients:,} clients leaves none to "
-            f'{"train" if held else "test"} on. Change it, or set data.holdout_by = "rows".'
+            f"data.holdout = {holdout.share} is each client's chance to be held out, and of these "
+            f"{len(ids):,} it leaves none to {'train' if len(held) else 'test'} on. "
+            f'{"Lower" if len(held) else "Raise"} it, or set data.holdout_by = "rows".'
         )
-    return np.sort(Randomness(seed).generator("holdout").permutation(clients)[:held])
-
-
-def own_ranks(groups: Groups, names: Array, seed: int) -> Array:
-    """A random number for each row, which its client can draw without knowing of the others."""
-    rank = np.empty(groups.sizes.sum())
-    rank[groups.rows()] = np.concatenate(
-        [
-            Randomness(seed).generator(f"holdout/{name}").random(size)
-            for name, size in zip(names.astype(str), groups.sizes, strict=True)
-        ]
-    )
-    return rank
+    return held
 
 
 def split_rows(groups: Groups, share: float, rank: Array) -> tuple[Groups, Groups]:

@@ -33,7 +33,7 @@ def open_sources(options: Data, given: Federation | None) -> tuple[Source, Sourc
     if is_npz(path):
         arrays, test_arrays = read_arrays(path, name_clients=options.partition is None)
         _refuse_column_keys(options, path)
-        return _array_source(path, arrays), open_test(options, test_arrays)
+        return ArraySource(path.name, arrays), open_test(options, test_arrays)
     return _table_source(open_table(path, options)), open_test(options, {})
 
 
@@ -56,7 +56,7 @@ def open_own(options: Data, data: Path | Federation) -> Source:
         if options.features:
             raise DataError("The spec is for a table, not for arrays. Give one with its columns.")
         if isinstance(given, Path):
-            return _array_source(given, read_arrays(given)[0])
+            return ArraySource(given.name, read_arrays(given)[0])
         return ArraySource("The tensors", given.training)
     if not options.features:
         raise DataError("The spec is for arrays, not for a table. Give an .npz with x and y.")
@@ -78,12 +78,6 @@ def open_table(path: Path, options: Data) -> "Table":
     if path.is_dir() and options.client is None and options.partition is None:
         options = replace(options, client=FILE_COLUMN)
     return Table(read_table(path, options), options)
-
-
-def _array_source(path: Path, arrays: Arrays) -> Source:
-    source = ArraySource(path.name, arrays)
-    source.stands_alone = path.is_dir()
-    return source
 
 
 def _table_source(table: "Table", **needs: bool) -> Source:

@@ -10,6 +10,8 @@ from hushfed.data.dataset import Dataset
 from hushfed.data.division import commonest, hold_out_rows
 from hushfed.data.federation import Federation
 from hushfed.data.form import form_of
+from hushfed.data.format1 import HoldoutByPosition
+from hushfed.data.holdout import Holdout
 from hushfed.data.opening import open_own
 from hushfed.data.placement import place
 from hushfed.data.source import Source
@@ -17,7 +19,7 @@ from hushfed.errors import DataError
 from hushfed.spec.schema import Spec
 
 
-def load_own(spec: Spec, data: Path | Federation, client: str) -> Dataset:
+def load_own(spec: Spec, data: Path | Federation, client: str, format_1: bool = False) -> Dataset:
     """A dataset of one client. Nothing of the encoding is taken from its rows.
 
     Under `holdout_by = "clients"` all its rows are training rows: `roster` says who is held out.
@@ -30,8 +32,12 @@ def load_own(spec: Spec, data: Path | Federation, client: str) -> Dataset:
     notes: list[str] = []
     training, names, own = _clients_in(source, client, notes)
     held = Groups.consecutive(np.zeros(len(names), np.int64))
+    holdout = Holdout(options.holdout, spec.setup_seed)
+    if format_1:
+        by_file = len(names) == 1 or (isinstance(data, Path) and data.is_dir())
+        holdout = HoldoutByPosition(options.holdout, spec.setup_seed, by_file)
     if options.holdout and options.holdout_by != "clients":
-        training, held = hold_out_rows(options, source, training, names, spec.setup_seed)
+        training, held = hold_out_rows(options, source, training, names, holdout)
     training, tested = training.select(own), held.select(own).rows()
     x, y, segment = source.features(form.encoding), source.targets(form.encoding), source.segment()
     form.require(source.name, x, y)
@@ -47,6 +53,7 @@ def load_own(spec: Spec, data: Path | Federation, client: str) -> Dataset:
         test=test,
         notes=(*source.notes, *notes),
         names=names[own],
+        tags=holdout.tags(names[own]),
         segments=segment and commonest(segment, training),
         own_test_rows=own_test,
     )
@@ -59,7 +66,6 @@ def _clients_in(source: Source, client: str, notes: list[str]) -> tuple[Groups, 
     if found is None or len(names) == 1:
         if names and names != [client]:
             notes.append(f"{source.name} has the rows of {names[0]!r}; they count as {client!r}'s.")
-        source.stands_alone = True
         return Groups.consecutive(np.array([len(source)])), np.array([client]), slice(0, 1)
     if client not in names:
         raise DataError(

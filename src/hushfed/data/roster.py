@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hushfed.data.holdout import held_clients
+import numpy as np
+
+from hushfed.data.holdout import Holdout
 from hushfed.spec.schema import Spec
 
 
@@ -15,16 +17,22 @@ class Roster:
 
 
 def roster(spec: Spec, ids: Iterable[str]) -> Roster:
-    """`ids` are those of all privacy units: of the persons or accounts, where these are."""
+    """`ids` are those of privacy units: of the persons or accounts, where these are."""
     options = spec.data
     ordered = _in_order(set(ids), in_table=options.target is not None and options.arrays is None)
-    if not options.holdout or options.holdout_by != "clients":
-        return Roster(tuple(ordered), ())
-    held = set(held_clients(len(ordered), options.holdout, spec.setup_seed).tolist())
+    held = held_out_among(spec, ordered)
     return Roster(
-        tuple(name for i, name in enumerate(ordered) if i not in held),
-        tuple(name for i, name in enumerate(ordered) if i in held),
+        tuple(name for name in ordered if name not in held),
+        tuple(name for name in ordered if name in held),
     )
+
+
+def held_out_among(spec: Spec, ids: Iterable[str]) -> set[str]:
+    """Each one's side is the same whoever else is there."""
+    if not spec.data.holdout or spec.data.holdout_by != "clients":
+        return set()
+    names = np.fromiter(ids, object)
+    return set(names[Holdout(spec.data.holdout, spec.setup_seed).units(names)])
 
 
 def _in_order(ids: set[str], in_table: bool) -> list[str]:

@@ -14,7 +14,6 @@ class Source(Protocol):
 
     name: str
     notes: list[str]
-    stands_alone: bool  # Whether each client's rows are split without regard to the others'.
 
     def __len__(self) -> int: ...
 

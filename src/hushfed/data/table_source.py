@@ -37,7 +37,7 @@ class TableSource:
         if options.target is None:
             hint = suggestion("", filter(None, table.headers), "columns")
             raise DataError(f"data.target must name the column to predict. {hint}")
-        self.name, self.table, self.stands_alone = table.name, table, table.by_file
+        self.name, self.table = table.name, table
         self.notes = table.notes
         self._options, self._target, self._needs_client = options, options.target, needs_client
         if table.kind(self._target) in ("date", "other"):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hushfed.data.clients import Block, Codes, Groups, Indices
+from hushfed.data.tags import Tags
 from hushfed.errors import DataError
 
 OWNERS = ("person", "account")
@@ -16,6 +17,7 @@ class Devices:
 
     of_unit: Groups  # Its "rows" are the devices' numbers.
     sizes: Indices  # Each device's rows.
+    tags: Tags  # Each device's.
 
     def select(self, units: Indices) -> "Devices":
         return replace(self, of_unit=self.of_unit.select(units))
@@ -42,8 +44,11 @@ def owner_of_each(clients: Groups, names: Codes, owners: Codes, role: str) -> In
     return first.astype(np.int64)
 
 
-def as_units(clients: Groups, owner: Indices) -> tuple[Groups, Devices]:
-    together = clients.select(np.argsort(owner, kind="stable"))
+def as_units(clients: Groups, owner: Indices, tags: Tags) -> tuple[Groups, Devices]:
+    together = clients.select(order := np.argsort(owner, kind="stable"))
     of_unit = Groups.consecutive(np.unique(owner, return_counts=True)[1])
     sizes = np.add.reduceat(together.sizes, of_unit.starts)
-    return Groups.consecutive(sizes, together.rows()), Devices(of_unit, together.sizes)
+    devices = Devices(
+        of_unit, together.sizes, tags if tags.by_number is None else tags.select(order)
+    )
+    return Groups.consecutive(sizes, together.rows()), devices

@@ -20,7 +20,7 @@ class WindowSource:
     """A reading without a target is still an input of its neighbours' windows."""
 
     def __init__(self, readings: "TableSource", window: Window) -> None:
-        self.name, self.notes, self.stands_alone = readings.name, readings.notes, True
+        self.name, self.notes = readings.name, readings.notes
         self._readings, self._client = readings, readings.client()
         cuts = cut(self.name, self._client, readings.instants(), window, self.notes)
         labelled = readings.labelled()[cuts.midpoints]

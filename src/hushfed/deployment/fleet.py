@@ -7,7 +7,7 @@ from threading import Event
 
 from msgspec.structs import replace
 
-from hushfed.data.roster import roster
+from hushfed.data.roster import held_out_among, roster
 from hushfed.deployment import wire
 from hushfed.deployment.calling import NOTHING, RemoteCall, Tasks
 from hushfed.deployment.carrying import Carrier, raw
@@ -51,7 +51,8 @@ class RemoteFleet:
     def roster(self) -> int:
         """Places that nobody fills keep a fixed cohort's rate from rising above the planned one."""
         if new := self._unnumbered():
-            self._registry.number(new)
+            held = held_out_among(self._plan.spec, new)
+            self._registry.number((unit for unit in new if unit not in held), held)
         least = self._plan.population if self._plan.spec.training.sampling == "fixed" else 0
         return max(self._registry.count_numbers(), least)
 
@@ -59,14 +60,16 @@ class RemoteFleet:
         """Waits for the first clients, and numbers them as a simulation of `spec` would."""
         if self._registry.count_numbers():
             return
+        seeded = spec.seed is not None
 
         def missing() -> tuple[int, int]:
             ready = {m.unit_name for m in self._present() if m.client in self._hub.eligible}
-            enrolled = len(self._unnumbered()) if spec.seed is not None else 0
-            return len(ready), wait_for or max(self._plan.population, enrolled)
+            enrolled = len(roster(spec, self._unnumbered()).training) if seeded else 0
+            training = ready - held_out_among(self._plan.spec, ready)
+            return len(training), wait_for or max(self._plan.population, enrolled)
 
         self._wait(missing, Event())
-        if spec.seed is not None:
+        if seeded:
             order = roster(spec, self._unnumbered())
             self._registry.number(order.training, order.held_out)
 
@@ -122,7 +125,9 @@ class RemoteFleet:
 
     def _wait(self, missing: Callable[[], tuple[int, int]], interrupted: Event) -> None:
         while (now := missing())[0] < now[1] and not interrupted.is_set():
-            self._say(f"waiting for clients: {now[0]:,} of {now[1]:,}")
+            held = len(held_out_among(self._plan.spec, {m.unit_name for m in self._present()}))
+            aside = f", not counting {held:,} that data.holdout sets aside" if held else ""
+            self._say(f"waiting for clients: {now[0]:,} of {now[1]:,}{aside}")
             interrupted.wait(LOOK_AGAIN)
         self._say("training")
 

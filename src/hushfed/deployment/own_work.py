@@ -70,7 +70,7 @@ class OwnWork:
     ) -> None:
         terms, plan = agreement.terms, agreement.plan
         spec = _with_own_spelling(_with_own_code(terms, code), reading)
-        dataset = load_own(spec, data, client)
+        dataset = load_own(spec, data, client, format_1=terms.run_format == 1)
         sizes, (x, y) = dataset.clients.sizes, dataset.sample()
         self.notes, self.has_enough_rows = dataset.notes, sizes[0] >= spec.training.min_examples
         with _torch_to_itself():

@@ -70,16 +70,11 @@ def _unlike_a_simulation(given: Spec, plan: Plan) -> Iterator[str]:
         yield "run.backend is ignored: each client trains on its own machine."
     if spec.run.device != "cpu":
         yield "run.device is ignored: real clients and their coordinator work on the processor."
-    if spec.data.holdout and spec.data.holdout_by == "clients" and spec.seed is None:
+    if spec.data.holdout and spec.data.holdout_by == "clients":
         yield (
-            "No real client is held out. To measure quality, give data.test_path, or "
+            "The clients that data.holdout sets aside never train, and population.size does not "
+            "count them. They score nothing either: to measure quality, give data.test_path, or "
             '[evaluation] with data.holdout_by = "rows".'
-        )
-    by_rows = spec.data.holdout and spec.data.holdout_by == "rows" and not spec.data.window
-    if by_rows and spec.seed is not None and Path(spec.data.path or "").suffix:
-        yield (
-            "A client with a file of its own holds out other rows than a simulation of one table. "
-            "For the same model, simulate a folder of the clients' files, or give each the table."
         )
     if claim and claim.abort_probability:
         yield (

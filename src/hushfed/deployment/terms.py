@@ -10,6 +10,7 @@ from hushfed.coordination.subject import Subject
 from hushfed.learning.layout import Layout
 from hushfed.privacy.claim import Claim
 from hushfed.rounds.plan import Plan
+from hushfed.runs.chain import RunFormat
 from hushfed.runs.folder import FORMAT, digest
 from hushfed.spec.facts import Facts
 from hushfed.spec.kinds import entries_of, options, under
@@ -24,6 +25,7 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """It holds no ε: a client works that out."""
 
     format: int = FORMAT
+    run_format: RunFormat = 1  # The terms of a run that began in format 1 lack it.
     spec: Spec
     claim: Claim | None
     noise_seed: Seed | None  # A warm start's differs from the spec's seed.
@@ -44,6 +46,7 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 def terms_of(subject: Subject, plan: Plan) -> Terms:
     start = subject.start
     return Terms(
+        run_format=2,
         spec=portable(subject.plan.spec),
         claim=plan.claim,
         noise_seed=plan.spec.seed,

@@ -8,6 +8,7 @@ from msgspec.structs import replace as replace_key
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.data.dataset import Dataset
+from hushfed.data.tags import NUMBERS
 from hushfed.leakage.knowledge import Observed
 from hushfed.leakage.victims import Truth
 from hushfed.learning.batches import step_seed
@@ -53,7 +54,7 @@ class ClientPath:
 
     def observe(self, setting: Setting, truths: list[Truth], secure: bool = False) -> Observed:
         """Unless it is `secure`, a cohort's sum is taken without the protocol's rounding."""
-        plan, dataset = self._plan_for(setting), replace(self.dataset, devices=None)
+        plan, dataset = self._plan_for(setting), replace(self.dataset, devices=None, tags=NUMBERS)
         training, mechanism = engine_training(plan.spec), plan.mechanism
         sizes = np.array([setting.client_rows if training is plan.spec.training else 1])
         choice = choose_engine(

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.data.placement import DiskClients
+from hushfed.data.tags import NUMBERS, Tags
 from hushfed.learning.engine import Engine
 from hushfed.learning.stack.compiled import CompiledEngine, summed_block_size
 from hushfed.privacy.noise import add_noise
-from hushfed.randomness import Randomness, client_words
+from hushfed.randomness import Randomness
 from hushfed.rounds.fleet import Train
 from hushfed.rounds.memory import Memory
 from hushfed.updates.bounding import Bound, Tally, Uploads
@@ -48,6 +49,7 @@ class Readied(NamedTuple):
 @dataclass(frozen=True)
 class LocalTraining:
     engine: Engine
+    tags: Tags = NUMBERS
     readied: Readied | None = None
 
     def block_size(self, longest: int) -> int:
@@ -62,7 +64,7 @@ class LocalTraining:
         return ready.train(request.params), ready.examples
 
     def ready(self, key: bytes, clients: Clients, members: Indices) -> Readied:
-        engine, seeds = self.engine, client_words(key, members)
+        engine, seeds = self.engine, self.tags.seeds(key, members)
         if not isinstance(engine, CompiledEngine):
             block = clients.select(members)
             return Readied(key, members, block.sizes, lambda at: engine.train(at, block, seeds))

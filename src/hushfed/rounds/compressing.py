@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from hushfed.data.clients import Clients, Indices
+from hushfed.data.tags import Tags
 from hushfed.learning.layout import Layout
-from hushfed.randomness import client_words
 from hushfed.rounds.client import Trainer
 from hushfed.rounds.fleet import Train
 from hushfed.rounds.memory import Memory
@@ -37,6 +37,7 @@ class Compressing:
     trainer: Trainer
     codec: Codec
     memory: Memory | None  # For error feedback.
+    tags: Tags
 
     def block_size(self, longest: int) -> int:
         return self.trainer.block_size(longest)
@@ -48,7 +49,7 @@ class Compressing:
         rows = updates.matrix().cpu()
         if self.memory:
             rows = self.memory.read(LEFT_OUT, members, torch.zeros_like(rows[0])).add_(rows)
-        generators = map(np.random.default_rng, client_words(request.key, members).tolist())
+        generators = map(np.random.default_rng, self.tags.seeds(request.key, members).tolist())
         parts = zip(*map(self.codec.compress, rows, generators), strict=True)
         sent, left_out = map(torch.stack, parts)
         if self.memory:

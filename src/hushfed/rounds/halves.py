@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from hushfed.data.dataset import Dataset
+from hushfed.data.tags import Tags
 from hushfed.learning.engine import Engine
 from hushfed.privacy.mechanism import ExampleLevel, LocalNoise
 from hushfed.randomness import Randomness
@@ -30,7 +31,7 @@ def own_starts(spec: Spec) -> bool:
 def client_half(plan: Plan, engine: Engine, dataset: Dataset) -> ClientHalf:
     """`engine` trains the whole model. Requests and uploads hold its shared part alone."""
     mechanism, memory = plan.mechanism, Memory()
-    trainer = _remedied(plan.spec, engine, _trainer(plan, engine, dataset), memory)
+    trainer = _remedied(plan.spec, engine, _trainer(plan, engine, dataset), memory, dataset.tags)
     half = ClientHalf(trainer=trainer, bound=mechanism.bound)
     if isinstance(mechanism, LocalNoise):
         half = LocallyNoised(
@@ -47,17 +48,19 @@ def _trainer(plan: Plan, engine: Engine, dataset: Dataset) -> Trainer:
         return PrivateSgd(engine, mechanism, plan.spec.training, Randomness(plan.spec.seed))
     if dataset.devices:
         masked = plan.spec.secure_aggregation is not None
-        return CombinedDevices(engine, dataset.devices, engine.learner.layout.size, masked)
-    return LocalTraining(engine)
+        return CombinedDevices(
+            engine, dataset.devices, dataset.tags, engine.learner.layout.size, masked
+        )
+    return LocalTraining(engine, dataset.tags)
 
 
-def _remedied(spec: Spec, engine: Engine, trainer: Trainer, memory: Memory) -> Trainer:
+def _remedied(spec: Spec, engine: Engine, trainer: Trainer, memory: Memory, tags: Tags) -> Trainer:
     whole = engine.learner
     if has_personal_layers(spec):
         trainer = KeepingLayers(trainer, OwnLayers.of(spec, whole, memory))
     if spec.compression:
         codec = codec_for(spec, shared_layout(spec, whole))
-        trainer = Compressing(trainer, codec, memory if feeds_errors_back(spec) else None)
+        trainer = Compressing(trainer, codec, memory if feeds_errors_back(spec) else None, tags)
     single = spec.aggregation.robust or spec.secure_aggregation or spec.compression or spec.hostile
     noised = spec.privacy and spec.privacy.trust == "local" and isinstance(trainer, LocalTraining)
     written = single or noised or own_starts(spec)

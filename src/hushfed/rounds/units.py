@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from hushfed.data.clients import Clients, Indices
+from hushfed.data.tags import Tags
 from hushfed.data.units import Devices
 from hushfed.learning.engine import Engine
-from hushfed.randomness import client_words
 from hushfed.rounds.client import BLOCK_VALUES
 from hushfed.rounds.fleet import Train
 from hushfed.updates.updates import DenseUpdates, Updates
@@ -24,6 +24,7 @@ class CombinedDevices:
 
     engine: Engine
     devices: Devices
+    tags: Tags  # Of the units.
     dimension: int
     one_a_round: bool = False
 
@@ -35,11 +36,12 @@ class CombinedDevices:
     ) -> tuple[Updates, Indices]:
         units, devices = clients.select(members), self.devices.select(members)
         block, owners = devices.within(units), devices.of_unit.owners()
-        seeds = client_words(request.key, devices.of_unit.rows())
+        seeds = devices.tags.seeds(request.key, devices.of_unit.rows())
         sums = request.params.new_zeros(len(members), self.dimension)
         counts, training, examples = devices.of_unit.sizes, np.arange(len(owners)), units.sizes
         if self.one_a_round:
-            training = np.cumsum(counts) - counts + device_drawn(request, members, counts)
+            drawn = self.tags.seeds(request.key, members) % counts.astype(np.uint64)
+            training = np.cumsum(counts) - counts + drawn.astype(np.int64)
             counts, examples = np.ones_like(counts), block.sizes[training]
         waiting = training[np.argsort(-block.sizes[training], kind="stable")]
         while len(waiting):
@@ -47,8 +49,3 @@ class CombinedDevices:
             updates = self.engine.train(request.params, block.select(some), seeds[some])
             sums.index_add_(0, torch.from_numpy(owners[some]), updates.matrix().cpu())
         return DenseUpdates(sums.div_(torch.from_numpy(counts)[:, None])), examples
-
-
-def device_drawn(request: Train, units: Indices, counts: Indices) -> Indices:
-    """Which of each unit's so many devices trains, counted from 0."""
-    return (client_words(request.key, units) % counts.astype(np.uint64)).astype(np.int64)

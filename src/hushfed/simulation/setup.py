@@ -16,6 +16,7 @@ from hushfed.learning.usercode import UserCode
 from hushfed.rounds.halves import engine_training, own_starts
 from hushfed.rounds.plan import Plan
 from hushfed.runs.folder import RunFolder
+from hushfed.runs.ledger import began_in_format_1
 from hushfed.runs.lineage import Start, start_of
 from hushfed.runs.model_file import Interface
 from hushfed.runs.summary import Clients
@@ -47,7 +48,7 @@ def set_up(
         refuse(spec, facts)
     _check_arguments(spec, module, data)
     start = start_of(spec, folder)
-    dataset = load_dataset(spec, data)
+    dataset = load_dataset(spec, data, began_in_format_1(folder))
     spec = resolved(spec, dataset.options, live_model=module is not None)
     if start:
         require_same_encoding(start, spec)

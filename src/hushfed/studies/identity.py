@@ -8,6 +8,7 @@ from msgspec.structs import fields, replace
 
 from hushfed.runs.folder import digest
 from hushfed.spec.schema import Run
+from hushfed.studies.journal import FOLDS
 from hushfed.studies.planning import Search
 
 # Format 1 hashes these keys at their defaults too. Any other counts only once it is set, so that
@@ -43,6 +44,8 @@ def identity_of(search: Search) -> dict[str, str]:
         "the data": search.folds.whole.clients.fingerprint(),
         "a file that [model] names": [trial.terms for trial in search.trials],
     }
+    if not search.folds.format_1:
+        parts[FOLDS] = search.folds.fold_of.tobytes()
     return {name: digest(msgspec.json.encode(_hashed(part))) for name, part in parts.items()}
 
 

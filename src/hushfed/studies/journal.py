@@ -19,6 +19,7 @@ TABLES = (
     "CREATE TABLE tokens (token TEXT NOT NULL)",
     f"PRAGMA user_version = {FORMAT}",
 )
+FOLDS = "who is in which fold"  # A part of the identity that format 1 lacked.
 Key = tuple[int, int]
 
 
@@ -59,6 +60,17 @@ class Journal:
     def _write(self, trial: Trial, attempts: int, score: str | None) -> None:
         row = (trial.point, trial.fold, attempts, score)
         self._connection.execute("INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?)", row)
+
+
+def began_in_format_1(path: Path) -> bool:
+    """Such a search goes on with the folds that it had. `open_journal` reports any damage."""
+    if not path.exists():
+        return False
+    try:
+        with closing(sqlite3.connect(path, timeout=0.5)) as connection:
+            return (FOLDS,) not in connection.execute("SELECT part FROM search").fetchall()
+    except sqlite3.Error:
+        return False
 
 
 @contextmanager

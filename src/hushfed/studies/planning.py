@@ -70,7 +70,9 @@ class Refusals:
         return f"At {label(self._points[numbers[0]]) or 'the spec itself'}{more}: "
 
 
-def plan_search(path: Path, overrides: Mapping[str, Any], grid: Grid, count: int) -> Search:
+def plan_search(
+    path: Path, overrides: Mapping[str, Any], grid: Grid, count: int, format_1: bool = False
+) -> Search:
     settings = points_of(grid)
     refusals, specs, points = Refusals(settings), {}, []
     for number, values in enumerate(settings):
@@ -81,7 +83,9 @@ def plan_search(path: Path, overrides: Mapping[str, Any], grid: Grid, count: int
             specs[number] = spec
     if specs:
         with refusals.of(*range(len(settings))):
-            folds = load_folds(next(iter(specs.values())), count)
+            # Fixed cohorts need folds of even size.
+            first = min(specs.values(), key=lambda spec: spec.training.sampling != "fixed")
+            folds = load_folds(first, count, format_1)
             for number, spec in specs.items():
                 with refusals.of(number):
                     points.append(_point(number, settings[number], spec, folds))

@@ -70,7 +70,7 @@ def _processes(
     # Not forked: this process already has threads, torch's and polars' among them.
     context = multiprocessing.get_context("spawn")
     lifeline, held = context.Pipe(duplex=False)
-    arguments = (lifeline, spec, folds.count, folds.whole.clients.fingerprint())
+    arguments = (lifeline, spec, folds.count, folds.format_1, folds.whole.clients.fingerprint())
     try:
         with lifeline, ProcessPoolExecutor(count, context, _start, arguments) as pool, held:
             # A worker that cannot start should fail before a trial is on the books.
@@ -84,11 +84,11 @@ def _processes(
         ) from None
 
 
-def _start(lifeline: Connection, spec: Spec, count: int, fingerprint: int) -> None:
+def _start(lifeline: Connection, spec: Spec, count: int, format_1: bool, fingerprint: int) -> None:
     global _folds
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # What Ctrl-C stops is up to the driver.
     threading.Thread(target=_end_with, args=(lifeline,), daemon=True).start()
-    _folds = load_folds(spec, count)
+    _folds = load_folds(spec, count, format_1)
     if _folds.whole.clients.fingerprint() != fingerprint:
         raise RunError("The data has changed since the search was planned. Restore it.")
 
