@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from hushfed.deployment import link, serving
@@ -8,6 +10,12 @@ def quick_report(monkeypatch, request):
     """Drawing the charts costs more than a whole small run."""
     if "real_report" not in request.fixturenames:
         monkeypatch.setattr(serving, "write_report", lambda _: None)
+
+
+@pytest.fixture(autouse=True)
+def no_proxy_of_the_environment(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture

@@ -1,13 +1,17 @@
-"""A client's line to its coordinator. It only dials out, and needs the standard library alone."""
+"""A client's HTTPS connection to its coordinator. It only dials out, through any proxy."""
 
+import ipaddress
 import random
 import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from http.client import HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
+from itertools import chain
 from threading import Event, Thread
+
+import httpx
+import tenacity
 
 from hushfed.deployment import wire
 from hushfed.deployment.certificates import client_context
@@ -19,6 +23,7 @@ CHUNK = 1 << 18
 FIRST_DELAY, LONGEST_DELAY = 0.05, 10.0
 FIRST_IDLE = 10.0  # Until the coordinator has named its own.
 PASSING = (408, 429, 500, 502, 503, 504)  # From the coordinator, or a proxy before it.
+OUTAGES = (OSError, httpx.TransportError)
 
 
 class Link:
@@ -32,48 +37,30 @@ class Link:
         tell: Callable[[str], None],
         is_over: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._invitation, self._patience, self._tell = invitation, patience, tell
+        self._patience, self._tell, self._is_over = patience, tell, is_over
         try:
             tls = client_context(invitation.certificate, invitation.authority)
         except (ssl.SSLError, TypeError, ValueError):
             raise InputError("The invitation's certificate is damaged. Copy it again.") from None
-        self._new_line = partial(_Line, invitation, tls, credential)
-        self._line, self._is_over = self._new_line(), is_over
+        self._new_session = partial(_Session, invitation, tls, credential)
+        self._session = self._new_session()
         self._idle, self._reached, self._asked = FIRST_IDLE, 0.0, 0.0
 
     def close(self) -> None:
-        self._line.close()
+        self._session.close()
 
     def send(
         self, message: wire.Up, payload: Buffer = b"", most: int = 0, patience: float | None = None
     ) -> tuple[wire.Down, bytearray]:
         """`most` is the longest payload that the answer may have."""
-        delay, began, warned = 0.0, None, False
-        patience = self._patience if patience is None else patience
-        while True:
-            try:
-                return self._once(self._line, message, payload, most)
-            except ssl.SSLCertVerificationError as error:
-                raise RunError(
-                    f"{self._invitation.current_address()} has a certificate that the invitation "
-                    f"does not vouch for ({error.verify_message}), so nothing was sent. Check the "
-                    "address with the operator."
-                ) from None
-            except (OSError, HTTPException) as error:
-                self._line.close()
-                began = began or time.monotonic()
-                waited = time.monotonic() - max(began, self._reached)
-                # The first failure may be no more than a connection that was closed while idle.
-                if (delay and waited >= patience) or self._is_over():
-                    raise RunError(
-                        f"The coordinator has not answered for {patience:g} seconds "
-                        f"({first_line(error)}). Run the same command again when it is back."
-                    ) from None
-                if waited > 1 and not warned:
-                    self._tell(f"No answer; trying again for up to {patience:g} seconds.")
-                    warned = True
-            time.sleep(delay * random.SystemRandom().uniform(0.5, 1))
-            delay = min(max(1.5 * delay, FIRST_DELAY), LONGEST_DELAY, self._idle / 5)
+        seconds = self._patience if patience is None else patience
+        try:
+            return self._retrying(seconds)(self._once, self._session, message, payload, most)
+        except OUTAGES as error:
+            raise RunError(
+                f"The coordinator has not answered for {seconds:g} seconds "
+                f"({first_line(error)}). Run the same command again when it is back."
+            ) from None
 
     @contextmanager
     def staying_alive(self) -> Iterator[None]:
@@ -83,9 +70,8 @@ class Link:
         def beat() -> None:
             while not over.wait(self._idle / 10):
                 if time.monotonic() - self._asked > self._idle * 0.4:
-                    line = self._new_line()
-                    with closing(line), suppress(OSError, HTTPException, HushfedError):
-                        self._once(line, wire.Alive(), b"", 0)
+                    with closing(self._new_session()) as session, suppress(*OUTAGES, HushfedError):
+                        self._once(session, wire.Alive(), b"", 0)
 
         Thread(target=beat, name="hushfed-alive", daemon=True).start()
         try:
@@ -93,11 +79,36 @@ class Link:
         finally:
             over.set()
 
+    def _retrying(self, patience: float) -> tenacity.Retrying:
+        """Patience runs from the first failure, and starts again when a heartbeat gets through."""
+        began, warned = 0.0, False
+        backoff = tenacity.wait_exponential(FIRST_DELAY, min(LONGEST_DELAY, self._idle / 5), 1.5)
+
+        def gives_up(attempt: tenacity.RetryCallState) -> bool:
+            nonlocal began, warned
+            began = began or time.monotonic()
+            waited = time.monotonic() - max(began, self._reached)
+            # The first failure may be no more than a connection that was closed while idle.
+            if (attempt.attempt_number > 1 and waited >= patience) or self._is_over():
+                return True
+            if waited > 1 and not warned:
+                self._tell(f"No answer; trying again for up to {patience:g} seconds.")
+                warned = True
+            return False
+
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(OUTAGES),
+            # tenacity's own jitter would draw from the generator that a model may have seeded.
+            wait=lambda attempt: backoff(attempt) * random.SystemRandom().uniform(0.5, 1),
+            stop=gives_up,
+            reraise=True,
+        )
+
     def _once(
-        self, line: "_Line", message: wire.Up, payload: Buffer, most: int
+        self, session: "_Session", message: wire.Up, payload: Buffer, most: int
     ) -> tuple[wire.Down, bytearray]:
         self._asked = time.monotonic()
-        answer, body = line.exchange(message, payload, most, timeout=self._idle + 1)
+        answer, body = session.exchange(message, payload, most, timeout=self._idle + 1)
         if isinstance(answer, wire.Refusal):
             raise RunError(f"The coordinator refuses: {' '.join(answer.reason.split())}")
         if isinstance(answer, wire.Noted):
@@ -106,65 +117,98 @@ class Link:
         return answer, body
 
 
-class _Line:
-    """One connection, for one thread."""
+class _Session:
+    """One connection, for one thread. After a failure it reads the address again."""
 
     def __init__(self, invitation: Invitation, tls: ssl.SSLContext, credential: bytes) -> None:
-        self._invitation, self._tls, self._path = invitation, tls, ""
+        self._invitation, self._tls = invitation, tls
         self._headers = {
             "Authorization": f"Bearer {credential.hex()}",
             "Content-Type": wire.MEDIA_TYPE,
+            "Accept-Encoding": "identity",
         }
-        self._connection: HTTPSConnection | None = None
+        self._client: httpx.Client | None = None
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
+        if self._client:
+            self._client.close()
+        self._client = None
 
     def exchange(
         self, message: wire.Up, payload: Buffer, most: int, timeout: float
     ) -> tuple[wire.Down, bytearray]:
-        connection = self._connection = self._connection or self._dial()
-        connection.timeout = timeout
-        if connection.sock:
-            connection.sock.settimeout(timeout)
+        client = self._client = self._client or self._dial()
         head, view = wire.head_of(message, len(payload)), memoryview(payload)
-        parts = (view[first : first + CHUNK] for first in range(0, len(view), CHUNK))
+        parts = (bytes(view[first : first + CHUNK]) for first in range(0, len(view), CHUNK))
         headers = self._headers | {"Content-Length": str(len(head) + len(view))}
-        connection.request("POST", self._path, [head, *parts], headers)
-        with connection.getresponse() as response:
-            return _read(response, most)
+        try:
+            with client.stream(
+                "POST", wire.ROUTE, content=chain([head], parts), headers=headers, timeout=timeout
+            ) as response:
+                return _read(response, most)
+        except OUTAGES as error:
+            self.close()
+            if distrust := _certificate_error(error):
+                raise RunError(
+                    f"{self._invitation.current_address()} has a certificate that the invitation "
+                    f"does not vouch for ({distrust.verify_message}), so nothing was sent. Check "
+                    "the address with the operator. A proxy must pass TLS through, not end it."
+                ) from None
+            raise
 
-    def _dial(self) -> HTTPSConnection:
+    def _dial(self) -> httpx.Client:
         if (address := self._invitation.current_address()) is None:
             raise ConnectionError("it has not been started yet")
         parts = parse_address(address)
-        self._path = parts.path.rstrip("/") + wire.ROUTE
-        return HTTPSConnection(parts.hostname or "", parts.port or 443, context=self._tls)
+        # A proxy's loopback is another machine's.
+        by_proxy = not _is_loopback(parts.hostname or "")
+        try:
+            return httpx.Client(base_url=parts.geturl(), verify=self._tls, trust_env=by_proxy)
+        except (httpx.InvalidURL, ImportError, ValueError):
+            raise InputError(
+                f"{address} or a proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is no address that "
+                "this client can use. Write a proxy as http://host:port."
+            ) from None
 
 
-def _read(response: HTTPResponse, most: int) -> tuple[wire.Down, bytearray]:
-    if response.status in PASSING:
-        raise ConnectionError(f"HTTP status {response.status}")
-    if response.getheader("Content-Type") != wire.MEDIA_TYPE:
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _certificate_error(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
+    """httpx has one error for every connection that fails, with the reason among its causes."""
+    if error is None or isinstance(error, ssl.SSLCertVerificationError):
+        return error
+    return _certificate_error(error.__cause__ or error.__context__)
+
+
+def _read(response: httpx.Response, most: int) -> tuple[wire.Down, bytearray]:
+    if response.status_code in PASSING:
+        raise ConnectionError(f"HTTP status {response.status_code}")
+    if response.headers.get("Content-Type") != wire.MEDIA_TYPE:
         raise WireError(
-            f"The address answers with HTTP status {response.status} and no hushfed message. "
+            f"The address answers with HTTP status {response.status_code} and no hushfed message. "
             "The operator should check it, and any proxy's path and size limit."
         )
-    header, size = wire.lengths(_exactly(response, wire.PREFIX.size))
+    chunks, rest = response.iter_raw(), b""
+
+    def exactly(size: int) -> bytearray:
+        nonlocal rest
+        content, got = bytearray(size), 0
+        while got < size:
+            if not (rest := rest or next(chunks, b"")):
+                raise ConnectionError("its answer is cut short")
+            part, rest = rest[: size - got], rest[size - got :]
+            content[got : got + len(part)] = part
+            got += len(part)
+        return content
+
+    header, size = wire.lengths(exactly(wire.PREFIX.size))
     if size > most:
         raise WireError(f"The coordinator sends {size:,} bytes, and the plan allows {most:,}.")
-    message, payload = wire.decode(_exactly(response, header), wire.DOWN), _exactly(response, size)
-    if response.read(1):
+    message, payload = wire.decode(exactly(header), wire.DOWN), exactly(size)
+    if rest or any(chunks):
         raise WireError("The coordinator sends more than its message declares.")
     return message, payload
-
-
-def _exactly(response: HTTPResponse, size: int) -> bytearray:
-    view, got = memoryview(content := bytearray(size)), 0
-    while got < size:
-        if not (count := response.readinto(view[got : got + CHUNK])):
-            raise IncompleteRead(b"")
-        got += count
-    return content

@@ -1,11 +1,11 @@
 """The HTTPS server, on a thread of its own beside the rounds."""
 
 import asyncio
-import asyncio.sslproto
 import logging
 import resource
 import socket
 import ssl
+from asyncio.sslproto import SSLProtocol
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from threading import Thread
@@ -21,9 +21,6 @@ MOST_CONNECTIONS = 16_384
 SPARE_FILES = 128
 BACKLOG = 2048
 
-# asyncio gives each TLS connection a buffer of 256 kB, which is 512 MB for 2,000 idle clients.
-asyncio.sslproto.SSLProtocol.max_size = 1 << 15
-
 # A stranger's broken request is not worth a traceback, nor a record of where it came from.
 LOG = logging.getLogger(__name__)
 LOG.addFilter(
@@ -31,6 +28,12 @@ LOG.addFilter(
         not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | OSError))
     )
 )
+
+
+class _LeanTls(SSLProtocol):
+    """asyncio's own has a buffer of 256 kB, which is 512 MB for 2,000 idle clients."""
+
+    max_size = 1 << 15
 
 
 class _Door(socket.socket):
@@ -111,20 +114,19 @@ async def listening(
         shutdown_timeout=0.2,
     )
     await runner.setup()
-    assert runner.server
-    server = await asyncio.get_running_loop().create_server(
-        runner.server,
-        sock=door,
-        ssl=tls,
-        backlog=BACKLOG,
-        ssl_handshake_timeout=patience,
-        ssl_shutdown_timeout=patience,
+    loop, http = asyncio.get_running_loop(), runner.server
+    assert http
+
+    timeouts = dict.fromkeys(("ssl_handshake_timeout", "ssl_shutdown_timeout"), patience)
+    options: dict[str, Any] = {"sslcontext": tls, "waiter": None, "server_side": True, **timeouts}
+    server = await loop.create_server(
+        lambda: _LeanTls(loop, http(), **options), sock=door, backlog=BACKLOG
     )
     try:
         yield
     finally:
         server.close()
-        transports = [each.transport for each in runner.server.connections if each.transport]
+        transports = [each.transport for each in http.connections if each.transport]
         await runner.cleanup()
         for transport in transports:
             transport.abort()

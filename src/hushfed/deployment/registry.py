@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from hushfed.deployment.storing import make_private_folder, open_database, transaction
+from hushfed.deployment.storing import make_private_folder, open_database
 from hushfed.deployment.wire import Join
 from hushfed.errors import InputError, RunError, suggestion
+from hushfed.runs.database import transaction
 from hushfed.runs.folder import RunFolder, digest
 
 Status = Literal["invited", "joined", "withdrawn", "revoked"]

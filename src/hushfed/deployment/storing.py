@@ -1,14 +1,15 @@
 """Files that only their owner can read."""
 
-import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+from filelock import FileLock, Timeout
 
 from hushfed.errors import InputError, RunError
+from hushfed.runs.database import connect, transaction
 from hushfed.runs.folder import FORMAT, require_known_format, write_atomically
 
 
@@ -25,7 +26,10 @@ def write_secret(path: Path, record: msgspec.Struct) -> None:
 
 def open_database(path: Path, *tables: str) -> sqlite3.Connection:
     """Each write is on disk when it returns, and what is deleted is overwritten."""
-    connection = _connect(path, timeout=30)
+    # Only if it is new: closing any descriptor of a file drops this process's locks on it.
+    if not path.exists():
+        path.touch(mode=0o600)
+    connection = connect(path, "rw", wait=30)
     try:
         connection.execute("PRAGMA secure_delete = ON")
         with transaction(connection):
@@ -41,26 +45,11 @@ def open_database(path: Path, *tables: str) -> sqlite3.Connection:
 
 
 @contextmanager
-def transaction(connection: sqlite3.Connection) -> Iterator[None]:
-    connection.execute("BEGIN IMMEDIATE")
-    with connection:
-        yield
-
-
-@contextmanager
 def alone_in(folder: Path, who: str) -> Iterator[None]:
     """A lock that a killed process lets go of."""
-    with closing(_connect(folder / "lock", timeout=0.5)) as connection:
-        try:
-            connection.execute("PRAGMA journal_mode = OFF")
-            connection.execute("BEGIN EXCLUSIVE")
-        except sqlite3.OperationalError:
-            raise InputError(f"Another {who} is running in {folder}. End it first.") from None
+    try:
+        held = FileLock(folder / "lock", mode=0o600).acquire(timeout=0.5)
+    except Timeout:
+        raise InputError(f"Another {who} is running in {folder}. End it first.") from None
+    with held:
         yield
-
-
-def _connect(path: Path, timeout: float) -> sqlite3.Connection:
-    # Only if it is new: closing any descriptor of a file drops this process's locks on it.
-    if not path.exists():
-        os.close(os.open(path, os.O_CREAT, 0o600))
-    return sqlite3.connect(path, timeout=timeout, isolation_level=None)
