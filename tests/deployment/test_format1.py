@@ -55,3 +55,18 @@ def test_a_stored_receipt_shows_that_its_ledger_was_rolled_back(stored):
         db.execute("DELETE FROM rounds WHERE round = 2")
     assert "lacks 1 of the rounds" in str(stored.join("0").exception(WAIT))
     assert len(heads(stored, "0")) == 2
+
+
+def test_clients_that_waited_for_the_first_round_are_asked_again(stored):
+    for file in stored.out.glob("*.*"):
+        file.unlink()
+    for state in map(stored.state, stored.names):
+        (state / "receipt.json").unlink()
+        with closing(sqlite3.connect(state / "ledger.sqlite", isolation_level=None)) as db:
+            db.execute("DELETE FROM rounds")
+    served, shown = stored.serve(), []
+    assert "not accepted" in str(stored.join("0", consent=lambda _: False).exception(WAIT))
+    joined = [stored.join(name, consent=lambda t: not shown.append(t)) for name in stored.names]
+    stored.finish(served, joined)
+    assert [line["included"] for line in stored.log] == [3] * 4
+    assert len(shown) == 3 and "withstands 1 colluding" in shown[0]

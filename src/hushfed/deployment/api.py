@@ -11,7 +11,7 @@ import msgspec
 
 from hushfed.data.federation import Federation
 from hushfed.deployment import wire
-from hushfed.deployment.consenting import Agreement, Limits
+from hushfed.deployment.consenting import Agreement, Limits, read_terms
 from hushfed.deployment.diary import FINISHED, WITHDRAWN, ClientLedger, Diary
 from hushfed.deployment.invitation import Invitation
 from hushfed.deployment.link import Link
@@ -85,7 +85,7 @@ def join(
         text = bytes(
             link.send(wire.Join(invite.client, invite.secret, own), most=wire.MOST_EXTRA)[1]
         )
-        agreement = _agreed(text, diary, limits, consent)
+        agreement = _agreed(text, diary, ledger, limits, consent)
         if known and len(known := known | {own}) > agreement.plan.population:
             raise InputError(
                 f"{peers} and this client are {len(known):,} identities, and the run is "
@@ -108,14 +108,21 @@ def join(
 
 
 def _agreed(
-    text: bytes, diary: Diary, limits: Limits, consent: Callable[[str], bool] | None
+    text: bytes,
+    diary: Diary,
+    ledger: ClientLedger,
+    limits: Limits,
+    consent: Callable[[str], bool] | None,
 ) -> Agreement:
-    if diary.pinned not in (None, text):
+    pinned = diary.pinned
+    if pinned and pinned != text and not ledger.entries and read_terms(pinned).run_format == 1:
+        pinned = None  # The run began only after an upgrade, and this client has sent nothing.
+    if pinned not in (None, text):
         raise CheatError("offers another plan than the one that this client pinned")
     agreement = Agreement.of(text)
     if unmet := list(agreement.unmet(limits)):
         raise InputError("\n".join(unmet))
-    if diary.pinned is None:
+    if pinned is None:
         if consent and not consent("\n".join(agreement.lines(limits))):
             raise InputError("The terms were not accepted. Nothing was read or sent.")
         diary.pin(text)

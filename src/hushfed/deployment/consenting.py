@@ -59,15 +59,7 @@ class Agreement:
 
     @staticmethod
     def of(text: bytes) -> "Agreement":
-        try:
-            terms = msgspec.json.decode(text, type=Terms)
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise RunError(
-                f"The coordinator's terms cannot be read ({str(error)[:200]!r}). "
-                "Both sides need the same version of hushfed."
-            ) from None
-        if terms.format != FORMAT:
-            raise RunError(f"The terms have format {terms.format}. Upgrade hushfed.")
+        terms = read_terms(text)
         plan = _plan_of(terms)
         rounds, claim = plan.affordable(terms.spec.training.rounds), plan.claim
         if not rounds:
@@ -107,8 +99,7 @@ class Agreement:
         seen = "masked, within a sum" if spec.secure_aggregation else "unmasked"
         joined = min(self.rounds, spec.training.max_participations or self.rounds)
         yield f"Sends: {', '.join(self._sent())}; in up to {count(joined, 'round')}, {seen}."
-        claimed = self.statement.secure_aggregation if self.statement else None
-        if hiding := secure_figures(self.plan, None, bool(claimed and claimed.rounds_down)):
+        if hiding := secure_figures(self.plan, None, self.terms.run_format == 1):
             yield from (f"Hiding: {sentence}" for sentence in hiding.sentences())
             least = max(policy_of(spec, self.plan.population).least, limits.least_group)
             yield (
@@ -187,6 +178,19 @@ class Agreement:
             yield f"{over} {known}" if self.cohort_shown else over
         if not found.delta <= (USUAL_DELTA if limits.max_delta is None else limits.max_delta):
             yield f"This run's ε is at δ = {found.delta:g}, over --max-delta."
+
+
+def read_terms(text: bytes) -> Terms:
+    try:
+        terms = msgspec.json.decode(text, type=Terms)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise RunError(
+            f"The coordinator's terms cannot be read ({str(error)[:200]!r}). "
+            "Both sides need the same version of hushfed."
+        ) from None
+    if terms.format != FORMAT:
+        raise RunError(f"The terms have format {terms.format}. Upgrade hushfed.")
+    return terms
 
 
 def _plan_of(terms: Terms) -> Plan:

@@ -75,11 +75,13 @@ def _require_own_run(folder: RunFolder, registry: Registry, subject: Subject) ->
     if registry.setting("finished") or (folder.ledger.exists() and not pinned):
         kind = "finished" if pinned else "simulated"
         raise InputError(f"{folder.path} already holds a {kind} run. Choose another --out.")
-    has_begun = folder.ledger.exists() or any(m.status == "joined" for m in registry.members())
-    if not (pinned and has_begun):
+    before = msgspec.json.decode(pinned, type=Terms) if pinned else None
+    joined = any(member.status == "joined" for member in registry.members())
+    # A run that has no ledger yet begins in today's format, and its clients are asked again.
+    if before is None or not (folder.ledger.exists() or (joined and before.run_format > 1)):
         registry.set("terms", "")
         return
-    before, now = msgspec.json.decode(pinned, type=Terms), terms_of(subject, subject.plan)
+    now = terms_of(subject, subject.plan)
     changed = _changed(before.spec, now.spec, *Spec.__struct_fields__)
     if changed := changed or _changed(before, now, "code", "layout", "start"):
         raise SpecError(

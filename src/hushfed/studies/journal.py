@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from hushfed.errors import InputError, RunError, first_line
+from hushfed.runs.database import connect, is_busy
 from hushfed.runs.folder import FORMAT, require_known_format
 from hushfed.studies.trials import Score, Trial
 
@@ -77,7 +78,7 @@ def began_in_format_1(path: Path) -> bool:
 def open_journal(path: Path, identity: Mapping[str, str]) -> Iterator[Journal]:
     """Locked until it closes. `identity` has a hash of each thing that a resume may not change."""
     try:
-        with closing(sqlite3.connect(path, timeout=0.5, isolation_level=None)) as connection:
+        with closing(connect(path, "rwc")) as connection:
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
             connection.execute("BEGIN EXCLUSIVE")
             if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -94,7 +95,7 @@ def open_journal(path: Path, identity: Mapping[str, str]) -> Iterator[Journal]:
                 )
             yield Journal(connection)
     except (sqlite3.Error, msgspec.DecodeError) as error:
-        if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+        if is_busy(error):
             raise InputError(f"Another search is running in {path.parent}. Wait for it.") from None
         raise RunError(
             f"Cannot use {path} ({first_line(error)}). Check the disk, or restore the file."
