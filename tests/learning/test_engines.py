@@ -222,7 +222,7 @@ OTHERS = {
     "tied": (tied, "batched", "twice"),
     "layer norm": (lambda: mlp(nn.LayerNorm(50)), "batched", "layer_norm"),
     "batch norm": (lambda: mlp(nn.BatchNorm1d(50)), "batched", "buffer"),
-    "hook": (hooked, "batched", "differs"),
+    "hook": (hooked, "batched", "forward hook"),
     "softmax over rows": (lambda: mlp(Function(lambda x: x.softmax(0))), "batched", "softmax"),
     "rows reshaped": (
         lambda: mlp(Function(lambda x: x.view(-1, 25).view(-1, 50))),

@@ -115,17 +115,17 @@ def test_evaluation_reruns_no_prefix_and_drops_nothing():
 
 
 def test_frozen_weights_are_in_no_checkpoint_and_no_clients_copy(tmp_path):
-    places = []
+    places, address = [], torch._C._data_address  # data_ptr() would count as a write.
 
     class Table(nn.Linear):
         def forward(self, x):
-            places.append(self.weight.data_ptr())
+            places.append(address(self.weight))
             return super().forward(x)[:, :3]
 
     module = nn.Sequential(nn.Linear(4, 4), Table(4, 100_000).requires_grad_(False))
     spec = {"training": {"rounds": 1}, "run": {"engine": "loop"}}
     data = hushfed.Federation.from_tensors(**blobs(8))
     result = hushfed.simulate(spec, module, data, out=tmp_path / "run")
-    assert set(places[-8:]) == {result.model[1].weight.data_ptr()}
+    assert set(places[-8:]) == {address(result.model[1].weight)}
     assert result.summary["cost"]["bytes_up"] == 8 * 20 * 4
     assert (tmp_path / "run/checkpoint.safetensors").stat().st_size < 5_000

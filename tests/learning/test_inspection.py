@@ -111,6 +111,13 @@ def test_whole_numbers_are_indices_for_an_embedding_and_amounts_otherwise():
         assert (flat(simulate(model, arrays).model) != flat(model)).all()
 
 
+def test_a_mask_of_bytes_is_not_scaled_as_pixels_are():
+    arrays = blobs()
+    arrays["x"] = {"input": (arrays["x"] > 0).astype(np.uint8)}
+    with pytest.raises(hushfed.ModelError, match="'input' has only 0 and 1"):
+        simulate(nn.Linear(4, 3), arrays)
+
+
 def test_a_forward_pass_may_not_change_a_frozen_parameter():
     arrays = blobs()
     arrays["x"] = arrays["y"][:, None]

@@ -74,7 +74,7 @@ class OwnWork:
         sizes, (x, y) = dataset.clients.sizes, dataset.sample()
         self.notes, self.has_enough_rows = dataset.notes, sizes[0] >= spec.training.min_examples
         with _torch_to_itself():
-            model = modelled(spec, None, x, y, terms.facts)
+            model = modelled(spec, None, x, y, terms.facts, terms.run_format == 1)
             refuse(spec, model.facts)
             learner, self.layout = model.whole, model.learner.layout
             if layout_hash(self.layout) != terms.layout:

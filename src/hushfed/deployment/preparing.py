@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hushfed.coordination.modelling import modelled, resolved
+from hushfed.coordination.modelling import in_own_units, modelled, resolved
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.subject import Subject
 from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
@@ -13,6 +13,7 @@ from hushfed.data.form import form_of, load_public_test
 from hushfed.deployment.terms import portable
 from hushfed.rounds.plan import Plan
 from hushfed.runs.folder import RunFolder
+from hushfed.runs.ledger import began_in_format_1
 from hushfed.runs.lineage import start_of
 from hushfed.runs.summary import Clients
 from hushfed.spec.deployment_rules import DEPLOYMENT_RULES
@@ -30,11 +31,12 @@ def subject_of(given: Spec, folder: RunFolder, rehearsal: bool) -> Subject:
     facts = Facts(serving=True, rehearsal=rehearsal, tested=tested)
     if broken(spec, facts, (*SOURCE_RULES, *DEPLOYMENT_RULES)):
         refuse(spec, facts)
+    spec = in_own_units(spec, folder)
     start, form = start_of(spec, folder), form_of(spec)
     spec = resolved(spec, form.options, live_model=False)
     if start:
         require_same_encoding(start, spec)
-    model = modelled(spec, None, *form.sample(), facts)
+    model = modelled(spec, None, *form.sample(), facts, began_in_format_1(folder))
     if start:
         load_weights(start, model.learner.module, model.interface, spec)
     plan, notes, test = plan_from(start, spec, model.facts), list[str](), None

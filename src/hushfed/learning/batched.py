@@ -36,8 +36,13 @@ class BatchedEngine:
         return max(1, BLOCK_VALUES * self.learner.block_scale // values)
 
     def train(self, params: Tensor, block: Block, seeds: Words) -> JoinedUpdates:
+        with self.learner.working_copy() as module:
+            return self._train(module, params, block, seeds)
+
+    def _train(
+        self, module: nn.Module, params: Tensor, block: Block, seeds: Words
+    ) -> JoinedUpdates:
         learner, layout = self.learner, self.learner.layout
-        module = learner.fresh_module()
         start = layout.split(torch.atleast_2d(params).to(learner.device))
         own = {name: module.get_buffer(name)[None] for name in learner.changing_buffers} | start
         stacked = {name: t.expand(len(seeds), *t.shape[1:]).clone() for name, t in own.items()}

@@ -14,6 +14,7 @@ from hushfed.learning.frozen import FrozenPrefix, split_frozen
 from hushfed.learning.generators import forked_generators
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
+from hushfed.learning.side_effects import has_forward_hooks
 from hushfed.learning.stack.chain import read_chain
 from hushfed.learning.stack.compiled import compiled, summed_block_size
 from hushfed.learning.stack.engine import StackEngine
@@ -80,6 +81,9 @@ def _fastest(
     trainable = (p for p in learner.module.parameters() if p.requires_grad)
     if any(p.dtype != learner.layout.dtype for p in trainable):
         return Choice(loop, "the model has weights in half or mixed precision")
+    if learner.needs_loop or learner.gradient_hooks:
+        cause = learner.needs_loop or f"{next(iter(learner.gradient_hooks))!r} has a gradient hook"
+        return Choice(loop, f"only the loop can take the model, as {cause}")
     passed_over = ""
     if asked in FACTORING:
         try:
@@ -103,6 +107,8 @@ def _stacked(
         raise NotAChainError("its inputs have names")
     if learner.changing_buffers:
         raise NotAChainError(f"it changes the buffer {learner.changing_buffers[0]!r}")
+    if has_forward_hooks(learner.module):
+        raise NotAChainError("it has a forward hook")
     chain = read_chain(learner.fresh_module(), learner.layout, learner.inputs(x))
     engine = StackEngine("fused", learner, training, chain, factoring)
     if (whole := compiled(engine, typical)) and not trial.obstacle(whole):

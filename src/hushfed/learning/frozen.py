@@ -11,7 +11,10 @@ from torch import Tensor, fx, nn
 from hushfed.data.clients import Array, Block, Clients, Groups, HeldOut, Indices
 from hushfed.learning.calling import Inputs, takes_by_name
 from hushfed.learning.generators import forked_generators, generator_states, seed_generators
+from hushfed.learning.holdings import differs, holdings
 from hushfed.learning.learner import Learner
+from hushfed.learning.side_effects import Watcher, has_forward_hooks
+from hushfed.learning.stack.tracing import trace_without_draws
 
 CACHE_BYTES = 1 << 30
 CHUNK_ROWS = 256
@@ -23,9 +26,9 @@ class FrozenPrefix:
     learner: Learner  # Over the frozen layers alone.
 
     def features(self, x: Array) -> Array:
-        with torch.no_grad():
+        with torch.no_grad(), self.learner.working_copy() as module:
             chunks = (
-                self.learner.forward(self.learner.module, x[i : i + CHUNK_ROWS].copy())
+                self.learner.forward(module, x[i : i + CHUNK_ROWS].copy())
                 for i in range(0, len(x), CHUNK_ROWS)
             )
             return torch.cat(list(chunks)).cpu().numpy()
@@ -73,6 +76,8 @@ def split_frozen(learner: Learner, x: Array) -> tuple[FrozenPrefix, Learner] | N
     frozen = any(not p.requires_grad for p in learner.module.parameters())
     if not (frozen or any(map(_is_fixed_block, learner.module.modules()))):
         return None
+    if learner.needs_loop or has_forward_hooks(learner.module):
+        return None
     try:
         with forked_generators(learner.device), torch.no_grad():
             return _split(learner, x)
@@ -92,8 +97,11 @@ def past_frozen(learner: Learner, test: HeldOut) -> tuple[Learner, HeldOut]:
 
 def _split(learner: Learner, x: Array) -> tuple[FrozenPrefix, Learner] | None:
     root = learner.fresh_module()
-    nodes = list(_trace(root, learner.inputs(x)).nodes)
-    live = _first_live(learner, root, nodes, x)
+    nodes = list(_trace(root, learner.inputs(x), learner.device).nodes)
+    # Tracing runs the assignments in a forward pass, and the graph leaves them out.
+    if any(differs(held.value, held.in_copy(root)) for held in holdings(learner.module)):
+        return None
+    live = _first_live(learner, replace(learner, module=root).fresh_module(), nodes, x)
     for end in range(live, 1, -1):
         before, after = nodes[:end], nodes[end:]
         crossing = [n for n in before if n.op != "get_attr" and not set(n.users) <= set(before)]
@@ -108,18 +116,19 @@ def _split(learner: Learner, x: Array) -> tuple[FrozenPrefix, Learner] | None:
     tail = replace(learner, module=rest, integer_inputs=False)
     features = prefix.features(x)
     alone = np.concatenate([prefix.features(x[:1]), prefix.features(x[1:])])
-    whole, halves = _seeded_output(learner, x), _seeded_output(tail, features)
+    whole, halves = _seeded_pass(learner, x), _seeded_pass(tail, features)
     sound = features.dtype.kind == "f" and features.shape == alone.shape and len(features) == len(x)
     close = sound and np.abs(features - alone).max() <= 1e-5 * np.abs(features).max()
-    return (prefix, tail) if close and torch.allclose(whole, halves) else None
+    alike = all((a - b).norm() <= 1e-4 * a.norm() for a, b in zip(whole, halves, strict=True))
+    return (prefix, tail) if close and alike else None
 
 
-def _trace(root: nn.Module, inputs: Inputs) -> fx.Graph:
+def _trace(root: nn.Module, inputs: Inputs, device: torch.device) -> fx.Graph:
     """A graph with one argument, which is the dictionary where the inputs have names."""
     try:
-        graph = _KeepFrozenWhole().trace(root)
+        graph = trace_without_draws(_KeepFrozenWhole(), root, device)
     except Exception:
-        graph = _KeepAllWhole().trace(root)
+        graph = trace_without_draws(_KeepAllWhole(), root, device)
     if takes_by_name(root, inputs):
         arguments = graph.find_nodes(op="placeholder")
         with graph.inserting_before(arguments[0]):
@@ -182,15 +191,16 @@ def _forward(root: nn.Module, source: fx.Node, nodes: Iterable[fx.Node], result:
 
 
 def _first_live(learner: Learner, root: nn.Module, nodes: list[fx.Node], x: Array) -> int:
-    """Where the first node stands that trains, draws random numbers or changes a buffer."""
+    """Where the first node stands that trains, draws, changes a buffer or branches on its rows."""
     changing = {id(root.get_buffer(name)) for name in learner.changing_buffers}
     interpreter = fx.Interpreter(root, graph=nodes[0].graph)
     interpreter.env, states = {nodes[0]: learner.inputs(x.copy())}, generator_states(learner.device)
     for position, node in enumerate(nodes[1:], start=1):
         if any(t.requires_grad or id(t) in changing for t in _state(root, node, Tensor)):
             return position
-        interpreter.env[node] = interpreter.run_node(node)
-        if not torch.equal(states, generator_states(learner.device)):
+        with Watcher() as watcher:
+            interpreter.env[node] = interpreter.run_node(node)
+        if watcher.reads_values or not torch.equal(states, generator_states(learner.device)):
             return position
     return 0
 
@@ -208,6 +218,12 @@ def _state(root: nn.Module, node: fx.Node, kind: type[Tensor]) -> list[Tensor]:
     return [tensor for tensor in found if isinstance(tensor, kind)]
 
 
-def _seeded_output(learner: Learner, x: Array) -> Tensor:
+def _seeded_pass(learner: Learner, x: Array) -> list[Tensor]:
+    """The output and some gradients of it, since a trace drops `torch.no_grad`."""
     seed_generators(learner.device, 0)
-    return learner.forward(learner.fresh_module(), x.copy())
+    module = learner.fresh_module()
+    weights = [module.get_parameter(name) for name in learner.layout.parameters]
+    with torch.enable_grad():
+        output = learner.forward(module, x.copy())
+        slopes = torch.autograd.grad(output, weights, torch.randn_like(output), allow_unused=True)
+    return [output, *(slope.to_dense() for slope in slopes if slope is not None)]

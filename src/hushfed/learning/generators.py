@@ -1,9 +1,11 @@
-"""Torch's global generators, from which dropout draws: the processor's, and a GPU's own."""
+"""The generators from which a model draws: torch's, one for each device, Python's and NumPy's."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -23,6 +25,30 @@ def seed_generators(device: torch.device, seed: int) -> None:
 
 def generator_states(device: torch.device) -> Tensor:
     return torch.cat([generator.get_state() for generator in _generators(device)])
+
+
+def is_generator(value: object) -> bool:
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    return issubclass(type(value), kinds)
+
+
+@contextmanager
+def seeded_python_generators(own: Sequence[Any], seed: int) -> Iterator[None]:
+    """Seeds the global ones for a while, and a module's `own`, whose draws each copy repeats."""
+    python, numpy = random.getstate(), np.random.get_state()
+    seeds = np.random.SeedSequence(seed).generate_state(len(own) + 2).tolist()
+    for generator, word in zip((random, np.random, *own), seeds, strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(word).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(word)
+        else:
+            generator.seed(word)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 class ProcessorMasks(TorchFunctionMode):

@@ -9,70 +9,107 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from hushfed.data.clients import Array
 from hushfed.data.fields import fields, row_shape
 from hushfed.data.sequences import PADDING, has_positions
 from hushfed.errors import ModelError, first_line
-from hushfed.learning.calling import Inputs, answer, as_inputs, float_type, logits_of
+from hushfed.learning.calling import Inputs, answer, as_inputs, float_type, forward_all, logits_of
+from hushfed.learning.gradient_hooks import gradient_hooks
+from hushfed.learning.holdings import changes, differs, holdings
 from hushfed.learning.layout import Layout
 from hushfed.learning.learner import Learner
-from hushfed.learning.losses import SEQUENCE_LOSS, Loss
+from hushfed.learning.losses import SEQUENCE_LOSSES, Loss
 from hushfed.learning.mapping import LookUps
+from hushfed.learning.modes import mixes_rows, start_training
+from hushfed.learning.outputs import PROBE_ROWS, has_classes_first, output_kind
+from hushfed.learning.side_effects import Watcher, has_backward_hooks
 
 
 def inspect_model(
-    module: nn.Module, loss: Loss, x: Array, y: Array, classes: int | None, seed: int
+    given: nn.Module,
+    loss: Loss,
+    x: Array,
+    y: Array,
+    classes: int | None,
+    seed: int,
+    *,
+    format_1: bool = False,
 ) -> Learner:
-    """A learner over a copy of `module`, or the reason why it cannot be trained on such rows.
+    """A learner over a copy of the module, or the reason why it cannot be trained on such rows.
 
     `classes` is None in regression, and 0 for sequences whose classes the spec does not list.
+    A run that began in `format_1` has every layer in training mode, and its classes last.
     """
-    _check_kind(module)
-    sequences = classes is not None and has_positions(y)
-    loss = SEQUENCE_LOSS if sequences and loss.by_row else loss
+    _check_kind(given)
+    if not format_1:
+        _check_masks(x)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        try:
-            module = copy.deepcopy(module).cpu().train()
-        except Exception as error:
-            raise ModelError(
-                f"The model cannot be copied ({first_line(error)}), and each client needs its "
-                "own. Remove what copy.deepcopy cannot take."
-            ) from error
-        integers = x.dtype.kind in "iu" and x.dtype != np.uint8 and _takes_integers(module, x)
-        if any(map(is_lazy, module.parameters())):
-            # Zeros, so that no client's rows shape the first weights.
-            _answer(module.eval(), np.zeros_like(x), integers)
-        _check_state(module.train())
-        learner = Learner(
-            module=module,
-            layout=Layout.of(module),
-            loss=loss,
-            classifies=classes is not None,
-            sequences=sequences,
-            integer_inputs=integers,
-            smallest_batch=2 if any(isinstance(m, _BatchNorm) for m in module.modules()) else 1,
-        )
-        trial, generator = copy.deepcopy(module), torch.get_rng_state()
+        learner = _first_learner(given, loss, x, y, classes, format_1)
+        integers, trial = learner.integer_inputs, learner.fresh_module()
+        generator = torch.get_rng_state()
         with LookUps() as look_ups:
             output = logits_of(whole := _answer(trial, x, integers))
-        if sequences:
-            _check_sequence_output(output, y, classes)
+        if learner.sequences:
+            learner = _with_class_axis(learner, x, y, format_1)
+            _check_sequence_output(output, y, classes, learner.classes_first)
         else:
             _check_output(output, learner.targets(y), classes, loss)
-        if sequences and output is not whole:
+        if learner.sequences and output is not whole:
             _check_shifted(x, y)
-        _check_loss(loss, output, learner.targets(y))
+        _check_loss(learner.loss, output, learner.targets(y))
         draws_random = not torch.equal(generator, torch.get_rng_state())
         learner = replace(learner, draws_random=draws_random, looks_up=look_ups.seen)
         # A buffer may happen to stay put on these rows, as a running mean does on zeros.
         if not integers:
             with suppress(Exception):
                 answer(trial, _shifted(learner.inputs(x.copy())))
-        return _with_changing_buffers(learner, trial)
+        learner = _with_side_effects(learner, given, x, y)
+        learner = _with_local_state(_with_changing_buffers(learner, trial), trial, x)
+        if learner.classifies and not (learner.sequences or loss.by_row):
+            learner = replace(learner, output_kind=output_kind(learner.fresh_module, x, integers))
+        return learner
+
+
+def _first_learner(
+    given: nn.Module, loss: Loss, x: Array, y: Array, classes: int | None, format_1: bool
+) -> Learner:
+    try:
+        module = copy.deepcopy(given).cpu()
+    except Exception as error:
+        raise ModelError(
+            f"The model cannot be copied ({first_line(error)}), and each client needs its "
+            "own. Remove what copy.deepcopy cannot take."
+        ) from error
+    start_training(module.train() if format_1 else module)
+    integers = x.dtype.kind in "iu" and x.dtype != np.uint8 and _takes_integers(module, x)
+    if any(map(is_lazy, module.parameters())):
+        modes = [layer.training for layer in module.modules()]
+        # Zeros, so that no client's rows shape the first weights.
+        _answer(module.eval(), np.zeros_like(x), integers)
+        for layer, training in zip(module.modules(), modes, strict=True):
+            layer.training = training
+    _check_state(module)
+    _check_tables(module)
+    return Learner(
+        module=module,
+        layout=Layout.of(module),
+        loss=loss,
+        classifies=classes is not None,
+        sequences=classes is not None and has_positions(y),
+        integer_inputs=integers,
+        gradient_hooks=gradient_hooks(given),
+        smallest_batch=2 if mixes_rows(module) else 1,
+    )
+
+
+def _with_class_axis(learner: Learner, x: Array, y: Array, format_1: bool) -> Learner:
+    fresh, integers = learner.fresh_module, learner.integer_inputs
+    first = not format_1 and has_classes_first(fresh, x, integers, y.shape[1:])
+    loss = SEQUENCE_LOSSES[first] if learner.loss.by_row else learner.loss
+    return replace(learner, classes_first=first, loss=loss)
 
 
 def _check_kind(module: nn.Module) -> None:
@@ -80,6 +117,15 @@ def _check_kind(module: nn.Module) -> None:
         raise ModelError("The model is TorchScript. Give the module that it was made from.")
     if lazy := [name for name, buffer in module.named_buffers() if is_lazy(buffer)]:
         raise ModelError(f"The lazy buffer {lazy[0]!r} cannot be copied. Give its layer a size.")
+
+
+def _check_masks(x: Array) -> None:
+    for name, part in fields(x).items():
+        if part.dtype == np.uint8 and part.max(initial=0) == 1:
+            raise ModelError(
+                f"The input {name!r} has only 0 and 1, and as uint8 it would be taken for pixels "
+                "and divided by 255. Store it as bool, int64 or float32."
+            )
 
 
 def _takes_integers(module: nn.Module, x: Array) -> bool:
@@ -127,6 +173,19 @@ def _check_state(module: nn.Module) -> None:
         raise ModelError(f"The model's state {odd[0]!r} is not a tensor. Store it as a buffer.")
 
 
+def _check_tables(module: nn.Module) -> None:
+    """Only a rare row may show it, so it is better told now than in the middle of the run."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            table = layer.weight
+            if not table.requires_grad and table.norm(layer.norm_type, 1).max() > layer.max_norm:
+                raise ModelError(
+                    f"max_norm rescales each row of the frozen parameter '{name}.weight' that is "
+                    "looked up, which would show who holds it. Remove max_norm, and give the "
+                    f"layer table.renorm({layer.norm_type:g}, 0, {layer.max_norm:g})."
+                )
+
+
 def _check_output(output: Tensor, target: Tensor, classes: int | None, loss: Loss) -> None:
     rows, *shape = target.shape
     if classes is None:
@@ -144,13 +203,10 @@ def _check_output(output: Tensor, target: Tensor, classes: int | None, loss: Los
         )
 
 
-def _check_sequence_output(output: Tensor, y: Array, classes: int | None) -> None:
+def _check_sequence_output(output: Tensor, y: Array, classes: int | None, first: bool) -> None:
     least = classes or int(y.max()) + 1
-    if (
-        output.shape[:-1] != y.shape
-        or output.shape[-1] < least
-        or output.shape[-1] > (classes or math.inf)
-    ):
+    shape = (output.movedim(1, -1) if first else output).shape
+    if shape[:-1] != y.shape or not least <= shape[-1] <= (classes or math.inf):
         wanted = ", ".join(map(str, (*y.shape, classes or f"at least {least}")))
         raise ModelError(
             f"The model's output has shape {tuple(output.shape)}, and a label for each position "
@@ -185,25 +241,77 @@ def _check_loss(loss: Loss, output: Tensor, target: Tensor) -> None:
         raise ModelError(f"The loss {loss.name} has no gradient. Compute it from the output.")
 
 
+def _with_side_effects(learner: Learner, given: nn.Module, x: Array, y: Array) -> Learner:
+    watcher, module = Watcher(), learner.fresh_module()
+    weights = {name: module.get_parameter(name) for name in learner.layout.parameters}
+    generator, hooked = torch.get_rng_state(), has_backward_hooks(module)
+    with watcher.watching():
+        output = learner.forward(module, x.copy())
+        loss = learner.loss.mean(output.clone(), learner.targets(y))
+        # A hook may read a mask that the module holds, which no rows can reach from there.
+        _check_borrowed([*given.named_parameters(), *given.named_buffers()], watcher)
+        if loss.requires_grad and (hooked or watcher.effects):
+            loss.backward()
+        for name, hooks in learner.gradient_hooks.items():
+            hooks.applied(weights[name], torch.zeros_like(weights[name]))
+    _check_borrowed([(n, p) for n, p in given.named_parameters() if p.requires_grad], watcher)
+    effects = watcher.effects + ["it has a backward hook"] * hooked
+    draws = learner.draws_random or not generator.equal(torch.get_rng_state())
+    if not effects and not _repeats(learner, x, generator, output):
+        effects.append("two passes over the same rows differ")
+    in_python = bool(effects or learner.generators_of(module))
+    return replace(
+        learner,
+        needs_loop=next(iter(effects), None),
+        draws_random=draws or in_python,
+        draws_in_python=in_python,
+    )
+
+
+def _check_borrowed(tensors: list[tuple[str, Any]], watcher: Watcher) -> None:
+    if name := next((name for name, tensor in tensors if id(tensor) in watcher.tensors), None):
+        raise ModelError(
+            f"A copy of the model still uses the original's {name!r}, through a lambda, a hook or "
+            "a global, so clients would share it. Reach it through self, in a method."
+        )
+
+
+def _repeats(learner: Learner, x: Array, generator: Tensor, output: Tensor) -> bool:
+    """Whether the same rows, and the same state of torch's generator, give that output again."""
+    torch.set_rng_state(generator)
+    again = learner.forward(learner.fresh_module(), x.copy())
+    return torch.allclose(output, again, 1e-4, equal_nan=True)
+
+
+def _with_local_state(learner: Learner, trial: nn.Module, x: Array) -> Learner:
+    """What every pass sets, such as a cache, stays in one client's copy, and is never saved."""
+    module, tested = learner.module, learner.fresh_module()
+    with suppress(Exception):
+        forward_all(tested, x[:PROBE_ROWS], learner.integer_inputs)
+    changing = {id(module.get_buffer(name)) for name in learner.changing_buffers}
+    known = {held.name for held in holdings(module) if id(held.value) in changing}
+    found = (*changes(module, trial), *changes(module, tested))
+    others = [h for h in found if h.name not in known and h.keys[-1] != "training"]
+    saved = module.state_dict()
+    if fixed := next((held for held in others if held.name in saved), None):
+        raise ModelError(fixed.complaint)
+    cause = f"a forward pass sets the {others[0].title}" if others else None
+    return replace(
+        learner,
+        local_state=frozenset(known | {held.name for held in others}),
+        needs_loop=learner.needs_loop or cause,
+    )
+
+
 def _with_changing_buffers(learner: Learner, trial: nn.Module) -> Learner:
     module = learner.module
-    for name, weight in module.named_parameters():
-        if not weight.requires_grad and _differs(weight, trial.get_parameter(name)):
-            raise ModelError(
-                f"A forward pass changes the frozen parameter {name!r}, which would carry one "
-                "client's data to the next. Leave it unchanged, or make it trainable."
-            )
     before = dict(module.named_buffers())
     if gone := [name for name in before if trial.get_buffer(name) is None]:
         raise ModelError(f"A forward pass sets the buffer {gone[0]!r} to None. Keep it a tensor.")
-    changing = [n for n, buffer in before.items() if _differs(buffer, trial.get_buffer(n))]
+    changing = [n for n, buffer in before.items() if differs(buffer, trial.get_buffer(n))]
     saved = module.state_dict()
     statistics = [n for n in changing if before[n].is_floating_point() and n in saved]
     if reshaped := [n for n in statistics if before[n].shape != trial.get_buffer(n).shape]:
         raise ModelError(f"A forward pass reshapes the buffer {reshaped[0]!r}. Keep its shape.")
     layout = Layout.of(module, statistics)
     return replace(learner, layout=layout, changing_buffers=tuple(changing))
-
-
-def _differs(before: Tensor, after: Tensor) -> bool:
-    return before.shape != after.shape or not torch.equal(before.nan_to_num(), after.nan_to_num())

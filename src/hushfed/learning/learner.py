@@ -1,16 +1,24 @@
 """A module, its loss, and how rows reach it."""
 
 import copy
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hushfed.data.clients import Array
 from hushfed.learning.calling import CPU, Inputs, as_inputs, as_tensor, call, float_type
+from hushfed.learning.generators import is_generator
 from hushfed.learning.gpu import current_gpu
+from hushfed.learning.gradient_hooks import GradientHooks
+from hushfed.learning.holdings import Holding, guarded_copy, holdings, require_unchanged
 from hushfed.learning.layout import Layout
 from hushfed.learning.losses import Loss
+from hushfed.learning.outputs import OutputKind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +28,17 @@ class Learner:
     loss: Loss
     classifies: bool
     sequences: bool = False  # A class for each position of a row.
+    classes_first: bool = False  # In the output for such a row.
+    output_kind: OutputKind = "logits"
     integer_inputs: bool = False
     looks_up: bool = False  # It has an embedding.
     changing_buffers: tuple[str, ...] = ()
+    local_state: frozenset[str] = frozenset()  # Those, and attributes that a pass is known to set.
+    gradient_hooks: Mapping[str, GradientHooks] = field(default_factory=dict)
+    needs_loop: str | None = None  # What it does that neither a trace nor vmap would keep.
     smallest_batch: int = 1
     draws_random: bool = False
+    draws_in_python: bool = False
     device: torch.device = CPU
 
     @property
@@ -39,12 +53,29 @@ class Learner:
         return replace(self, module=copy.deepcopy(self.module).to(target), device=target)
 
     def fresh_module(self, params: Tensor | None = None) -> nn.Module:
-        """A copy that carries nothing over from any client. Only frozen weights are shared."""
-        frozen = {id(p): p for p in self.module.parameters() if not p.requires_grad}
-        module = copy.deepcopy(self.module, frozen)
+        """A copy that carries nothing over from any client, and cannot write to the template."""
+        module = guarded_copy(self.module, self._arrays)
         if params is not None:
             self.layout.write(module, params)
         return module
+
+    @contextmanager
+    def working_copy(self, params: Tensor | None = None) -> Iterator[nn.Module]:
+        """A fresh module for clients' rows. The run ends if they change what should be fixed."""
+        module = self.fresh_module(params)
+        yield module
+        require_unchanged(self._arrays, module, self.local_state)
+
+    def generators_of(self, module: nn.Module) -> list[Any]:
+        return [held.in_copy(module) for held in self._holdings if is_generator(held.value)]
+
+    @cached_property
+    def _holdings(self) -> list[Holding]:
+        return [held for held in holdings(self.module) if held.is_array or is_generator(held.value)]
+
+    @cached_property
+    def _arrays(self) -> list[Holding]:
+        return [held for held in self._holdings if held.is_array]
 
     def inputs(self, x: Array) -> Inputs:
         return as_inputs(x, float_type(self.module), self.integer_inputs, self.device)

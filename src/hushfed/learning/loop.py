@@ -1,17 +1,17 @@
 """The reference engine: one client at a time, on its own copy of any module."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from threading import Lock
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hushfed.data.clients import Block
 from hushfed.learning.batches import batches, step_seed
-from hushfed.learning.generators import forked_generators, seed_generators
+from hushfed.learning.generators import forked_generators, seed_generators, seeded_python_generators
 from hushfed.learning.learner import Learner
 from hushfed.learning.local_optimizer import LocalOptimizer
 from hushfed.randomness import Words
@@ -38,30 +38,40 @@ class LoopEngine:
 
     def _train_one(self, params: Tensor, client: Block, seed: Words) -> Tensor:
         learner, layout = self.learner, self.learner.layout
-        module = learner.fresh_module(params)
-        # Read back, since a half-precision module rounds what it was given.
-        start = layout.read(module)
-        weights = [module.get_parameter(name) for name in layout.parameters]
-        optimizer = LocalOptimizer(self.training, [weight.data[None] for weight in weights])
-        steps = batches(
-            client.sizes, seed, self.training, pad=False, smallest=learner.smallest_batch
-        )
-        for step, batch in enumerate(steps):
-            x, y = client.take(batch.positions)
-            own = step_seed(seed[0], step)
-            with _seeded(learner.device, own) if learner.draws_random else nullcontext():
-                loss = learner.loss.mean(learner.forward(module, x[0]), learner.targets(y[0]))
-            if loss.requires_grad:
-                gradients = torch.autograd.grad(loss, weights, allow_unused=True)
-                optimizer.step(
-                    batch.clients, [g if g is None else g.to_dense()[None] for g in gradients]
-                )
-        return layout.read(module) - start
+        with learner.working_copy(params) as module:
+            # Read back, since a half-precision module rounds what it was given.
+            start = layout.read(module)
+            weights = {name: module.get_parameter(name) for name in layout.parameters}
+            optimizer = LocalOptimizer(self.training, [w.data[None] for w in weights.values()])
+            steps = batches(
+                client.sizes, seed, self.training, pad=False, smallest=learner.smallest_batch
+            )
+            for step, batch in enumerate(steps):
+                x, y = client.take(batch.positions)
+                with ExitStack() as drawing:
+                    if learner.draws_random:
+                        drawing.enter_context(_seeded(learner, module, step_seed(seed[0], step)))
+                    loss = learner.loss.mean(learner.forward(module, x[0]), learner.targets(y[0]))
+                    if not (learner.needs_loop or learner.gradient_hooks):
+                        drawing.close()  # Only a hook or a gradient of the user's own draws too.
+                    if loss.requires_grad:
+                        optimizer.step(batch.clients, self._gradients(loss, weights))
+            return layout.read(module) - start
+
+    def _gradients(self, loss: Tensor, weights: Mapping[str, Tensor]) -> list[Tensor | None]:
+        found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+        gradients: dict[str, Tensor | None] = dict(zip(weights, found, strict=True))
+        for name, hooks in self.learner.gradient_hooks.items():
+            if (gradient := gradients.get(name)) is not None:
+                gradients[name] = hooks.applied(weights[name], gradient)
+        return [g if g is None else g.to_dense()[None] for g in gradients.values()]
 
 
 @contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+def _seeded(learner: Learner, module: nn.Module, seed: int) -> Iterator[None]:
     """Dropout draws from torch's one global generator, so forward passes take turns at it."""
-    with _GENERATOR_LOCK, forked_generators(device):
-        seed_generators(device, seed)
-        yield
+    with _GENERATOR_LOCK, forked_generators(learner.device):
+        seed_generators(learner.device, seed)
+        in_python = seeded_python_generators(learner.generators_of(module), seed)
+        with in_python if learner.draws_in_python else nullcontext():
+            yield

@@ -77,7 +77,15 @@ def _mean_over_positions(output: Tensor, target: Tensor) -> Tensor:
     return position_losses(output, target).sum() / (target != PADDING).sum().clamp(min=1)
 
 
-SEQUENCE_LOSS = Loss("cross_entropy", _mean_over_positions, by_row=False)
+def _with_classes_first(output: Tensor, target: Tensor) -> Tensor:
+    return _mean_over_positions(output.movedim(1, -1), target)
+
+
+# For an output with its classes last, and with them first.
+SEQUENCE_LOSSES = tuple(
+    Loss("cross_entropy", function, by_row=False)
+    for function in (_mean_over_positions, _with_classes_first)
+)
 
 
 def _cross_entropy(output: Tensor, target: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from hushfed.data.scaling import centre_and_radius
 from hushfed.learning.calling import forward_all
 from hushfed.learning.generators import forked_generators
 from hushfed.learning.learner import Learner
-from hushfed.learning.losses import SEQUENCE_LOSS
+from hushfed.learning.losses import SEQUENCE_LOSSES
+from hushfed.learning.outputs import class_scores
 from hushfed.learning.sequences import sequence_sums
 from hushfed.spec.schema import Encoding, Label
 
@@ -46,12 +47,6 @@ def evaluate(
     return result
 
 
-def class_scores(outputs: Tensor) -> Tensor:
-    """One logit a class. A single output is the second class's logit against zero."""
-    scores = outputs.reshape(len(outputs), -1).double()
-    return torch.nn.functional.pad(scores, (1, 0)) if scores.shape[1] == 1 else scores
-
-
 def label_text(label: Label | bytes) -> str:
     if isinstance(label, bytes):
         return label.decode(errors="replace")
@@ -69,14 +64,16 @@ def area_under_curve(scores: Array, positive: Array) -> float | None:
 
 
 def _by_row(learner: Learner, params: Tensor, test: HeldOut, encoding: Encoding) -> Measure:
-    outputs = forward_all(learner.fresh_module(params), test.x, learner.integer_inputs)
+    with learner.working_copy(params) as module:
+        outputs = forward_all(module, test.x, learner.integer_inputs)
 
     def measure(rows: Array | slice) -> Quality:
         y = test.y[rows]
         with torch.no_grad():
             loss: Quality = {"loss": _finite(_loss(learner, outputs[rows], y, encoding))}
         if encoding.classes:
-            return loss | _classification(class_scores(outputs[rows]), y, encoding.classes)
+            scores = class_scores(outputs[rows], learner.output_kind)
+            return loss | _classification(scores, y, encoding.classes)
         return loss | _regression(outputs[rows].double().numpy(), y, encoding)
 
     return measure
@@ -90,7 +87,7 @@ def _by_position(learner: Learner, params: Tensor, test: HeldOut) -> Measure:
         with np.errstate(all="ignore"):
             loss, accuracy = totals[:2] / totals[2]
             figures = {"loss": loss, "accuracy": accuracy}
-            figures |= {"perplexity": np.exp(loss)} if learner.loss == SEQUENCE_LOSS else {}
+            figures |= {"perplexity": np.exp(loss)} if learner.loss in SEQUENCE_LOSSES else {}
         return {name: _finite(value) for name, value in figures.items()}
 
     return measure

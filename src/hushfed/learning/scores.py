@@ -14,7 +14,8 @@ from hushfed.data.scaling import centre_and_radius
 from hushfed.learning.calling import FORWARD_VALUES, MOST_ROWS, forward_all
 from hushfed.learning.learner import Learner
 from hushfed.learning.mapping import call_each
-from hushfed.learning.metrics import LOSS_DEGREES, class_scores
+from hushfed.learning.metrics import LOSS_DEGREES
+from hushfed.learning.outputs import class_scores
 from hushfed.learning.sequences import sequence_sums
 from hushfed.spec.schema import Encoding
 
@@ -79,20 +80,21 @@ def _similar(block: Block) -> Iterator[Indices]:
 
 def _outputs(learner: Learner, params: Tensor, x: Array, real: Array) -> Tensor:
     """For the real rows, client after client. `x` has axes (clients, rows, ...)."""
-    if len(x) > 1 and x.shape[1] > 1:
-        state = learner.layout.split(params.to(learner.device))
-        module, inputs = learner.fresh_module().eval(), learner.inputs(x.copy())
+    if len(x) > 1 and x.shape[1] > 1 and not learner.needs_loop:
+        # A copy, since a module may write to its weights.
+        state = learner.layout.split(params.to(learner.device, copy=True))
         try:
-            outputs = call_each(learner, module, state, inputs, own=params.ndim == 2)
+            with learner.working_copy() as module:
+                inputs = learner.inputs(x.copy())
+                outputs = call_each(learner, module.eval(), state, inputs, own=params.ndim == 2)
             return outputs.cpu()[torch.from_numpy(real)]
         except Exception:  # What vmap cannot take goes one client at a time.
             pass
-    return torch.cat(
-        [
-            forward_all(learner.fresh_module(own), rows[kept], learner.integer_inputs)
-            for own, rows, kept in zip(params.expand(len(x), -1), x, real, strict=True)
-        ]
-    )
+    parts = []
+    for own, rows, kept in zip(params.expand(len(x), -1), x, real, strict=True):
+        with learner.working_copy(own) as module:
+            parts.append(forward_all(module, rows[kept], learner.integer_inputs))
+    return torch.cat(parts)
 
 
 def _sequence_values(
@@ -113,7 +115,7 @@ def _row_values(learner: Learner, outputs: Tensor, targets: Tensor, sizes: Indic
         for own, output, target in zip(*parts, strict=True):
             own[:, 0] = learner.loss.mean(output, target)
     if learner.classifies:
-        scores = class_scores(outputs)
+        scores = class_scores(outputs, learner.output_kind)
         values[:, 1] = (scores.argmax(1) == targets) & ~scores.isnan().any(1)
     else:
         errors = outputs.double().reshape(len(targets), -1) - targets.reshape(len(targets), -1)

@@ -10,7 +10,7 @@ from hushfed.data.clients import Array
 from hushfed.data.sequences import PADDING
 from hushfed.learning.calling import forward_batches
 from hushfed.learning.learner import Learner
-from hushfed.learning.losses import SEQUENCE_LOSS, position_losses
+from hushfed.learning.losses import SEQUENCE_LOSSES, position_losses
 
 BATCH_POSITIONS = 256
 
@@ -23,15 +23,21 @@ def sequence_batches(
 
 def sequence_sums(learner: Learner, params: Tensor, x: Array, y: Array) -> Array:
     """A line a row, summed over its positions that have a target: loss, hits, and their count."""
-    module, sums, start = learner.fresh_module(params), [], 0
+    with learner.working_copy(params) as module:
+        return _sums(learner, module, x, y)
+
+
+def _sums(learner: Learner, module: nn.Module, x: Array, y: Array) -> Array:
+    sums, start = [], 0
     for output in sequence_batches(module, x, learner.integer_inputs, y.shape[1:]):
         target = learner.targets(y[start : start + len(output)]).cpu()
         start += len(output)
         counts = (target != PADDING).flatten(1).sum(1)
-        best, guess = output.max(-1)
+        scores = output.movedim(1, -1) if learner.classes_first else output
+        best, guess = scores.max(-1)
         hits = ((guess == target) & ~best.isnan()).flatten(1).sum(1)
-        if learner.loss == SEQUENCE_LOSS:
-            losses = position_losses(output, target).view(len(output), -1).double().sum(1)
+        if learner.loss in SEQUENCE_LOSSES:
+            losses = position_losses(scores, target).view(len(output), -1).double().sum(1)
         else:
             means = [
                 learner.loss.mean(*row)

@@ -14,6 +14,7 @@ from hushfed.learning.batched import BatchedEngine
 from hushfed.learning.calling import CPU
 from hushfed.learning.engine import Engine
 from hushfed.learning.generators import ProcessorMasks
+from hushfed.learning.holdings import StateChangedError
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
 from hushfed.learning.stack.engine import StackEngine
@@ -37,6 +38,8 @@ class Trial:
                 self._expected = self._updates(LoopEngine(learner, self._training))
         except torch.OutOfMemoryError:
             raise
+        except StateChangedError as error:
+            raise ModelError(str(error)) from None
         except Exception as error:
             on_gpu = ", and make its tensors and the loss's on the input's device"
             raise ModelError(

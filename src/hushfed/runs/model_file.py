@@ -12,12 +12,13 @@ from hushfed.errors import RunError, first_line
 from hushfed.runs.folder import FORMAT, require_known_format
 
 
-class Interface(Struct, frozen=True, kw_only=True):
+class Interface(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What it takes to rebuild the model and feed it."""
 
     input_shape: tuple[int, ...] | dict[str, tuple[int, ...]]  # The latter for named inputs.
     outputs: int  # 0 for sequences whose classes the spec does not list.
     integer_inputs: bool
+    classes_first: bool = False  # In the output for a sequence or an image, before the positions.
 
 
 class ModelRecord(Struct, frozen=True, kw_only=True):

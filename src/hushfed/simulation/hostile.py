@@ -28,10 +28,23 @@ def hostile_clients(spec: Spec, sizes: Indices) -> Flags:
     return hostile
 
 
-def with_hostile(spec: Spec, half: ClientHalf, hostile: Flags, classes: int | None) -> ClientHalf:
+def middle_of_targets(spec: Spec, clients: Clients) -> float:
+    """What flipped amounts are mirrored in. A loss of the user's own may take no negative ones."""
+    assert spec.hostile
+    is_scaled = spec.data.encoding and spec.data.encoding.target_range
+    if spec.hostile.attack != "flipped_labels" or is_scaled or not spec.model.has_own_loss:
+        return 0.0
+    blocks = (clients.select(np.array([client])) for client in np.flatnonzero(clients.sizes))
+    ends = np.array([(y.min(), y.max()) for y in (b.y[b.groups.rows()] for b in blocks)], float)
+    return float(ends.min() + ends.max()) / 2
+
+
+def with_hostile(
+    spec: Spec, half: ClientHalf, hostile: Flags, classes: int | None, middle: float
+) -> ClientHalf:
     """Hostile clients do not clip themselves. A coordinator that sees their updates does."""
     assert spec.hostile
-    trainer = Spoiling(half.trainer, spec.hostile, hostile, classes)
+    trainer = Spoiling(half.trainer, spec.hostile, hostile, classes, middle)
     if not nobody_checks_the_clip(spec):
         return replace(half, trainer=trainer)
     bound = Bound() if isinstance(half, LocallyNoised) else replace(half.bound, clip=None)
@@ -51,6 +64,7 @@ class Spoiling:
     options: Hostile
     hostile: Flags
     classes: int | None
+    middle: float
 
     def block_size(self, longest: int) -> int:
         return self.trainer.block_size(longest)
@@ -62,7 +76,7 @@ class Spoiling:
         if not hostile.any():
             return self.trainer.updates(request, clients, members)
         if attack == "flipped_labels":
-            clients = Relabelled(clients, self.hostile, self.classes)
+            clients = Relabelled(clients, self.hostile, self.classes, self.middle)
         updates, examples = self.trainer.updates(request, clients, members)
         factor = self.options.scale or (HUGE if attack == "huge" else 1.0)
         factor *= {"flipped_sign": -1.0, "non_finite": math.nan}.get(attack, 1.0)
@@ -77,6 +91,7 @@ class Relabelled:
     clients: Clients
     hostile: Flags
     classes: int | None
+    middle: float = 0.0
 
     @property
     def sizes(self) -> Indices:
@@ -87,7 +102,7 @@ class Relabelled:
         rows, flipped = block.groups.rows(), self.hostile[clients].repeat(block.sizes)
         y = block.y[rows]  # A copy: made-up clients may share rows.
         if self.classes is None:
-            y[flipped] *= -1
+            y[flipped] = 2 * self.middle - y[flipped]
         else:
             y[flipped] = y[flipped, ::-1] if y.ndim > 1 else self.classes - 1 - y[flipped]
         return Block(block.x[rows], y, Groups.consecutive(block.sizes))

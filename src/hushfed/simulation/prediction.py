@@ -1,6 +1,8 @@
 """Applies a run's model to new rows, with the run's own encoding."""
 
+import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +17,9 @@ from hushfed.data.scaling import centre_and_radius
 from hushfed.data.unlabelled import read_inputs
 from hushfed.errors import DataError, InputError, ModelError, first_line
 from hushfed.learning.calling import forward_all
-from hushfed.learning.metrics import class_scores, label_text
+from hushfed.learning.metrics import label_text
 from hushfed.learning.models import build_model
+from hushfed.learning.outputs import OutputKind, class_scores, output_kind
 from hushfed.learning.sequences import sequence_batches
 from hushfed.learning.usercode import UserCode
 from hushfed.runs.folder import RunFolder
@@ -43,12 +46,17 @@ def predict(folder: RunFolder, spec: Spec, data: Path, trust_code: bool) -> Pred
             f"{interface.input_shape}. Give rows of that shape."
         )
     encoding, integers = spec.data.encoding or Encoding(), interface.integer_inputs
-    positions = tuple(forward_all(module, inputs.x[:2], integers).shape[1:-1])
+    sample = forward_all(module, inputs.x[:2], integers)
+    class_axis = 1 if interface.classes_first else -1
+    positions = tuple(sample.movedim(class_axis, -1).shape[1:-1])
     if spec.data.task == "classification" and positions:
         batches = sequence_batches(module, inputs.x, integers, positions)
-        columns = _by_position(torch.cat([batch.argmax(-1) for batch in batches]), encoding)
+        columns = _by_position(torch.cat([batch.argmax(class_axis) for batch in batches]), encoding)
     else:
-        columns = _decoded(forward_all(module, inputs.x, integers), encoding)
+        kind: OutputKind = "logits"
+        if encoding.classes and spec.model.has_own_loss:
+            kind = output_kind(partial(copy.deepcopy, module), inputs.x, integers)
+        columns = _decoded(forward_all(module, inputs.x, integers), encoding, kind)
     return Predictions(inputs.lines(columns, spec.data), inputs.notes)
 
 
@@ -91,9 +99,9 @@ def _by_position(numbers: Tensor, encoding: Encoding) -> dict[str, Array | pl.Se
     }
 
 
-def _decoded(outputs: Tensor, encoding: Encoding) -> dict[str, Array | pl.Series]:
+def _decoded(outputs: Tensor, encoding: Encoding, kind: OutputKind) -> dict[str, Array | pl.Series]:
     if classes := encoding.classes:
-        chances = class_scores(outputs).softmax(1).numpy()
+        chances = class_scores(outputs, kind).softmax(1).numpy()
         return {"prediction": _labels(classes).gather(chances.argmax(1))} | {
             f"probability_{label_text(label)}": chances[:, i] for i, label in enumerate(classes)
         }

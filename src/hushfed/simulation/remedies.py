@@ -19,7 +19,7 @@ from hushfed.runs.chain import Chain
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.summary import Summary
 from hushfed.simulation.gossip import FromOwnModels, GossipCall, Network
-from hushfed.simulation.hostile import hostile_clients, with_hostile
+from hushfed.simulation.hostile import hostile_clients, middle_of_targets, with_hostile
 from hushfed.simulation.personal import personal_figures
 from hushfed.simulation.setup import Setup
 
@@ -34,7 +34,8 @@ def simulated_half(setup: Setup, plan: Plan, half: ClientHalf) -> ClientHalf:
         return half
     classes = setup.interface.outputs if setup.learner.classifies else None
     hostile = hostile_clients(plan.spec, setup.dataset.clients.sizes)
-    return with_hostile(plan.spec, half, hostile, classes)
+    middle = middle_of_targets(plan.spec, setup.dataset.clients) if classes is None else 0.0
+    return with_hostile(plan.spec, half, hostile, classes, middle)
 
 
 def with_remedies(setup: Setup, plan: Plan, half: ClientHalf, fleet: RunFleet) -> RunFleet:

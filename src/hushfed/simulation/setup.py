@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import nn
 
-from hushfed.coordination.modelling import modelled, resolved
+from hushfed.coordination.modelling import in_own_units, modelled, resolved
 from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
 from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.federation import Federation
@@ -48,7 +48,8 @@ def set_up(
         refuse(spec, facts)
     _check_arguments(spec, module, data)
     start = start_of(spec, folder)
-    dataset = load_dataset(spec, data, began_in_format_1(folder))
+    format_1 = began_in_format_1(folder)
+    dataset = load_dataset(in_own_units(spec, folder), data, format_1)
     spec = resolved(spec, dataset.options, live_model=module is not None)
     if start:
         require_same_encoding(start, spec)
@@ -62,7 +63,8 @@ def set_up(
     fewest = int(eligible.min()) if len(eligible) else None
     facts = replace(facts, clients=len(sizes), eligible=len(eligible), fewest_examples=fewest)
     x, y = dataset.sample()
-    model = modelled(spec, module, x, y, replace(facts, tested=dataset.test is not None))
+    facts = replace(facts, tested=dataset.test is not None)
+    model = modelled(spec, module, x, y, facts, format_1)
     learner = model.learner
     if start:
         load_weights(start, learner.module, model.interface, spec)

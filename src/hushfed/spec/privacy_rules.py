@@ -49,7 +49,8 @@ PRIVACY_RULES = (
         applies=lambda spec, facts: spec.privacy and facts.learning_buffers,
         why="The buffer {facts.learning_buffers[0]!r} learns from client data, as BatchNorm's "
         "statistics do, and would leave the client without noise.",
-        fix="Use GroupNorm or LayerNorm, or make the buffer constant.",
+        fix="Use GroupNorm or LayerNorm, freeze the layer and call its eval(), or make the buffer "
+        "constant.",
     ),
     Rule(
         code="participation-limit-couples-clients",
@@ -177,7 +178,7 @@ PRIVACY_RULES = (
             spec.privacy and spec.privacy.unit == "example" and facts.needs_batches
         ),
         why="DP-SGD clips each example's own gradient, and BatchNorm mixes the examples.",
-        fix="Use GroupNorm or LayerNorm.",
+        fix="Use GroupNorm or LayerNorm, or freeze the layer and call its eval().",
     ),
     Rule(
         code="examples-must-not-repeat",

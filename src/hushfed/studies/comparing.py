@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from hushfed.coordination.modelling import in_own_units
 from hushfed.data.clients import Array
 from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.units import OWNERS
@@ -61,7 +62,7 @@ class Contest:
         unit = spec.privacy and spec.privacy.unit in OWNERS and spec.privacy.unit
         key = msgspec.json.encode((seed, spec.data, spec.model.loss, unit or None))
         if key not in self.loaded:
-            self.loaded[key] = load_dataset(spec)
+            self.loaded[key] = load_dataset(in_own_units(spec))
         if self.loaded[key].test is None:
             raise SpecError("A comparison needs test data. Set data.holdout or data.test_path.")
         return set_up_on(spec, self.loaded[key])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hushfed.coordination.modelling import in_own_units
 from hushfed.data.folds import Folds, load_folds
 from hushfed.errors import InputError, SpecError
 from hushfed.simulation.notes import setup_notes
@@ -85,7 +86,7 @@ def plan_search(
         with refusals.of(*range(len(settings))):
             # Fixed cohorts need folds of even size.
             first = min(specs.values(), key=lambda spec: spec.training.sampling != "fixed")
-            folds = load_folds(first, count, format_1)
+            folds = load_folds(first if format_1 else in_own_units(first), count, format_1)
             for number, spec in specs.items():
                 with refusals.of(number):
                     points.append(_point(number, settings[number], spec, folds))

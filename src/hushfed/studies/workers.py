@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from hushfed.coordination.modelling import in_own_units
 from hushfed.data.folds import Folds, load_folds
 from hushfed.errors import RunError
 from hushfed.simulation.cluster.environment import variables
@@ -88,7 +89,7 @@ def _start(lifeline: Connection, spec: Spec, count: int, format_1: bool, fingerp
     global _folds
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # What Ctrl-C stops is up to the driver.
     threading.Thread(target=_end_with, args=(lifeline,), daemon=True).start()
-    _folds = load_folds(spec, count, format_1)
+    _folds = load_folds(spec if format_1 else in_own_units(spec), count, format_1)
     if _folds.whole.clients.fingerprint() != fingerprint:
         raise RunError("The data has changed since the search was planned. Restore it.")
 

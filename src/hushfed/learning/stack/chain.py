@@ -68,6 +68,8 @@ class _Builder:
 
     def add(self, call: Call) -> None:
         tensors = [a for a in (*call.arguments, *call.options.values()) if isinstance(a, Tensor)]
+        for tensor in tensors:
+            tensor.data_ptr()  # Copies a lazy clone now, which threads must not race to do.
         trained = [tensor for tensor in tensors if id(tensor) in self._trainable]
         after_product, self._after_product = self._after_product, False
         if call.name in PRODUCTS and id(_named(call).get("weight")) in self._trainable:

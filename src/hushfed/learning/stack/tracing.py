@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from hushfed.errors import first_line
-from hushfed.learning.generators import forked_generators
+from hushfed.learning.generators import forked_generators, generator_states
 
 Shape = tuple[int, ...]
 HOMES = ("torch", "torch.nn.functional", "torch._C._nn", "_operator")
@@ -22,12 +22,24 @@ class NotAChainError(Exception):
 def trace_calls(module: nn.Module, x: Tensor) -> list["Call"]:
     """`x` is a batch of at least three rows. The module is used up: give a copy."""
     try:
-        graph = fx.GraphModule(module, _ThroughAllModules().trace(module))
+        graph = fx.GraphModule(module, trace_without_draws(_ThroughAllModules(), module, x.device))
         runs = [_values(graph, rows) for rows in (x, x[:2])]
+    except NotAChainError:
+        raise
     except Exception as error:
         cause = first_line(error).partition(". ")[0]
         raise NotAChainError(f"its forward pass cannot be traced ({cause})") from None
     return list(_calls(graph.graph, runs))
+
+
+def trace_without_draws(tracer: fx.Tracer, module: nn.Module, device: torch.device) -> fx.Graph:
+    """A number that is drawn while tracing would stay in the graph as a constant, or a branch."""
+    with forked_generators(device):
+        before = generator_states(device)
+        graph = tracer.trace(module)
+        if not before.equal(generator_states(device)):
+            raise NotAChainError("it makes a random choice")
+    return graph
 
 
 class _ThroughAllModules(fx.Tracer):

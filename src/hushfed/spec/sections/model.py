@@ -48,7 +48,11 @@ class Model(Section, frozen=True, kw_only=True):
         | None
     ) = None
     """Also `"mae"`, or `"file.py:name"`: a function of `(output, target)` for one client's batch.
-    `"mse"` has no factor ½.
+    It gets the target in its own units. `"mse"` has no factor ½.
 
     Default: `"cross_entropy"` or `"mse"`, by task
     """
+
+    @property
+    def has_own_loss(self) -> bool:
+        return ":" in (self.loss or "")
