@@ -24,9 +24,9 @@ import numpy as np
 import tomlkit
 
 from benchmarks.machine import cpu_model
-from hushfed.deployment import wire
-from hushfed.deployment.certificates import client_context
-from hushfed.deployment.invitation import Invitation, read_invitation
+from hushfed.deployment.client.link import client_context
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.invitation import Invitation, read_invitation
 
 HUSHFED = [sys.executable, "-m", "hushfed"]
 OUTPUTS = 10

@@ -7,7 +7,8 @@ from hushfed.errors import DataError, HushfedError, InputError, ModelError, RunE
 
 if TYPE_CHECKING:
     from hushfed.data.federation import Federation
-    from hushfed.deployment.api import join, withdraw
+    from hushfed.deployment.client.api import join
+    from hushfed.deployment.client.membership import withdraw
     from hushfed.leakage.api import audit
     from hushfed.runs.verification import verify
     from hushfed.simulation.api import plan, simulate
@@ -37,12 +38,12 @@ _HOMES = {
     "Federation": "hushfed.data.federation",
     "Spec": "hushfed.spec.schema",
     "audit": "hushfed.leakage.api",
-    "join": "hushfed.deployment.api",
+    "join": "hushfed.deployment.client.api",
     "load_spec": "hushfed.spec.loading",
     "plan": "hushfed.simulation.api",
     "simulate": "hushfed.simulation.api",
     "verify": "hushfed.runs.verification",
-    "withdraw": "hushfed.deployment.api",
+    "withdraw": "hushfed.deployment.client.membership",
 }
 
 if not TYPE_CHECKING:

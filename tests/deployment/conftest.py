@@ -2,14 +2,15 @@ import os
 
 import pytest
 
-from hushfed.deployment import link, serving
+from hushfed.deployment.client import link
+from hushfed.deployment.coordinator import api
 
 
 @pytest.fixture(autouse=True)
 def quick_report(monkeypatch, request):
     """Drawing the charts costs more than a whole small run."""
     if "real_report" not in request.fixturenames:
-        monkeypatch.setattr(serving, "write_report", lambda _: None)
+        monkeypatch.setattr(api, "write_report", lambda _: None)
 
 
 @pytest.fixture(autouse=True)

@@ -9,10 +9,17 @@ import torch
 from runs import victim
 
 from hushfed.cli import run
-from hushfed.deployment import calling, fleet, hub, link, own_work, serving, wire
+from hushfed.deployment.client import link, trainer
+from hushfed.deployment.coordinator import api, fleet, hub
+from hushfed.deployment.protocol import wire
 from hushfed.privacy import mechanism
 
-WARM = [*victim.WARM, "hushfed.deployment.serving", "hushfed.deployment.api", "hushfed.cli"]
+WARM = [
+    *victim.WARM,
+    "hushfed.deployment.coordinator.api",
+    "hushfed.deployment.client.api",
+    "hushfed.cli",
+]
 WARM += ["hushfed.cli.progress", "hushfed.cli.describing", "typer._adapters", "pytest"]
 
 
@@ -32,7 +39,7 @@ def status(process):
 
 def _command(arguments, fatal, releases):
     torch.set_num_threads(1)
-    serving.write_report = lambda _: None
+    api.write_report = lambda _: None
     if releases:
         mechanism.add_noise = victim.noting_releases(releases, lambda: _passing("noised", fatal))
     _plant(lambda moment: _passing(moment, fatal))
@@ -56,9 +63,9 @@ def _plant(passing):
 
         setattr(owner, name, marked)
 
-    def asking(self, phase, ask=hub.Hub.ask):
-        for answer in ask(self, phase):
-            passing(f"in step {phase.turn.step}")
+    def asking(self, step, ask=hub.Hub.ask):
+        for answer in ask(self, step):
+            passing(f"in step {step.turn.step}")
             yield answer
 
     def sent(_, message, *__):
@@ -67,8 +74,8 @@ def _plant(passing):
 
     hub.Hub.ask = asking
     around(fleet.RemoteFleet, "call", lambda *_: "the call")
-    around(calling.RemoteCall, "close", lambda *_: "the close")
+    around(fleet.RemoteCall, "close", lambda *_: "the close")
     around(fleet.RemoteFleet, "dismiss", lambda *_: "the goodbye")
     around(os, "replace", lambda _, target: f"saving {Path(target).name}")
     around(link.Link, "send", sent)
-    around(own_work.OwnWork, "uploads", lambda *_: "training")
+    around(trainer.LocalTrainer, "uploads", lambda *_: "training")

@@ -13,12 +13,14 @@ import safetensors.numpy
 from toys import blobs, round_log
 
 import hushfed
-from hushfed.deployment import api, enrolling, serving, wire
-from hushfed.deployment.certificates import client_context
-from hushfed.deployment.hosting import Door
-from hushfed.deployment.invitation import parse_address, read_invitation
-from hushfed.deployment.link import Link
-from hushfed.deployment.registry import Member, Registry
+from hushfed.deployment.client import api
+from hushfed.deployment.client.link import Link, client_context
+from hushfed.deployment.coordinator import api as coordinator
+from hushfed.deployment.coordinator import enrolment
+from hushfed.deployment.coordinator.registry import Member, Registry
+from hushfed.deployment.coordinator.server import ListenAddress
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.invitation import parse_address, read_invitation
 from hushfed.runs.folder import RunFolder
 from hushfed.simulation.api import train_in
 from hushfed.spec.loading import dump_spec
@@ -90,13 +92,13 @@ class Rig:
         names = names or self.names[::-1]  # The order must not matter.
         files = {self.invitation(name): Member(name, unit, segment) for name in names}
         with closing(Registry(self.out)) as registry:
-            enrolling.enrol(registry, files, **where)
+            enrolment.enrol(registry, files, **where)
         return self
 
-    def serve(self, wait_for=None, observe=None, **door):
-        door, folder = Door(**door), RunFolder(self.out)
+    def serve(self, wait_for=None, observe=None, **listen):
+        listen, folder = ListenAddress(**listen), RunFolder(self.out)
         options = {"wait_for": wait_for, "rehearsal": self.rehearsal, "observe": observe}
-        return in_thread(serving.serve, self.spec, folder, door, **options)
+        return in_thread(coordinator.serve, self.spec, folder, listen, **options)
 
     def join(self, name, data=None, **options):
         options = {"accept_rehearsal": self.rehearsal, "consent": lambda _: True} | options

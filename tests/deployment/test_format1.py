@@ -10,8 +10,8 @@ import pytest
 from deployment.rig import DISTRIBUTED, WAIT, Rig
 
 import hushfed
-from hushfed.deployment.certificates import made_certificate
-from hushfed.deployment.registry import Registry
+from hushfed.deployment.coordinator.certificates import made_certificate
+from hushfed.deployment.coordinator.registry import Registry
 from hushfed.runs.summary import read_summary
 
 SETTINGS = DISTRIBUTED | {"training.rounds": 4, "secure_aggregation.max_dropout": 0.2}

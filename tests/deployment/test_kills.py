@@ -6,7 +6,7 @@ from deployment.processes import start, status
 from deployment.rig import CENTRAL, DISTRIBUTED, SECURE, WAIT, Rig, until, weights
 
 import hushfed
-from hushfed.deployment import calling
+from hushfed.deployment.coordinator import fleet
 from hushfed.runs.ledger import read_chain
 from hushfed.runs.receipt import read_receipt, receipt_problems
 
@@ -82,7 +82,7 @@ def test_no_client_joins_two_secure_sums_of_one_round(tmp_path, monkeypatch):
     rig, told = Rig(tmp_path, SECURE | PATIENT, rehearsal=False).enrol(), []
     joined = [rig.join(name, tell=told.append) for name in rig.names]
     with monkeypatch.context() as patch:
-        patch.setattr(calling.RemoteCall, "close", lambda _: 1 / 0)  # The sum is unmasked by then.
+        patch.setattr(fleet.RemoteCall, "close", lambda _: 1 / 0)  # The sum is unmasked by then.
         assert isinstance(rig.serve().exception(WAIT), ZeroDivisionError)
     rig.finish(rig.serve(), joined)
     assert [(line["participating"], line["aborted"]) for line in rig.log] == [

@@ -8,8 +8,9 @@ from threading import Event
 import numpy as np
 from deployment.rig import WAIT, Rig, in_thread, until, weights
 
-from hushfed.deployment import participant, wire
-from hushfed.deployment.invitation import parse_address
+from hushfed.deployment.client import participant
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.invitation import parse_address
 
 WIDE = {"model.hidden": [4000], "training.rounds": 2, "training.lr": 0.01}
 UPDATE = 4 * (8 * 4000 + 3)

@@ -8,7 +8,7 @@ import pytest
 from deployment.rig import CENTRAL, LOCAL, SECURE, WAIT, Rig, until, weights
 
 import hushfed
-from hushfed.deployment import wire
+from hushfed.deployment.protocol import wire
 from hushfed.runs.budget import LedgerBudget
 from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.ledger import read_chain

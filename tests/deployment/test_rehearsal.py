@@ -10,7 +10,7 @@ from deployment.processes import start, status
 from deployment.rig import CENTRAL, DISTRIBUTED, LOCAL, SECURE, WAIT, Rig, weights
 from toys import round_log
 
-from hushfed.deployment import standing
+from hushfed.deployment.client import membership
 
 OWN_TEST = {"data.holdout": 0.3, "data.holdout_by": "rows"}
 MLP = {"model.hidden": [5]}
@@ -66,7 +66,7 @@ def test_a_spec_that_was_simulated_on_a_gpu_is_served_without_one(tmp_path):
 
 def test_the_signed_mode_takes_its_identities_from_the_peers_file(tmp_path):
     rig = Rig(tmp_path, {"secure_aggregation.signed": True}).enrol()
-    lines = [standing.identity(rig.invitation(name), None) for name in rig.names]
+    lines = [membership.identity(rig.invitation(name), None) for name in rig.names]
     (peers := tmp_path / "peers.txt").write_text("# Ours\r\n" + "\r\n".join(lines))
     rig.finish(rig.serve(), [rig.join(name, peers=peers) for name in rig.names])
     assert_as_simulated(rig)

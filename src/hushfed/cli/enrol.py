@@ -10,7 +10,7 @@ from hushfed.cli.output import show
 from hushfed.errors import InputError
 
 if TYPE_CHECKING:
-    from hushfed.deployment.registry import Member
+    from hushfed.deployment.coordinator.registry import Member
 
 
 def enrol(
@@ -49,8 +49,8 @@ def enrol(
     as_json: AsJson = False,
 ) -> None:
     """Invite, list or revoke the clients of `serve --out DIR`, before or while it runs."""
-    from hushfed.deployment import enrolling
-    from hushfed.deployment.registry import Member, Registry, home_of
+    from hushfed.deployment.coordinator import enrolment
+    from hushfed.deployment.coordinator.registry import Member, Registry, home_of
     from hushfed.report.wording import count
     from hushfed.runs.folder import FORMAT
 
@@ -72,9 +72,9 @@ def enrol(
     if out is None:
         raise InputError("An invitation is a file. Name it with --out.")
     one = Member((client or "").strip(), unit and unit.strip(), segment and segment.strip())
-    files = enrolling.listed_in(clients, out) if clients else {out: one}
+    files = enrolment.listed_in(clients, out) if clients else {out: one}
     with closing(Registry(folder)) as registry:
-        reach = enrolling.enrol(registry, files, address, authority)
+        reach = enrolment.enrol(registry, files, address, authority)
     where = reach or "this machine alone; for others, give --address"
     lines = [
         f"Wrote {count(len(files), 'invitation')} to {out}, for {where}.",

@@ -74,18 +74,18 @@ def join(
     if sum([identity, withdraw]) > 1 or not (data or identity or withdraw):
         raise InputError("Give this client's rows as --data, or one of --identity and --withdraw.")
 
-    from hushfed.deployment import standing
+    from hushfed.deployment.client import membership
     from hushfed.runs.folder import FORMAT
     from hushfed.spec.loading import parse_overrides
 
     if identity:
-        line = standing.identity(invitation, state)
+        line = membership.identity(invitation, state)
         return show({"format": FORMAT, "identity": line}, [line], as_json)
     if withdraw or data is None:
-        told = standing.withdraw(invitation, state=state, patience=patience)
+        told = membership.withdraw(invitation, state=state, patience=patience)
         return show({"format": FORMAT, "stopped": "withdrawn", "message": told}, [told], as_json)
     with prints_to_stderr():
-        from hushfed.deployment import api
+        from hushfed.deployment.client import api
 
         outcome = api.join(
             invitation,
@@ -119,7 +119,7 @@ def _consent(terms: str, yes: bool) -> bool:
 
 def _lines(outcome: dict[str, Any]) -> Iterator[str]:
     from hushfed.cli.describing import line
-    from hushfed.deployment.standing import AFTER_WITHDRAWAL
+    from hushfed.deployment.client.membership import AFTER_WITHDRAWAL
     from hushfed.privacy.statement import rounded_up
     from hushfed.report.wording import count
 

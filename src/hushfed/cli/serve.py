@@ -42,15 +42,13 @@ def serve(
 
     from hushfed.cli.describing import summary_lines
     from hushfed.cli.progress import progress_bar
-    from hushfed.deployment import hosting, serving
+    from hushfed.deployment.coordinator import api, server
     from hushfed.runs.folder import RunFolder
 
-    folder, door = (
-        RunFolder(out),
-        hosting.Door(host=host, port=port, certificate=certificate, key=key),
-    )
+    folder = RunFolder(out)
+    listen = server.ListenAddress(host=host, port=port, certificate=certificate, key=key)
     with prints_to_stderr(), progress_bar(loaded.name) as observe:
-        summary = serving.serve(loaded, folder, door, wait_for, rehearsal, tell, observe)
+        summary = api.serve(loaded, folder, listen, wait_for, rehearsal, tell, observe)
     show(summary, summary_lines(summary, folder), as_json)
     if summary.stopped == "interrupted":
         tell("The same command goes on from here, without --resume.")

@@ -11,13 +11,13 @@ from filelock import FileLock
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hushfed.deployment.invitation import Invitation
-from hushfed.deployment.storing import (
+from hushfed.deployment.protocol.invitation import Invitation
+from hushfed.deployment.protocol.storage import (
     make_private_folder,
     open_database,
     write_secret,
 )
-from hushfed.deployment.wire import Key, Turn
+from hushfed.deployment.protocol.wire import Key, Turn
 from hushfed.errors import InputError, RunError
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import FORMAT, digest, write_atomically
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
     head: str
 
 
-class Diary:
+class ClientState:
     def __init__(self, folder: Path, invitation: Invitation) -> None:
         make_private_folder(folder)
         self.folder, self.receipt = folder, folder / "receipt.json"
@@ -112,9 +112,9 @@ class ClientLedger:
     and the receipt lists their heads, so either shows the loss.
     """
 
-    def __init__(self, diary: Diary) -> None:
-        self._diary, self._file = diary, diary.folder / "ledger.sqlite"
-        if diary.pinned is not None and not (self._file.exists() and self._file.stat().st_size):
+    def __init__(self, state: ClientState) -> None:
+        self._state, self._file = state, state.folder / "ledger.sqlite"
+        if state.pinned is not None and not (self._file.exists() and self._file.stat().st_size):
             raise self._damaged("is missing or empty, and this client has joined a run")
         self._db = open_database(self._file, TABLE)
         try:
@@ -134,14 +134,14 @@ class ClientLedger:
         except sqlite3.Error as error:
             raise self._damaged(f"cannot be written ({error})") from None
         self.entries.append(entry)
-        self._diary.witness(len(self.entries))
+        self._state.witness(len(self.entries))
 
     def write_receipt(self, name: str, *more: str) -> None:
         heads = dict.fromkeys([*(entry.head for entry in self.entries), *more])
-        write_secret(self._diary.receipt, Receipt(name=name, heads=tuple(heads)))
+        write_secret(self._state.receipt, Receipt(name=name, heads=tuple(heads)))
 
     def conclude(self, name: str, last_head: str) -> None:
-        self._diary.witness(len(self.entries), last_head)
+        self._state.witness(len(self.entries), last_head)
         self.write_receipt(name, last_head)
 
     def _read(self) -> list[Entry]:
@@ -150,12 +150,12 @@ class ClientLedger:
             entries = [Entry(*row) for row in rows]
         except sqlite3.Error as error:
             raise self._damaged(f"cannot be read ({error})") from None
-        kept, receipt = self._diary.secrets, self._diary.receipt
+        kept, receipt = self._state.secrets, self._state.receipt
         shown = set(read_record(receipt, Receipt).heads if receipt.exists() else ())
         unlisted = shown - {kept.last_head, *(entry.head for entry in entries)}
         if lost := max(kept.charges - len(entries), len(unlisted)):
             raise self._damaged(f"lacks {lost:,} of the rounds that this client has answered")
-        if entries and self._diary.pinned is None:
+        if entries and self._state.pinned is None:
             raise self._damaged("has rounds, and the terms.json that they were for is missing")
         return entries
 

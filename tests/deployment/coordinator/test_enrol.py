@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from deployment.rig import CENTRAL, WAIT, Rig, until
 
-from hushfed.deployment.invitation import parse_address, read_invitation
-from hushfed.deployment.registry import Registry
+from hushfed.deployment.coordinator.registry import Registry
+from hushfed.deployment.protocol.invitation import parse_address, read_invitation
 
 ONE_ROUND = {"training.rounds": 1}
 TABLES = {

@@ -6,7 +6,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from msgspec import Struct
 
-from hushfed.deployment.wire import Key
+from hushfed.deployment.protocol.wire import Key
 from hushfed.errors import InputError, RunError
 from hushfed.runs.records import read_record
 

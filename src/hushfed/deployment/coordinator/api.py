@@ -9,15 +9,15 @@ from hushfed.coordination.conducting import conduct
 from hushfed.coordination.figures import Observer
 from hushfed.coordination.subject import Subject
 from hushfed.coordination.watching import with_tensorboard
-from hushfed.deployment import wire
-from hushfed.deployment.exchange import Offer
-from hushfed.deployment.fleet import RemoteFleet
-from hushfed.deployment.hosting import Door, hosted
-from hushfed.deployment.monitoring import TOKEN_FILE, Board
-from hushfed.deployment.preparing import subject_of
-from hushfed.deployment.registry import Registry
-from hushfed.deployment.storing import alone_in
-from hushfed.deployment.terms import Terms, terms_of
+from hushfed.deployment.coordinator.exchange import Offer
+from hushfed.deployment.coordinator.fleet import RemoteFleet
+from hushfed.deployment.coordinator.registry import Registry
+from hushfed.deployment.coordinator.server import ListenAddress, hosted
+from hushfed.deployment.coordinator.setup import subject_of
+from hushfed.deployment.coordinator.status import TOKEN_FILE, RunStatus
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.storage import alone_in
+from hushfed.deployment.protocol.terms import Terms, terms_of
 from hushfed.errors import InputError, SpecError
 from hushfed.report.page import write_report
 from hushfed.rounds.plan import Plan
@@ -31,7 +31,7 @@ from hushfed.spec.schema import Spec
 def serve(
     spec: Spec,
     folder: RunFolder,
-    door: Door,
+    listen: ListenAddress,
     wait_for: int | None = None,
     rehearsal: bool = False,
     tell: Callable[[str], None] = lambda _: None,
@@ -40,7 +40,7 @@ def serve(
     """Takes up the unfinished run that it began in `folder`, if there is one."""
     refuse_overwrite(folder, resume=True)
     with own_torch_settings(), ExitStack() as stack:
-        subject, board = subject_of(spec, folder, rehearsal), Board(tell, observe)
+        subject, status = subject_of(spec, folder, rehearsal), RunStatus(tell, observe)
         registry = stack.enter_context(closing(Registry(folder.path)))
         stack.enter_context(alone_in(registry.home, "coordinator"))
         _require_own_run(folder, registry, subject)
@@ -51,17 +51,17 @@ def serve(
             nonlocal fleet
             offer, spec = _offer(subject, plan, registry), subject.plan.spec
             # The server outlives the fleet, so that the clients hear of the end.
-            hub, address = stack.enter_context(hosted(spec, door, registry, offer, board))
+            hub, address = stack.enter_context(hosted(spec, listen, registry, offer, status))
             tell(f"Listening on {address}")
             tell(f"Status at {address}/status; the password is in {registry.home / TOKEN_FILE}")
             for note in subject.notes:
                 tell(f"Note: {note}")
             layout, terms = subject.learner.layout, digest(offer.terms)
-            fleet = RemoteFleet(plan, layout, hub, registry, terms, board.say)
+            fleet = RemoteFleet(plan, layout, hub, registry, terms, status.say)
             fleet.gather(spec, wait_for)
             yield fleet
 
-        watch = stack.enter_context(with_tensorboard(spec, folder, board.observe))
+        watch = stack.enter_context(with_tensorboard(spec, folder, status.observe))
         _, summary = conduct(subject, folder, True, open_fleet, watch, lambda e: fleet.pause(e))
         write_report(folder)
         if summary.stopped != "interrupted":

@@ -1,4 +1,4 @@
-"""TLS 1.3 on both sides, with the certificate that the coordinator makes or the operator's own."""
+"""The server's side of TLS 1.3, with the certificate that it makes or the operator's own."""
 
 import ipaddress
 import ssl
@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from hushfed.deployment.registry import Registry
+from hushfed.deployment.coordinator.registry import Registry
 from hushfed.errors import InputError, first_line
 from hushfed.runs.folder import write_atomically
 
@@ -49,18 +49,6 @@ def server_context(certificate: Path, key: Path) -> ssl.SSLContext:
             f"Cannot use the certificate {certificate} with the key {key} ({first_line(error)}). "
             "Give two PEM files that belong together, without a password."
         ) from None
-    return context
-
-
-def client_context(pinned: str | None, authority: str | None) -> ssl.SSLContext:
-    """Trusts one certificate under any name, or else an authority's for the name dialled."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version, context.check_hostname = ssl.TLSVersion.TLSv1_3, pinned is None
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    if pinned or authority:
-        context.load_verify_locations(cadata=pinned or authority)
-    else:
-        context.load_default_certs()
     return context
 
 

@@ -14,9 +14,10 @@ import pytest
 from deployment.rig import CENTRAL, WAIT, Rig, until, weights
 
 import hushfed
-from hushfed.deployment import exchange, wire
-from hushfed.deployment.invitation import parse_address, read_invitation
-from hushfed.deployment.registry import Registry
+from hushfed.deployment.coordinator import exchange
+from hushfed.deployment.coordinator.registry import Registry
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.invitation import parse_address, read_invitation
 
 ONE_ROUND = {"training.rounds": 1}
 
@@ -101,7 +102,7 @@ def test_a_client_sends_nothing_to_the_wrong_certificate_and_old_tls_is_refused(
 
 def test_bad_requests_are_refused_in_the_middle_of_a_round(tmp_path, monkeypatch):
     monkeypatch.setattr(exchange, "HEAD_SECONDS", 2.0)
-    monkeypatch.setattr("hushfed.deployment.listening.HEAD_SECONDS", 2.0)
+    monkeypatch.setattr("hushfed.deployment.coordinator.server.HEAD_SECONDS", 2.0)
     rig = Rig(tmp_path, ONE_ROUND).enrol()
     served, joined = rig.serve(), [rig.join(name) for name in "01"]
     with rig.puppet("2") as puppet:

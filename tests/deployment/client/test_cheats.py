@@ -16,12 +16,13 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 import hushfed
-from hushfed.deployment import standing, wire
-from hushfed.deployment.certificates import made_certificate, server_context
-from hushfed.deployment.peers import identity_line
-from hushfed.deployment.preparing import subject_of
-from hushfed.deployment.registry import Registry
-from hushfed.deployment.terms import terms_of
+from hushfed.deployment.client import membership
+from hushfed.deployment.client.membership import identity_line
+from hushfed.deployment.coordinator.certificates import made_certificate, server_context
+from hushfed.deployment.coordinator.registry import Registry
+from hushfed.deployment.coordinator.setup import subject_of
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.terms import terms_of
 from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.claim import Inherited
 from hushfed.privacy.costs import Gaussian
@@ -230,7 +231,7 @@ def test_feigned_crashes_buy_no_more_than_was_accepted(cheating):
 def test_an_invented_client_is_refused_in_the_signed_mode(cheating, tmp_path):
     cheat, keys = cheating(SIGNED), [Ed25519PrivateKey.generate() for _ in range(3)]
     assert "Give --peers" in cheat.refusal()
-    own = standing.identity(cheat.rig.invitation("0"), None)
+    own = membership.identity(cheat.rig.invitation("0"), None)
     (peers := tmp_path / "peers").write_text("\n".join(identity_line(k, "x") for k in keys[:2]))
     listed = [bytes.fromhex(own.split()[0][-64:])]
     listed += [key.public_key().public_bytes_raw() for key in keys]

@@ -15,8 +15,8 @@ import prometheus_client as prometheus
 from aiohttp import web
 
 from hushfed.coordination.figures import Observer, Progress
-from hushfed.deployment.hub import Hub
-from hushfed.deployment.registry import Registry
+from hushfed.deployment.coordinator.hub import Hub
+from hushfed.deployment.coordinator.registry import Registry
 from hushfed.privacy.statement import rounded_up
 from hushfed.runs.folder import write_atomically
 from hushfed.spec.schema import Spec
@@ -30,7 +30,7 @@ PRIVATE = {
 ROUND_BUCKETS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
-class Board:
+class RunStatus:
     """What the round's thread has to show."""
 
     def __init__(self, tell: Callable[[str], None], observe: Observer | None) -> None:
@@ -85,11 +85,11 @@ class Board:
             self._seconds.observe(line["seconds"])
 
 
-class Monitor:
-    def __init__(self, board: Board, hub: Hub, registry: Registry, spec: Spec) -> None:
-        self._board, self._hub, self._registry, self._spec = board, hub, registry, spec
+class StatusPage:
+    def __init__(self, run: RunStatus, hub: Hub, registry: Registry, spec: Spec) -> None:
+        self._run, self._hub, self._registry, self._spec = run, hub, registry, spec
         self._token = _operator_token(registry.home / TOKEN_FILE)
-        loader = jinja2.PackageLoader("hushfed.deployment", ".")
+        loader = jinja2.PackageLoader("hushfed.deployment.coordinator", ".")
         pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
         self._page = pages.get_template("status.html")
 
@@ -104,19 +104,19 @@ class Monitor:
         self._admit(request)
         totals = sum(self._by_segment().values(), Counter[str]())
         for status in STATUSES:
-            self._board.clients.labels(status).set(totals[status])
+            self._run.clients.labels(status).set(totals[status])
         headers = PRIVATE | {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=prometheus.generate_latest(self._board.metrics), headers=headers)
+        return web.Response(body=prometheus.generate_latest(self._run.metrics), headers=headers)
 
     async def _status(self, request: web.Request) -> web.Response:
         self._admit(request)
-        now, phase = self._board.progress, self._hub.phase
+        now, step = self._run.progress, self._hub.step
         text = self._page.render(
             spec=self._spec,
-            doing=self._board.doing,
+            doing=self._run.doing,
             progress=now,
             epsilon=None if not now or now.epsilon is None else rounded_up(now.epsilon),
-            waiting=len(phase.waiting) if phase else 0,
+            waiting=len(step.waiting) if step else 0,
             statuses=STATUSES,
             segments=sorted(self._by_segment().items()),
             events=[
@@ -142,7 +142,7 @@ class Monitor:
             with suppress(ValueError):
                 token = b64decode(token).partition(b":")[2]
         if not hmac.compare_digest(token, self._token):
-            self._board.count_refusal(401)
+            self._run.count_refusal(401)
             raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="operator"'})
 
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from hushfed.deployment.storing import make_private_folder, open_database
-from hushfed.deployment.wire import Join
+from hushfed.deployment.protocol.storage import make_private_folder, open_database
+from hushfed.deployment.protocol.wire import Join
 from hushfed.errors import InputError, RunError, suggestion
 from hushfed.runs.database import transaction
 from hushfed.runs.folder import RunFolder, digest

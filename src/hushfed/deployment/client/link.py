@@ -13,10 +13,9 @@ from threading import Event, Thread
 import httpx
 import tenacity
 
-from hushfed.deployment import wire
-from hushfed.deployment.certificates import client_context
-from hushfed.deployment.invitation import Invitation, parse_address
-from hushfed.deployment.wire import Buffer, WireError
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.invitation import Invitation, parse_address
+from hushfed.deployment.protocol.wire import Buffer, WireError
 from hushfed.errors import HushfedError, InputError, RunError, first_line
 
 CHUNK = 1 << 18
@@ -169,6 +168,18 @@ class _Session:
                 f"{address} or a proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is no address that "
                 "this client can use. Write a proxy as http://host:port."
             ) from None
+
+
+def client_context(pinned: str | None, authority: str | None) -> ssl.SSLContext:
+    """Trusts one certificate under any name, or else an authority's for the name dialled."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version, context.check_hostname = ssl.TLSVersion.TLSv1_3, pinned is None
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if pinned or authority:
+        context.load_verify_locations(cadata=pinned or authority)
+    else:
+        context.load_default_certs()
+    return context
 
 
 def _is_loopback(host: str) -> bool:

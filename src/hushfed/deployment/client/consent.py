@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from hushfed.deployment.terms import Terms, portable
-from hushfed.deployment.wire import CheatError
+from hushfed.deployment.protocol.terms import Terms, portable
+from hushfed.deployment.protocol.wire import CheatError
 from hushfed.errors import InputError, RunError, SpecError
 from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.hiding import Hiding

@@ -1,4 +1,4 @@
-"""`join` and `withdraw`, as Python calls."""
+"""`join`, as a Python call."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -10,21 +10,18 @@ from typing import Any
 import msgspec
 
 from hushfed.data.federation import Federation
-from hushfed.deployment import wire
-from hushfed.deployment.consenting import Agreement, Limits, read_terms
-from hushfed.deployment.diary import FINISHED, WITHDRAWN, ClientLedger, Diary
-from hushfed.deployment.invitation import Invitation
-from hushfed.deployment.link import Link
-from hushfed.deployment.own_work import OwnWork
-from hushfed.deployment.participant import Participant
-from hushfed.deployment.peers import read_peers
-from hushfed.deployment.standing import PATIENCE, File, opened, withdraw
-from hushfed.deployment.storing import alone_in
-from hushfed.deployment.wire import CheatError
+from hushfed.deployment.client.consent import Agreement, Limits, read_terms
+from hushfed.deployment.client.link import Link
+from hushfed.deployment.client.membership import PATIENCE, File, opened, read_peers
+from hushfed.deployment.client.participant import Participant
+from hushfed.deployment.client.state import FINISHED, WITHDRAWN, ClientLedger, ClientState
+from hushfed.deployment.client.trainer import LocalTrainer
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.invitation import Invitation
+from hushfed.deployment.protocol.storage import alone_in
+from hushfed.deployment.protocol.wire import CheatError
 from hushfed.errors import DataError, InputError, RunError
 from hushfed.runs.folder import FORMAT
-
-__all__ = ["join", "withdraw"]
 
 
 def join(
@@ -71,50 +68,49 @@ def join(
             "join would accept any terms, even a run without privacy. Give a limit, such as "
             "max_epsilon=4, or consent, a function that is shown the terms and returns True."
         )
-    invite, diary = opened(invitation, state)
-    for event in filter(diary.has, (WITHDRAWN, FINISHED)):
+    invite, client_state = opened(invitation, state)
+    for event in filter(client_state.has, (WITHDRAWN, FINISHED)):
         raise InputError(f"This invitation is used: its client has {event}. Ask for a new one.")
+    withdrawn = partial(client_state.has, WITHDRAWN)
     with (
-        alone_in(diary.folder, "client"),
-        closing(
-            Link(invite, diary.credential, patience, tell, partial(diary.has, WITHDRAWN))
-        ) as link,
-        closing(ClientLedger(diary)) as ledger,
+        alone_in(client_state.folder, "client"),
+        closing(Link(invite, client_state.credential, patience, tell, withdrawn)) as link,
+        closing(ClientLedger(client_state)) as ledger,
     ):
-        own = diary.identity.public_key().public_bytes_raw()
+        own = client_state.identity.public_key().public_bytes_raw()
         text = bytes(
             link.send(wire.Join(invite.client, invite.secret, own), most=wire.MOST_EXTRA)[1]
         )
-        agreement = _agreed(text, diary, ledger, limits, consent)
+        agreement = _agreed(text, client_state, ledger, limits, consent)
         if known and len(known := known | {own}) > agreement.plan.population:
             raise InputError(
                 f"{peers} and this client are {len(known):,} identities, and the run is "
                 f"planned for {agreement.plan.population:,}. Keep only this run's clients in it."
             )
         files = [Path(code)] if isinstance(code, str | os.PathLike) else map(Path, code)
-        work = OwnWork(
+        trainer = LocalTrainer(
             agreement, invite.client, source, files, overrides or {}, partial(_fetched, link)
         )
-        for note in work.notes:
+        for note in trainer.notes:
             tell(f"Note: {note}")
-        if not work.has_enough_rows:
+        if not trainer.has_enough_rows:
             tell("Note: This client has fewer rows than training.min_examples, and never trains.")
         tell(f"Joined as {invite.client}.")
         participant = Participant(
-            agreement, work, diary, ledger, known, limits.least_group, eligible, tell
+            agreement, trainer, client_state, ledger, known, limits.least_group, eligible, tell
         )
-        _take_part(participant, link, diary, ledger, agreement)
-        return _outcome(invite, agreement, diary, ledger)
+        _take_part(participant, link, client_state, ledger, agreement)
+        return _outcome(invite, agreement, client_state, ledger)
 
 
 def _agreed(
     text: bytes,
-    diary: Diary,
+    client_state: ClientState,
     ledger: ClientLedger,
     limits: Limits,
     consent: Callable[[str], bool] | None,
 ) -> Agreement:
-    pinned = diary.pinned
+    pinned = client_state.pinned
     if pinned and pinned != text and not ledger.entries and read_terms(pinned).run_format == 1:
         pinned = None  # The run began only after an upgrade, and this client has sent nothing.
     if pinned not in (None, text):
@@ -125,7 +121,7 @@ def _agreed(
     if pinned is None:
         if consent and not consent("\n".join(agreement.lines(limits))):
             raise InputError("The terms were not accepted. Nothing was read or sent.")
-        diary.pin(text)
+        client_state.pin(text)
     return agreement
 
 
@@ -134,24 +130,28 @@ def _fetched(link: Link, most: int) -> bytes:
 
 
 def _take_part(
-    participant: Participant, link: Link, diary: Diary, ledger: ClientLedger, agreement: Agreement
+    participant: Participant,
+    link: Link,
+    client_state: ClientState,
+    ledger: ClientLedger,
+    agreement: Agreement,
 ) -> None:
     try:
         with link.staying_alive():
             finished = participant.run(link)
     except RunError:
-        if not diary.has(WITHDRAWN):
+        if not client_state.has(WITHDRAWN):
             raise
         return
     if finished:
         ledger.conclude(agreement.terms.spec.name, finished.head)
-        diary.mark(FINISHED)
+        client_state.mark(FINISHED)
         with suppress(RunError):
             link.send(wire.Accept(finished.turn), patience=0)
 
 
 def _outcome(
-    invite: Invitation, agreement: Agreement, diary: Diary, ledger: ClientLedger
+    invite: Invitation, agreement: Agreement, client_state: ClientState, ledger: ClientLedger
 ) -> dict[str, Any]:
     claim, entries = agreement.plan.claim, ledger.entries
     charges, rounds = {entry.charge for entry in entries}, {entry.round for entry in entries}
@@ -160,10 +160,10 @@ def _outcome(
         "format": FORMAT,
         "name": agreement.terms.spec.name,
         "client": invite.client,
-        "stopped": WITHDRAWN if diary.has(WITHDRAWN) else FINISHED,
+        "stopped": WITHDRAWN if client_state.has(WITHDRAWN) else FINISHED,
         "rounds": len(charges if claim else rounds),
         "privacy": msgspec.to_builtins(agreement.statement),
         "epsilon_spent": (spent or 0.0) if claim else None,
-        "receipt": str(diary.receipt) if diary.receipt.exists() else None,
-        "model": str(diary.model) if diary.model.exists() else None,
+        "receipt": str(client_state.receipt) if client_state.receipt.exists() else None,
+        "model": str(client_state.model) if client_state.model.exists() else None,
     }

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from hushfed.deployment import wire
-from hushfed.deployment.carrying import raw, tensor
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.serializer import raw, tensor
 
 TURN, KEY, HASH = wire.Turn(1, 2, 3), bytes(32), "0" * 64
 MESSAGES = [

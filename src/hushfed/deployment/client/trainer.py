@@ -19,9 +19,9 @@ from hushfed.data.clients import Block, Clients, Indices
 from hushfed.data.federation import Federation
 from hushfed.data.files import READING_KEYS
 from hushfed.data.own import load_own
-from hushfed.deployment.consenting import Agreement
-from hushfed.deployment.terms import Terms, layout_hash
-from hushfed.deployment.wire import MOST_EXTRA, CheatError
+from hushfed.deployment.client.consent import Agreement
+from hushfed.deployment.protocol.terms import Terms, layout_hash
+from hushfed.deployment.protocol.wire import MOST_EXTRA, CheatError
 from hushfed.errors import InputError, ModelError
 from hushfed.learning.choice import choose_engine
 from hushfed.rounds.compressing import codec_for
@@ -58,7 +58,7 @@ class _AnyNumber:
         return self.only.fingerprint()
 
 
-class OwnWork:
+class LocalTrainer:
     def __init__(
         self,
         agreement: Agreement,

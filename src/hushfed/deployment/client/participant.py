@@ -1,23 +1,28 @@
 """A real client's rounds: it asks for work, checks it, charges itself, and only then answers."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import msgspec
 from torch import Tensor
 
-from hushfed.deployment import wire
-from hushfed.deployment.carrying import Carrier, tensor
-from hushfed.deployment.checking import checked_head, reason_to_sit_out
-from hushfed.deployment.consenting import Agreement
-from hushfed.deployment.diary import WITHDRAWN, ClientLedger, Diary
-from hushfed.deployment.link import Link
-from hushfed.deployment.own_work import OwnWork
-from hushfed.deployment.peers import identity_among
-from hushfed.deployment.wire import CheatError
+from hushfed.deployment.client.consent import Agreement
+from hushfed.deployment.client.link import Link
+from hushfed.deployment.client.membership import identity_among
+from hushfed.deployment.client.state import WITHDRAWN, ClientLedger, ClientState, Entry
+from hushfed.deployment.client.trainer import LocalTrainer
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.serializer import Serializer, tensor
+from hushfed.deployment.protocol.wire import CheatError
+from hushfed.privacy.events import BltGaussian
 from hushfed.rounds.fleet import Train
 from hushfed.rounds.secure import SecureSum, secure_sum
+from hushfed.runs.budget import is_on_terms
+from hushfed.runs.chain import Charged
 from hushfed.runs.folder import digest, write_atomically
+from hushfed.runs.hashed_rows import next_row
 from hushfed.secagg import messages
 from hushfed.secagg.client import Client
 from hushfed.secagg.sizing import size_group
@@ -44,19 +49,19 @@ class Participant:
     def __init__(
         self,
         agreement: Agreement,
-        work: OwnWork,
-        diary: Diary,
+        trainer: LocalTrainer,
+        state: ClientState,
         ledger: ClientLedger,
         peers: frozenset[bytes],
         least_group: int,
         eligible: Callable[[], bool],
         tell: Callable[[str], None],
     ) -> None:
-        self._agreement, self._plan, self._work = agreement, agreement.plan, work
-        self._diary, self._ledger, self._least_group = diary, ledger, least_group
+        self._agreement, self._plan, self._trainer = agreement, agreement.plan, trainer
+        self._state, self._ledger, self._least_group = state, ledger, least_group
         self._peers, self._eligible, self._tell = peers, eligible, tell
-        self._terms_hash, self._name = digest(diary.pinned or b""), agreement.terms.spec.name
-        self._model_size = work.layout.size * work.layout.dtype.itemsize
+        self._terms_hash, self._name = digest(state.pinned or b""), agreement.terms.spec.name
+        self._model_size = trainer.layout.size * trainer.layout.dtype.itemsize
         self._held: _Held | None = None
         self._trained = wire.Turn(0, 0, 0)
 
@@ -64,7 +69,7 @@ class Participant:
         """None if this client withdraws."""
         past, most = self._ledger.entries, max(self._model_size, wire.MOST_EXTRA)
         after = wire.Turn(past[-1].start, past[-1].round, wire.LAST) if past else self._trained
-        while not self._diary.has(WITHDRAWN):
+        while not self._state.has(WITHDRAWN):
             task, payload = link.send(wire.Poll(after, bool(self._eligible())), most=most)
             if isinstance(task, wire.Noted | wire.Refusal):
                 time.sleep(BREATH)
@@ -73,14 +78,14 @@ class Participant:
                 raise CheatError(f"replays round {task.turn.round:,}")
             if isinstance(task, wire.Finished):
                 if self._plan.spec.personalisation:
-                    own = self._work.personal(
-                        self._model_in(payload), self._diary.recall(wire.LAST)
+                    own = self._trainer.personal(
+                        self._model_in(payload), self._state.recall(wire.LAST)
                     )
-                    write_atomically(self._diary.model, own, secret=True)
+                    write_atomically(self._state.model, own, secret=True)
                 return task
             answer = self._answer(task, payload)
             del payload
-            if not self._diary.has(WITHDRAWN):
+            if not self._state.has(WITHDRAWN):
                 link.send(*answer)
             after = task.turn
             del answer
@@ -96,7 +101,7 @@ class Participant:
             except messages.PeerError as error:
                 raise CheatError(f"breaks secure aggregation ({str(error).rstrip('.')})") from None
         self._held = None
-        willing = self._work.has_enough_rows and self._eligible()
+        willing = self._trainer.has_enough_rows and self._eligible()
         if isinstance(task, wire.Train) and willing:
             return self._train(task, payload)
         return wire.Accept(task.turn) if willing else wire.Decline(task.turn), b""
@@ -109,18 +114,18 @@ class Participant:
             self._tell(f"Sitting round {number:,} out: {reason}.")
             return wire.Decline(task.turn), b""
         request = Train(number, params, task.key, task.clip)
-        memory = self._diary.recall(number if self._agreement.terms.is_rehearsal else wire.LAST)
-        uploads = self._work.uploads(request, task.member, memory)
+        memory = self._state.recall(number if self._agreement.terms.is_rehearsal else wire.LAST)
+        uploads = self._trainer.uploads(request, task.member, memory)
         if self._plan.spec.secure_aggregation:
             self._held = _Held(task, head, request, uploads)
             return wire.Accept(task.turn), b""
         self._charge(task, head)
-        return Carrier(self._plan, request, self._work.codec).packed(task.turn, uploads)
+        return Serializer(self._plan, request, self._trainer.codec).packed(task.turn, uploads)
 
     def _model_in(self, payload: bytearray) -> Tensor:
         if len(payload) != self._model_size:
             raise CheatError(f"sends {len(payload):,} bytes for a model of {self._model_size:,}")
-        params = tensor(payload, self._work.layout.dtype)
+        params = tensor(payload, self._trainer.layout.dtype)
         if not all(extreme.isfinite() for extreme in params.aminmax()):
             raise CheatError("sends a model that is not finite")
         return params
@@ -168,14 +173,63 @@ class Participant:
         held.sum, identity, step = secure_sum(self._plan, held.request, invite), None, 32
         if held.sum.terms.policy.signed:
             keys = [listed[at : at + step] for at in range(0, len(listed), step)]
-            identity = identity_among(self._diary.identity, self._peers, invite.members, keys)
+            identity = identity_among(self._state.identity, self._peers, invite.members, keys)
         run = f"{self._terms_hash}/{held.task.turn.start}"
         held.protocol = Client(replace(held.sum.terms, run=run), held.task.member, identity)
 
     def _charge(self, task: wire.Train, head: str) -> None:
         self._ledger.charge(task.turn, task.charge.count if task.charge else 0, head)
-        self._diary.remember(
-            task.turn.round, self._work.memory(), self._agreement.terms.is_rehearsal
+        self._state.remember(
+            task.turn.round, self._trainer.memory(), self._agreement.terms.is_rehearsal
         )
         self._ledger.write_receipt(self._name)
         self._tell(f"Round {task.turn.round:,} of {self._agreement.rounds:,}: sending an update.")
+
+
+def checked_head(task: wire.Train, agreement: Agreement, terms_hash: str) -> str:
+    """The ledger's head with this round's charge in it."""
+    plan, number = agreement.plan, task.turn.round
+    if task.terms != terms_hash:
+        raise CheatError("runs another plan than the one that this client pinned")
+    if not 1 <= number <= agreement.rounds:
+        raise CheatError(f"asks for round {number:,} of a plan with {agreement.rounds:,}")
+    clip, adapts = plan.mechanism.bound.clip, plan.spec.aggregation.clip == "adaptive"
+    if not (math.isfinite(task.clip or math.nan) if adapts else task.clip == clip):
+        raise CheatError(f"announces the clip {task.clip}, and the plan has {clip}")
+    if plan.claim is None:
+        return task.head
+    if (charge := task.charge) is None:
+        raise CheatError(f"has not charged its ledger for round {number:,}")
+    try:
+        charged = wire.decode(charge.body.encode(), msgspec.json.Decoder(Charged))
+    except wire.WireError:
+        raise CheatError("shows a row of its ledger that is no charge") from None
+    if charged.round != number or charge.count < number:
+        raise CheatError(f"shows another round's charge for round {number:,}")
+    if not is_on_terms(plan.claim, charge.count, charged.event):
+        planned = plan.claim.event_at(charge.count)
+        raise CheatError(f"announces {charged.event}, and the plan has {planned}")
+    return next_row((charge.row - 1, "", task.head), charge.body)[2]
+
+
+def reason_to_sit_out(task: wire.Train, agreement: Agreement, past: list[Entry]) -> str | None:
+    """After a crash an honest coordinator asks for rounds again. A client need not give them."""
+    spec, claim, number = agreement.plan.spec, agreement.plan.claim, task.turn.round
+    if agreement.terms.is_rehearsal and any(entry.round >= number for entry in past):
+        return None  # The same update again, under the same charge.
+    limit, charge = spec.training.max_participations, task.charge.count if task.charge else 0
+    if claim and past and not agreement.terms.is_rehearsal:
+        if charge <= past[-1].charge:
+            raise CheatError(f"replays round {number:,} under a charge that was used already")
+        apart = claim.event.separation if isinstance(claim.event, BltGaussian) else 1
+        if charge - past[-1].charge < apart:
+            raise CheatError(f"invites this client again within {apart:,} rounds")
+    if limit and len({entry.charge or entry.round for entry in past}) >= limit:
+        if claim and not agreement.terms.is_rehearsal:
+            raise CheatError(f"invites this client more than the plan's {limit:,} times")
+        return "it has joined as many rounds as the plan allows"
+    if spec.secure_aggregation and any(entry.round >= number for entry in past):
+        return "two sums of one round would give a client away"
+    if claim and charge > agreement.rounds:
+        return "rounds that the coordinator lost have used up the ε that was accepted"
+    return None

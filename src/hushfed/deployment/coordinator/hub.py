@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from hushfed.deployment.wire import Buffer, Poll, Reply, Task, Turn
+from hushfed.deployment.protocol.wire import Buffer, Poll, Reply, Task, Turn
 from hushfed.spec.schema import Deployment
 
 UPLOAD_MEMORY = 1 << 26
@@ -19,7 +19,7 @@ Answer = tuple[str, Reply, bytearray]
 
 
 @dataclass
-class Phase:
+class Step:
     turn: Turn
     waiting: dict[str, tuple[Task, Buffer]]  # Those who may still answer, each with its task.
     expects: type
@@ -48,7 +48,7 @@ class Hub:
 
     def __init__(self, timers: Deployment, loop: asyncio.AbstractEventLoop) -> None:
         self.timers, self._loop = timers, loop
-        self.phase: Phase | None = None
+        self.step: Step | None = None
         self.eligible: dict[str, bool] = {}  # For those who have accepted and read their data.
         self._heard: dict[str, float] = {}
         self._polls: dict[str, asyncio.Event] = {}
@@ -65,13 +65,13 @@ class Hub:
         heard = self._heard.get(client)
         return heard is not None and time.monotonic() - heard < self.timers.idle_seconds
 
-    def ask(self, phase: Phase) -> Iterator[Answer]:
+    def ask(self, step: Step) -> Iterator[Answer]:
         """Each client's first answer that arrives in time. One is held until the next is taken."""
-        running = asyncio.run_coroutine_threadsafe(self._run(phase), self._loop)
+        running = asyncio.run_coroutine_threadsafe(self._run(step), self._loop)
         try:
-            while answer := phase.answers.get():
+            while answer := step.answers.get():
                 yield answer
-                self._loop.call_soon_threadsafe(phase.room.release)
+                self._loop.call_soon_threadsafe(step.room.release)
         finally:
             running.cancel()
 
@@ -88,19 +88,19 @@ class Hub:
         return self._task(client, after)
 
     def _task(self, client: str, after: Turn) -> tuple[Task, Buffer] | None:
-        if (phase := self.phase) and phase.turn <= after:
-            phase.drop(client)
-        return phase.waiting.get(client) if phase else None
+        if (step := self.step) and step.turn <= after:
+            step.drop(client)
+        return step.waiting.get(client) if step else None
 
-    async def _run(self, phase: Phase) -> None:
-        self.phase, deadline = phase, time.monotonic() + phase.seconds
-        for client in phase.waiting.keys() & self._polls.keys():
+    async def _run(self, step: Step) -> None:
+        self.step, deadline = step, time.monotonic() + step.seconds
+        for client in step.waiting.keys() & self._polls.keys():
             self._polls.pop(client).set()
         try:
-            while time.monotonic() < deadline and any(map(self.is_present, phase.waiting)):
+            while time.monotonic() < deadline and any(map(self.is_present, step.waiting)):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(TICK):
-                        await phase.over.wait()
+                        await step.over.wait()
         finally:
-            phase.waiting.clear()
-            phase.answers.put(None)
+            step.waiting.clear()
+            step.answers.put(None)

@@ -7,11 +7,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 from hushfed.data.labels import folded
-from hushfed.deployment.certificates import made_certificate, read_certificates
-from hushfed.deployment.invitation import ADDRESS_FILE, Invitation, parse_address
-from hushfed.deployment.registry import Member, Registry
-from hushfed.deployment.storing import make_private_folder, write_secret
-from hushfed.deployment.wire import MOST_NAME
+from hushfed.deployment.coordinator.certificates import made_certificate, read_certificates
+from hushfed.deployment.coordinator.registry import Member, Registry
+from hushfed.deployment.protocol.invitation import ADDRESS_FILE, Invitation, parse_address
+from hushfed.deployment.protocol.storage import make_private_folder, write_secret
+from hushfed.deployment.protocol.wire import MOST_NAME
 from hushfed.errors import DataError, InputError
 from hushfed.runs.folder import FORMAT
 from hushfed.spec.schema import Data

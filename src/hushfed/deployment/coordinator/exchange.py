@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from hushfed.deployment import wire
-from hushfed.deployment.hub import Hub, Phase
-from hushfed.deployment.registry import DeniedError, Registry
-from hushfed.deployment.wire import Buffer, WireError
+from hushfed.deployment.coordinator.hub import Hub, Step
+from hushfed.deployment.coordinator.registry import DeniedError, Registry
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.wire import Buffer, WireError
 
 CHUNK = 1 << 16
 HEAD_SECONDS = 10.0
@@ -83,8 +83,8 @@ class Exchange:
             case wire.Poll():
                 task = await hub.task_for(client, message)
                 self._registry.holder_of(credential)  # It may have been revoked while it waited.
-                if task and hub.phase:
-                    hub.phase.sent += len(task[1])
+                if task and hub.step:
+                    hub.step.sent += len(task[1])
                 return task or (self._noted, b"")
             case wire.Withdraw():
                 self._registry.remove(client, "withdrawn")
@@ -95,42 +95,42 @@ class Exchange:
 
     async def _take(self, request: web.Request, client: str, reply: wire.Reply, size: int) -> None:
         """A late or repeated answer is acknowledged like any other, and counts for nothing."""
-        phase = self._hub.phase
-        if phase and phase.awaits(client, reply.turn):
+        step = self._hub.step
+        if step and step.awaits(client, reply.turn):
             if isinstance(reply, wire.Decline):
-                return phase.drop(client)
-            if not isinstance(reply, phase.expects) or size not in phase.sizes:
+                return step.drop(client)
+            if not isinstance(reply, step.expects) or size not in step.sizes:
                 self._registry.log(client, "sent an answer of the wrong kind or size")
-                phase.drop(client)
-                fault = TooLargeError if size >= phase.sizes.stop else WireError
+                step.drop(client)
+                fault = TooLargeError if size >= step.sizes.stop else WireError
                 raise fault(f"The round expects no {type(reply).__name__} of {size:,} bytes.")
-            return await self._take_in(request, client, reply, size, phase)
+            return await self._take_in(request, client, reply, size, step)
         return await self._read(request, client, size, None)
 
     async def _take_in(
-        self, request: web.Request, client: str, reply: wire.Reply, size: int, phase: Phase
+        self, request: web.Request, client: str, reply: wire.Reply, size: int, step: Step
     ) -> None:
-        if earlier := phase.uploading.get(client):  # Its sender has given up on it.
+        if earlier := step.uploading.get(client):  # Its sender has given up on it.
             earlier.cancel()
         task, kept = asyncio.current_task(), False
         assert task
-        phase.uploading[client] = task
+        step.uploading[client] = task
         try:
-            await phase.room.acquire()
+            await step.room.acquire()
             try:
-                payload = bytearray(size) if phase.awaits(client, reply.turn) else None
+                payload = bytearray(size) if step.awaits(client, reply.turn) else None
                 await self._read(request, client, size, payload)
-                if kept := payload is not None and phase.awaits(client, reply.turn):
+                if kept := payload is not None and step.awaits(client, reply.turn):
                     assert payload is not None
-                    phase.received += size
-                    phase.answers.put((client, reply, payload))
-                    phase.drop(client)
+                    step.received += size
+                    step.answers.put((client, reply, payload))
+                    step.drop(client)
             finally:
                 if not kept:
-                    phase.room.release()
+                    step.room.release()
         finally:
-            if phase.uploading.get(client) is task:
-                del phase.uploading[client]
+            if step.uploading.get(client) is task:
+                del step.uploading[client]
 
     async def _read(
         self, request: web.Request, client: str, size: int, into: bytearray | None

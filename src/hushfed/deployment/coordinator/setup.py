@@ -10,7 +10,7 @@ from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.subject import Subject
 from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
 from hushfed.data.form import form_of, load_public_test
-from hushfed.deployment.terms import portable
+from hushfed.deployment.protocol.terms import portable
 from hushfed.rounds.plan import Plan
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import began_in_format_1

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushfed.deployment.wire import Buffer, Turn, Update
+from hushfed.deployment.protocol.wire import Buffer, Turn, Update
 from hushfed.privacy.mechanism import ExampleLevel, LocalNoise
 from hushfed.rounds.fleet import Train
 from hushfed.rounds.plan import Plan
@@ -31,7 +31,7 @@ def tensor(payload: bytearray, dtype: torch.dtype) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Carrier:
+class Serializer:
     plan: Plan
     request: Train
     codec: Codec

@@ -1,0 +1,1 @@
+"""The real client. It never imports the coordinator."""

@@ -1,0 +1,1 @@
+"""The HTTPS coordinator and its enrolment. It never imports the client."""

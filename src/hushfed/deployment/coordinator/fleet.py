@@ -1,0 +1,264 @@
+"""Real clients as a fleet: who has which number, when there are enough, and their rounds."""
+
+import itertools
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from threading import Event
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from msgspec.structs import replace as replace_field
+
+from hushfed.data.roster import held_out_among, roster
+from hushfed.deployment.coordinator.hub import Hub, Step
+from hushfed.deployment.coordinator.registry import HELD_OUT, Member, Registry
+from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.serializer import Serializer, raw
+from hushfed.learning.layout import Layout
+from hushfed.privacy.sampling import Cohort
+from hushfed.rounds.compressing import codec_for
+from hushfed.rounds.fleet import Attendance, Train, at_once
+from hushfed.rounds.plan import Plan
+from hushfed.rounds.secure import SecureSum
+from hushfed.rounds.secure_groups import policy_of
+from hushfed.rounds.state import State
+from hushfed.runs.chain import Chain, Charged
+from hushfed.runs.checkpoint import Arrays
+from hushfed.runs.summary import Summary
+from hushfed.secagg import messages
+from hushfed.secagg.coordinator import aggregate
+from hushfed.secagg.outcome import Outcome
+from hushfed.secagg.twin import client_traffic
+from hushfed.spec.schema import Spec
+from hushfed.updates.bounding import Tally, Uploads
+
+LOOK_AGAIN = 0.2
+NOTHING = range(1)
+Tasks = dict[str, tuple[wire.Task, wire.Buffer]]
+
+
+class RemoteFleet:
+    def __init__(
+        self,
+        plan: Plan,
+        layout: Layout,
+        hub: Hub,
+        registry: Registry,
+        terms: str,
+        say: Callable[[str], None],
+    ) -> None:
+        self._plan, self._hub, self._registry = plan, hub, registry
+        self._terms, self._say, self._codec = terms, say, codec_for(plan.spec, layout)
+        self._last_model: wire.Buffer = b""
+        # From the clock, so that it rises also where the registry was restored from a copy.
+        self._start = max(int(registry.setting("start") or 0) + 1, time.time_ns() // 10**6)
+        registry.set("start", self._start)
+        for member in self._joined():  # After a restart, they get the time to come back.
+            hub.hear(member.client)
+
+    @property
+    def roster(self) -> int:
+        """Places that nobody fills keep a fixed cohort's rate from rising above the planned one."""
+        if new := self._unnumbered():
+            held = held_out_among(self._plan.spec, new)
+            self._registry.number((unit for unit in new if unit not in held), held)
+        least = self._plan.population if self._plan.spec.training.sampling == "fixed" else 0
+        return max(self._registry.count_numbers(), least)
+
+    def gather(self, spec: Spec, wait_for: int | None) -> None:
+        """Waits for the first clients, and numbers them as a simulation of `spec` would."""
+        if self._registry.count_numbers():
+            return
+        seeded = spec.seed is not None
+
+        def missing() -> tuple[int, int]:
+            ready = {m.unit_name for m in self._present() if m.client in self._hub.eligible}
+            enrolled = len(roster(spec, self._unnumbered()).training) if seeded else 0
+            training = ready - held_out_among(self._plan.spec, ready)
+            return len(training), wait_for or max(self._plan.population, enrolled)
+
+        self._wait(missing, Event())
+        if seeded:
+            order = roster(spec, self._unnumbered())
+            self._registry.number(order.training, order.held_out)
+
+    def pause(self, interrupted: Event) -> None:
+        """A round that could only abort is not begun, so an outage or a day on battery is free."""
+        spec = self._plan.spec
+        least = policy_of(spec, self._plan.population).least if spec.secure_aggregation else 1
+
+        def missing() -> tuple[int, int]:
+            there = (m for m in self._present() if self._hub.eligible.get(m.client, True))
+            able = {member.unit_name for member in there if member.number != HELD_OUT}
+            return len(able), max(least, spec.training.min_cohort)
+
+        self._wait(missing, interrupted)
+
+    def begin(self, state: State, kept: Arrays, books: Callable[[], Chain]) -> None:
+        self._books = books
+
+    def kept(self) -> Arrays:
+        return {}
+
+    prepare, foresight = staticmethod(at_once), None
+
+    def call(self, request: Train, invited: Cohort) -> "RemoteCall":
+        numbers = set(invited.tolist())
+        devices = [member for member in self._joined() if member.number in numbers]
+        serializer = Serializer(self._plan, request, self._codec)
+        return RemoteCall(self._hub, serializer, self._start, self._terms, self._books(), devices)
+
+    def conclude(self, summary: Summary, state: State) -> Summary:
+        if self._plan.spec.personalisation:
+            self._last_model = raw(state.params)
+        members = self._registry.members()
+        joined = Counter(m.segment for m in members if m.segment and m.status == "joined")
+        return replace_field(
+            summary,
+            clients=replace_field(summary.clients, training=self._registry.count_numbers()),
+            deployment={
+                "clients": dict(Counter(m.status for m in members)),
+                "segments": dict(joined),
+            },
+        )
+
+    def dismiss(self, head: str) -> None:
+        """Tells every client that is there that the run is over."""
+        self._say("finished")
+        turn = wire.Turn(self._start, wire.LAST, 0)
+        task = wire.Finished(turn, head), self._last_model
+        tasks: Tasks = {member.client: task for member in self._joined()}
+        step = Step(turn, tasks, wire.Accept, NOTHING, self._hub.timers.round_seconds)
+        for _ in self._hub.ask(step):
+            pass
+
+    def _wait(self, missing: Callable[[], tuple[int, int]], interrupted: Event) -> None:
+        while (now := missing())[0] < now[1] and not interrupted.is_set():
+            held = len(held_out_among(self._plan.spec, {m.unit_name for m in self._present()}))
+            aside = f", not counting {held:,} that data.holdout sets aside" if held else ""
+            self._say(f"waiting for clients: {now[0]:,} of {now[1]:,}{aside}")
+            interrupted.wait(LOOK_AGAIN)
+        self._say("training")
+
+    def _joined(self) -> list[Member]:
+        return [member for member in self._registry.members() if member.status == "joined"]
+
+    def _present(self) -> list[Member]:
+        return [member for member in self._joined() if self._hub.is_present(member.client)]
+
+    def _unnumbered(self) -> list[str]:
+        members = self._registry.members()
+        return list(dict.fromkeys(m.unit_name for m in members if m.is_active and m.number is None))
+
+
+class RemoteCall:
+    def __init__(
+        self,
+        hub: Hub,
+        serializer: Serializer,
+        start: int,
+        terms: str,
+        chain: Chain,
+        devices: list[Member],
+    ) -> None:
+        self._hub, self._serializer, self._terms, self._chain = hub, serializer, terms, chain
+        self._request, self._timers, self._start = serializer.request, hub.timers, start
+        self._turns = (wire.Turn(start, self._request.round, step) for step in itertools.count())
+        self._began, self._completing, self._up, self._down = time.monotonic(), 0, 0, 0
+        self._members = self._checked_in(devices)
+        if serializer.plan.spec.secure_aggregation:
+            # Groups form after the training, so that a slow client is no dropout from one.
+            self._members = {number: self._members[number] for number, *_ in self._trained(True)}
+        self.participating = np.array(sorted(self._members), dtype=np.int64)
+
+    def tally(self) -> Tally:
+        tallies = (
+            self._serializer.tally(header, payload) for _, header, payload in self._updates()
+        )
+        return Tally.sum(len(self._request.params), tallies)
+
+    def uploads(self) -> Iterator[Uploads]:
+        return itertools.starmap(self._serializer.uploads, self._updates())
+
+    def hidden(self, sums: Sequence[SecureSum]) -> list[Outcome]:
+        return list(map(self._hidden, sums))
+
+    def close(self) -> Attendance:
+        return Attendance(
+            completing=self._completing,
+            bytes_up=self._up,
+            bytes_down=self._down,
+            details={"seconds": round(time.monotonic() - self._began, 3)},
+        )
+
+    def _checked_in(self, devices: list[Member]) -> dict[int, Member]:
+        """One device for each unit, so that a person with several still has one clip."""
+        turn, by_name = next(self._turns), {device.client: device for device in devices}
+        tasks: Tasks = dict.fromkeys(by_name, (wire.CheckIn(turn), b""))
+        step = Step(turn, tasks, wire.Accept, NOTHING, self._timers.idle_seconds)
+        willing = [by_name[client] for client, *_ in self._hub.ask(step)]
+        secrets.SystemRandom().shuffle(willing)
+        return {device.number: device for device in willing if device.number is not None}
+
+    def _updates(self) -> Iterator[tuple[int, wire.Update, bytearray]]:
+        for number, header, payload in self._trained(False):
+            assert isinstance(header, wire.Update)
+            self._completing += 1
+            yield number, header, payload
+
+    def _trained(self, hidden: bool) -> Iterator[tuple[int, wire.Reply, bytearray]]:
+        request, turn, (head, charge) = self._request, next(self._turns), self._receipt()
+        model, size = raw(request.params), self._serializer.codec.nbytes
+        terms = (request.key, request.clip, head, charge)
+        tasks = {n: (wire.Train(turn, self._terms, n, *terms), model) for n in self._members}
+        if hidden:
+            return self._ask(turn, tasks, wire.Accept, NOTHING)
+        return self._ask(turn, tasks, wire.Update, range(size, size + 1))
+
+    def _receipt(self) -> tuple[str, wire.Charge | None]:
+        """A rehearsal that replays a round does so under the charge that it had."""
+        chain, count = self._chain, self._chain.charges
+        for place in range(len(chain.entries) - 1, 0, -1):
+            if isinstance(entry := chain.entries[place], Charged):
+                if entry.round == self._request.round:
+                    row, body, _ = chain.rows[place]
+                    return chain.rows[place - 1][2], wire.Charge(count, row, body)
+                count -= 1
+        return chain.head, None
+
+    def _hidden(self, secure: SecureSum) -> Outcome:
+        limits, members = client_traffic(secure.terms, secure.invite), secure.invite.members
+        signers = members if secure.terms.policy.signed else ()
+        identities = {number: self._members[number].identity or b"" for number in signers}
+
+        def exchange(requests: Mapping[int, messages.Request]) -> Iterator[tuple[int, bytes]]:
+            turn, phase = next(self._turns), next(iter(requests.values())).phase
+            named = identities if phase == messages.Phase.KEYS else {}
+            header, listed = wire.Secure(turn, len(named)), b"".join(named.values())
+            tasks = {n: (header, listed + messages.encode(one)) for n, one in requests.items()}
+            for number, _, reply in self._ask(
+                turn, tasks, wire.Secure, range(limits[phase].up + 1)
+            ):
+                self._completing += phase == messages.Phase.UPLOAD
+                yield number, bytes(reply)
+
+        peers = {n: Ed25519PublicKey.from_public_bytes(key) for n, key in identities.items()}
+        run = f"{self._terms}/{self._start}"
+        return aggregate(replace(secure.terms, run=run), secure.invite, exchange, peers)
+
+    def _ask(
+        self,
+        turn: wire.Turn,
+        tasks: Mapping[int, tuple[wire.Task, wire.Buffer]],
+        expects: type,
+        sizes: range,
+    ) -> Iterator[tuple[int, wire.Reply, bytearray]]:
+        numbers = {self._members[number].client: number for number in tasks}
+        named: Tasks = {client: tasks[number] for client, number in numbers.items()}
+        step = Step(turn, named, expects, sizes, self._timers.round_seconds)
+        for client, reply, payload in self._hub.ask(step):
+            yield numbers[client], reply, payload
+        self._up, self._down = self._up + step.received, self._down + step.sent

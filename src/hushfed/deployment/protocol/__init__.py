@@ -1,0 +1,1 @@
+"""What coordinator and client share: messages, terms, invitations and private files."""
