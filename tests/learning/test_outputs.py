@@ -12,7 +12,7 @@ from torch import nn
 from toys import blobs, flat
 
 import hushfed
-from hushfed.deployment.preparing import subject_of
+from hushfed.deployment.coordinator.setup import subject_of
 from hushfed.runs.folder import RunFolder
 from hushfed.studies.planning import plan_search
 
