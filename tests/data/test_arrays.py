@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import torch
@@ -110,7 +111,7 @@ def test_a_polars_frame(load, by_client, kind):
 
 
 def test_a_pandas_frame(load, by_client):
-    frame = pytest.importorskip("pandas").DataFrame(COLUMNS)
+    frame = pd.DataFrame(COLUMNS)
     dated = frame.assign(day=np.datetime64("2024-01-02"), note=None)
     forms = (frame.convert_dtypes(), frame.astype({"c": "category"}), frame.set_index("id"), dated)
     for form in (frame, *forms):
@@ -123,3 +124,14 @@ def test_the_fingerprint_follows_who_owns_each_row(load):
         for client in ([1, 0, 1], [1, 1, 0], [1, 1, 0])
     }
     assert len(prints) == 2
+
+
+def test_a_pandas_category_of_whole_numbers_is_no_amount(load, by_client):
+    frame = pd.DataFrame({"id": [1, 1, 2], "ward": [10, 700, 30], "y": [5, 2, 9]})
+    frame = frame.astype({"ward": "category", "y": "category"})
+    dataset = load(Federation.from_frame(frame, client="id", target="y"))
+    assert (dataset.encoding.categories, dataset.encoding.classes) == (
+        {"ward": (10, 30, 700)},
+        (2, 5, 9),
+    )
+    assert by_client(dataset) == [([[1, 0, 0], [0, 0, 1]], [1, 0]), ([[0, 1, 0]], [2])]

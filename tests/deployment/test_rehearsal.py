@@ -114,3 +114,12 @@ def test_a_custom_model_comes_from_the_clients_own_copy_with_a_warm_start(tmp_pa
     copy = shutil.copy(file, tmp_path / "copy.py")
     rig.finish(served, [rig.join(name, code=[other, copy]) for name in rig.names])
     assert_as_simulated(rig)
+
+
+def test_a_real_run_holds_out_the_clients_that_an_unseeded_simulation_does(tmp_path):
+    settings = {"seed": None, "data.holdout": 0.2, "population.size": 3}
+    rig = Rig(tmp_path, settings, clients=4, rehearsal=False)
+    rig.run()
+    assert [line["invited"] for line in rig.log] == [3, 3, 3]
+    simulated = json.loads((rig.simulated() / "summary.json").read_text())
+    assert rig.summary["clients"]["training"] == simulated["clients"]["training"] == 3

@@ -23,6 +23,7 @@ def refusals(settings, model=None, with_data=True):
         del arrays["client"]
     else:
         arrays["person"] = arrays["client"] // 2
+    arrays["time"] = range(len(arrays["y"]))
     data = hushfed.Federation.from_tensors(**arrays) if with_data else None
     with pytest.raises(hushfed.SpecError) as caught:
         hushfed.plan(hushfed.load_spec({"training": {"rounds": 2}}, settings), model, data)

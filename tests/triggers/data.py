@@ -12,4 +12,6 @@ TRIGGERS = {
     "window-needs-time": {"data.window.length": 3},
     "window-needs-real-clients": WINDOW | PARTITION,
     "example-windows-overlap": WINDOW | EXAMPLE,
+    "example-held-out-by-time": EXAMPLE
+    | {"data.holdout": 0.3, "data.holdout_by": "time", "data.time": "time"},
 }

@@ -21,6 +21,7 @@ from hushfed.data.opening import open_sources, open_test, refuse_windows
 from hushfed.data.placement import place, taken
 from hushfed.data.rows import Rows
 from hushfed.data.scaling import check_encoding
+from hushfed.data.scope import scope_of
 from hushfed.data.source import Source
 from hushfed.data.tags import NUMBERS, Tags
 from hushfed.data.units import OWNERS, Devices
@@ -75,10 +76,12 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
     options, unit = spec.data, spec.privacy.unit if spec.privacy else None
     check_encoding(options.encoding or Encoding())
     seed = spec.setup_seed
-    holdout = Holdout(options.holdout, seed)
+    holdout, task = Holdout(options.holdout, seed), stated_task(spec)
     if format_1:
         by_file = given is None and not options.partition and Path(options.path or "").is_dir()
         holdout = HoldoutByPosition(options.holdout, seed, by_file)
+        task = options.task or LOSS_TASKS.get(spec.model.loss)
+    options = replace(options, task=task)
     if given is not None:
         if not isinstance(given._given, GivenFrame):
             refuse_windows(options)
@@ -92,11 +95,14 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
             return _called_dataset(spec, options, holdout, given._given, given._test)
         if isinstance(given._given, GivenFrame):
             options = replace(options, **given._given.columns)
-    source, test_source = open_sources(options, given)
+    if format_1:  # Its cells were read by the whole file alone.
+        source, test_source = open_sources(replace(options, encoding=None), given, "file")
+    else:
+        source, test_source = open_sources(options, given, scope_of(spec))
     for rows in (source, test_source):
         if rows is not None and not len(rows):
             raise DataError(f"{rows.name} has no rows with a target, so no client. Add some.")
-    task = options.task or LOSS_TASKS.get(spec.model.loss) or source.evident_task()
+    task = task or source.evident_task()
     if task is None:
         raise DataError(
             f"The whole numbers in {options.target!r} could be classes or amounts. "
@@ -140,6 +146,14 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
     )
 
 
+def stated_task(spec: Spec) -> Task | None:
+    """The task, as far as the spec alone tells it."""
+    encoding = spec.data.encoding or Encoding()
+    if task := spec.data.task or LOSS_TASKS.get(spec.model.loss):
+        return task
+    return "classification" if encoding.classes else "regression" if encoding.target_range else None
+
+
 def output_width(encoding: Encoding, y: Array) -> int:
     return len(encoding.classes) if encoding.classes else math.prod(y.shape[1:])
 
@@ -152,8 +166,7 @@ def _called_dataset(
             "Federation.from_callable gives whole clients. "
             "Remove [data.partition] and data.holdout_by."
         )
-    stated_task = options.task or LOSS_TASKS.get(spec.model.loss)
-    clients, task, classes = survey(loader, stated_task, options.encoding or Encoding())
+    clients, task, classes = survey(loader, options.task, options.encoding or Encoding())
     encoding = with_classes(options, task, classes)
     clients = replace_field(clients, encoding=encoding)
     randomness, test = Randomness(spec.setup_seed), None

@@ -12,18 +12,19 @@ from tomlkit.items import Table as TomlTable
 
 from hushfed.data import labels
 from hushfed.data.dataset import Dataset, load_dataset
-from hushfed.data.doubts import doubtful_numbers
+from hushfed.data.doubts import doubtful_marks, doubtful_numbers
 from hushfed.data.files import existing, is_npz
 from hushfed.data.form import array_form
 from hushfed.data.holdout import Holdout
 from hushfed.data.opening import open_table
 from hushfed.data.raw import header_key
 from hushfed.data.table import Table
+from hushfed.data.times import day_format
 from hushfed.errors import DataError
 from hushfed.spec.facts import Facts
 from hushfed.spec.loading import Raw, as_raw, assign, load_spec
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
-from hushfed.spec.schema import Task, Training
+from hushfed.spec.schema import Data, Task, Training
 
 HOLDOUT = 0.1
 CLIENTS_FOR_HOLDOUT = 10
@@ -38,6 +39,9 @@ COMMENTS = {
     "seed": "Makes the run a repeatable rehearsal. Remove it for a model that must be private.",
     "data.task": '"classification" or "regression"',
     "data.holdout": "About this share is set aside for testing.",
+    "data.decimal": "The decimal mark of the data.",
+    "data.totals": 'Whether to "drop" or "keep" each row that is called Total, Sum or Average.',
+    "data.time_format": "The order of day and month in the data.",
     "data.encoding.source": 'Taken from the data, so outside any guarantee. Review, then "public".',
     "data.encoding.optional": "These may be missing; the model is told when they are.",
     "model.kind": '"linear", "mlp", "cnn" or "seq2point"; or factory = "model.py:build".',
@@ -73,6 +77,7 @@ def draft_spec(data: Path, columns: Raw, overrides: Mapping[str, Any], out: Path
         refuse(spec, Facts())
     if not is_npz(path):
         notes += _choose_columns(raw["data"], open_table(path, spec.data))
+        notes += _choose_spelling(raw["data"], path, load_spec(raw, overrides).data)
     dataset = load_dataset(load_spec(raw, overrides))
     seed = spec.setup_seed
     if holdout := {} if "data.holdout" in overrides else _holdout(dataset, seed, overrides, notes):
@@ -130,9 +135,29 @@ def _choose_columns(raw: Raw, table: Table) -> Iterator[str]:
     yield from doubtful_numbers(table, [options.target, *(options.features or raw["features"])])
 
 
+def _choose_spelling(raw: Raw, path: Path, options: Data) -> Iterator[str]:
+    """What the whole table shows, and one unit's rows alone might not."""
+    table = open_table(path, options)
+    tables = [table]
+    if options.test_path and not is_npz(test_path := existing(options.test_path)):
+        tables.append(open_table(test_path, options))
+    found: dict[str, set[str | None]] = {
+        "decimal": {each.decimal for each in tables},
+        "totals": {each.totals for each in tables if each.totals},
+        "time_format": set(),
+    }
+    if options.window or options.holdout_by == "time":
+        found["time_format"] = set(map(day_format, tables if options.window else [table]))
+    for key, values in found.items():
+        if len(values) == 1 and None not in values and getattr(options, key) is None:
+            raw[key] = values.pop()
+    if "decimal" in raw:  # A run says nothing of a mark that the spec states.
+        yield from doubtful_marks(table, [*(options.features or ()), options.target or ""])
+
+
 def _guessed_task(table: Table, target: str) -> Task | None:
     """None where the target speaks for itself."""
-    if table.kind(target) != "number":
+    if table.kind(target) != "number" or table.holds_labels(target):
         return None
     values = table.distinct(table.number(target)).drop_nulls()
     if values.is_in([0.0, 1.0]).all() or (values != values.round()).any():
@@ -142,7 +167,7 @@ def _guessed_task(table: Table, target: str) -> Task | None:
 
 def _flaw(table: Table, column: str) -> str | None:
     kind = table.kind(column)
-    if kind == "text":
+    if table.holds_labels(column):
         count = table.distinct(table.category(column)).count()
         like_ids = count > labels.MAX_CATEGORIES or count > max(50, len(table) / 2)
         return f"has {count:,} different values, like an id" if like_ids else None

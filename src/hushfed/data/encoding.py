@@ -48,7 +48,7 @@ def complete_encoding(
                 f"The encoding is declared public, and has no entry for the feature {column!r}. "
                 "Add it to data.encoding.ranges or data.encoding.categories."
             )
-        elif table.kind(column) == "text":
+        elif table.holds_labels(column):
             categories[column] = _categories(table, rows, column)
         else:
             unstated.append(column)

@@ -48,3 +48,9 @@ def row_shape(x: Any) -> RowShape:
 def row_values(x: Array) -> int:
     shape = row_shape(x)
     return sum(map(math.prod, shape.values() if isinstance(shape, dict) else [shape]))
+
+
+def input_type(dtype: np.dtype[Any]) -> Any:
+    if dtype.names:
+        return {name: (input_type(dtype[name].base), dtype[name].shape) for name in dtype.names}
+    return "uint8" if dtype == np.uint8 else "integer" if dtype.kind in "iu" else "float"

@@ -9,7 +9,14 @@ TABLES = (*TEXT, *PARQUET, *WORKBOOKS)
 KINDS = "a .csv, .tsv, .xlsx, .parquet or .npz file"
 MAX_FILES = 100_000
 # How one file is spelled. Other files of the same run may be spelled otherwise.
-READING_KEYS = ("data.decimal", "data.missing", "data.charset", "data.sheet", "data.time_format")
+READING_KEYS = (
+    "data.decimal",
+    "data.missing",
+    "data.charset",
+    "data.sheet",
+    "data.time_format",
+    "data.totals",
+)
 
 
 def existing(file: str | Path) -> Path:

@@ -11,8 +11,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from hushfed.data.clients import Array, HeldOut
-from hushfed.data.dataset import LOSS_TASKS, SAMPLE_ROWS, held_out, resolved, with_classes
-from hushfed.data.fields import fields
+from hushfed.data.dataset import (
+    LOSS_TASKS,
+    SAMPLE_ROWS,
+    held_out,
+    resolved,
+    stated_task,
+    with_classes,
+)
+from hushfed.data.fields import fields, input_type
 from hushfed.data.files import TABLES, files_in
 from hushfed.data.labels import folded
 from hushfed.data.npz import Header, read_headers
@@ -72,10 +79,8 @@ def form_of(spec: Spec) -> Form:
     """Reads no row. What the spec leaves open may come from the header of a file that it names."""
     options, encoding = spec.data, spec.data.encoding or Encoding()
     check_encoding(encoding)
-    options = replace(options, task=options.task or LOSS_TASKS.get(spec.model.loss))
-    if options.task is None and encoding.classes:
-        options = replace(options, task="classification")
-    elif options.task is None and (encoding.target_range or encoding.source == "public"):
+    options = replace(options, task=stated_task(spec))
+    if options.task is None and encoding.source == "public":
         options = replace(options, task="regression")
     named = Path(options.path or options.test_path or "-").suffix.lower()
     has_columns = options.target or options.features or encoding.ranges or encoding.categories
@@ -93,12 +98,6 @@ def load_public_test(spec: Spec, notes: list[str]) -> HeldOut | None:
     form.require(source.name, test.x, test.y)
     notes += source.notes
     return test
-
-
-def input_type(dtype: np.dtype[Any]) -> Any:
-    if dtype.names:
-        return {name: (input_type(dtype[name].base), dtype[name].shape) for name in dtype.names}
-    return "uint8" if dtype == np.uint8 else "integer" if dtype.kind in "iu" else "float"
 
 
 def array_form(x: Header, y: Header) -> ArrayForm:
@@ -181,6 +180,8 @@ def _with_outputs(options: Data, lacking: list[str], sequences: bool = False) ->
 def _in_header_order(options: Data, stated: Encoding) -> list[str]:
     """Without data.features, a simulation takes the columns as the file orders them."""
     columns = {folded(column): column for column in (*stated.ranges, *stated.categories)}
+    if stated.source == "public" and options.path and Path(options.path).is_dir():
+        return list(columns.values())
     for path in _files_at_hand(options):
         with suppress(DataError):
             headers = [h for h in open_table(path, options).headers if folded(h) in columns]

@@ -28,9 +28,10 @@ def _from_pandas(name: str, frame: Any) -> RawTable:
     levels = [level for level in frame.index.names if level not in (None, *frame.columns)]
     frame = frame.reset_index(levels) if levels else frame
     columns = [_series(str(i), frame.iloc[:, i]) for i in range(frame.shape[1])]
-    return RawTable(
-        name, tuple(map(str, frame.columns)), pl.DataFrame(columns).lazy(), (Part(name),)
-    )
+    headers = tuple(map(str, frame.columns))
+    labelled = (h for h, dtype in zip(headers, frame.dtypes, strict=True) if dtype == "category")
+    cells = pl.DataFrame(columns).lazy()
+    return RawTable(name, headers, cells, (Part(name),), categorical=frozenset(labelled))
 
 
 def _series(name: str, column: Any) -> pl.Series:

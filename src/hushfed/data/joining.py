@@ -77,6 +77,7 @@ def joined(
         by_hand=by_hand,
         by_file=True,
         notes=tuple(notes),
+        categorical=frozenset().union(*(table.categorical for table in tables.values())),
     )
 
 

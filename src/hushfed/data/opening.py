@@ -10,6 +10,7 @@ from hushfed.data.federation import Federation, GivenArrays, GivenFrame
 from hushfed.data.files import existing, is_npz
 from hushfed.data.npz import ROLES, Arrays
 from hushfed.data.npz_folder import read_arrays
+from hushfed.data.scope import Scope
 from hushfed.data.source import Source
 from hushfed.data.window_source import WindowSource
 from hushfed.errors import DataError
@@ -19,10 +20,12 @@ if TYPE_CHECKING:
     from hushfed.data.table import Table
 
 
-def open_sources(options: Data, given: Federation | None) -> tuple[Source, Source | None]:
+def open_sources(
+    options: Data, given: Federation | None, scope: Scope
+) -> tuple[Source, Source | None]:
     held = given._given if given else None
     if isinstance(held, GivenFrame):
-        training = _table_source(_frame_table("The frame", held.frame, options))
+        training = _table_source(_frame_table("The frame", held.frame, options, scope))
         if held.test is None:
             return training, open_test(options, {})
         test = _frame_table("The test frame", held.test, options)
@@ -31,10 +34,12 @@ def open_sources(options: Data, given: Federation | None) -> tuple[Source, Sourc
         return ArraySource("The tensors", held.training), open_test(options, given._test)
     path = existing(options.path or "")
     if is_npz(path):
-        arrays, test_arrays = read_arrays(path, name_clients=options.partition is None)
+        arrays, test_arrays = read_arrays(
+            path, options.partition is None, _same_kind(options, scope)
+        )
         _refuse_column_keys(options, path)
         return ArraySource(path.name, arrays), open_test(options, test_arrays)
-    return _table_source(open_table(path, options)), open_test(options, {})
+    return _table_source(open_table(path, options, scope)), open_test(options, {})
 
 
 def open_test(options: Data, bundled: Arrays) -> Source | None:
@@ -49,7 +54,7 @@ def open_test(options: Data, bundled: Arrays) -> Source | None:
     return _table_source(open_table(path, options), needs_client=False)
 
 
-def open_own(options: Data, data: Path | Federation) -> Source:
+def open_own(options: Data, data: Path | Federation, scope: Scope) -> Source:
     """One client's rows, which need not say whose they are, or in which segment."""
     given = data._given if isinstance(data, Federation) else existing(data)
     if isinstance(given, GivenArrays) or (isinstance(given, Path) and is_npz(given)):
@@ -61,15 +66,15 @@ def open_own(options: Data, data: Path | Federation) -> Source:
     if not options.features:
         raise DataError("The spec is for arrays, not for a table. Give an .npz with x and y.")
     if isinstance(given, GivenFrame):
-        table = _frame_table("The frame", given.frame, replace(options, **given.columns))
+        table = _frame_table("The frame", given.frame, replace(options, **given.columns), scope)
     elif isinstance(given, Path):
-        table = open_table(given, options)
+        table = open_table(given, options, scope)
     else:
         raise DataError("One client's data is a file, or Federation.from_tensors or from_frame.")
     return _table_source(table, needs_client=False, needs_segment=False)
 
 
-def open_table(path: Path, options: Data) -> "Table":
+def open_table(path: Path, options: Data, scope: Scope = "file") -> "Table":
     # Polars is imported only where there is a table, which spares array runs half a second.
     from hushfed.data.joining import FILE_COLUMN
     from hushfed.data.readers import read_table
@@ -77,7 +82,12 @@ def open_table(path: Path, options: Data) -> "Table":
 
     if path.is_dir() and options.client is None and options.partition is None:
         options = replace(options, client=FILE_COLUMN)
-    return Table(read_table(path, options), options)
+    return Table(read_table(path, options), options, scope)
+
+
+def _same_kind(options: Data, scope: Scope) -> tuple[str, ...]:
+    """The arrays in which one file's floats would change what the others' whole numbers mean."""
+    return () if scope == "file" else ("x",) if options.task else ("x", "y")
 
 
 def _table_source(table: "Table", **needs: bool) -> Source:
@@ -87,11 +97,11 @@ def _table_source(table: "Table", **needs: bool) -> Source:
     return WindowSource(source, window) if window and len(source) else source
 
 
-def _frame_table(name: str, frame: Any, options: Data) -> "Table":
+def _frame_table(name: str, frame: Any, options: Data, scope: Scope = "file") -> "Table":
     from hushfed.data.frames import read_frame
     from hushfed.data.table import Table
 
-    return Table(read_frame(name, frame), options)
+    return Table(read_frame(name, frame), options, scope)
 
 
 def refuse_windows(options: Data) -> None:

@@ -14,6 +14,7 @@ from hushfed.data.format1 import HoldoutByPosition
 from hushfed.data.holdout import Holdout
 from hushfed.data.opening import open_own
 from hushfed.data.placement import place
+from hushfed.data.scope import scope_of
 from hushfed.data.source import Source
 from hushfed.errors import DataError
 from hushfed.spec.schema import Spec
@@ -26,7 +27,8 @@ def load_own(spec: Spec, data: Path | Federation, client: str, format_1: bool = 
     """
     form = form_of(spec)
     options = replace(form.options, test_path=None, partition=None)
-    source = open_own(options, data)
+    scope = "file" if format_1 else scope_of(replace(spec, data=options))
+    source = open_own(options, data, scope)
     if not len(source):
         raise DataError(f"{source.name} has no rows with a target. Add some.")
     notes: list[str] = []

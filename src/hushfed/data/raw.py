@@ -33,13 +33,16 @@ class RawTable:
     by_hand: bool = False  # All text, as a person or a spreadsheet may have laid it out.
     by_file: bool = False  # From a folder.
     notes: tuple[str, ...] = ()
+    categorical: frozenset[str] = frozenset()  # Headers whose type says that they hold labels.
 
     @staticmethod
     def of(name: str, frame: pl.LazyFrame) -> "RawTable":
-        headers = frame.collect_schema().names()
+        types = frame.collect_schema()
+        headers = types.names()
         check_width(name, len(headers))
         numbered = frame.select(pl.nth(i).alias(str(i)) for i in range(len(headers)))
-        return RawTable(name, tuple(headers), numbered, (Part(name),))
+        labelled = frozenset(h for h in headers if types[h] in (pl.Categorical, pl.Enum))
+        return RawTable(name, tuple(headers), numbered, (Part(name),), categorical=labelled)
 
 
 def header_key(header: str) -> str:
@@ -47,8 +50,12 @@ def header_key(header: str) -> str:
 
 
 def header_merit(fields: Sequence[str], wanted: set[str]) -> tuple[int, int]:
-    """The header is the row with the most wanted keys, then with the most fields."""
-    return len(wanted.intersection(map(header_key, fields))), sum(map(bool, fields))
+    """The header is the row with the most wanted keys, then with the most fields.
+
+    Once a row names several columns and lacks none, no row of data below it can outrank it.
+    """
+    found = len(wanted.intersection(map(header_key, fields)))
+    return found, MAX_COLUMNS if found == len(wanted) > 2 else sum(map(bool, fields))
 
 
 def check_width(name: str, columns: int) -> None:

@@ -46,11 +46,16 @@ def exact_text(numbers: pl.Expr) -> pl.Expr:
     return text.str.replace(r"^(-?\d+\.\d+)$", "${1}e0")
 
 
-def decimal_commas(cells: pl.DataFrame, parts: Sequence[Part]) -> list[int]:
-    """The parts whose decimal mark is a comma. `cells` has a `text` and the number of its part."""
+def decimal_commas(cells: pl.DataFrame, parts: Sequence[Part], by_unit: bool) -> pl.Series:
+    """The groups of rows whose decimal mark is a comma.
+
+    `cells` has a `text`, the number of its part, and its `group`: a file, or a unit within one.
+    """
     text = pl.col("text")
     point, comma = pl.col("point"), pl.col("comma")
     wary = pl.col(PART).is_in([i for i, part in enumerate(parts) if part.may_group_with_points])
+    if by_unit:
+        cells = cells.filter((text.str.contains(r"\d,") | wary).any().over("group"))
     signs = (
         point.is_not_null() & comma.is_null(),
         comma.is_not_null() & point.is_null(),
@@ -58,19 +63,21 @@ def decimal_commas(cells: pl.DataFrame, parts: Sequence[Part]) -> list[int]:
     )
     found = (
         cells.with_columns(point=as_number(text, "."), comma=as_number(text, ","))
-        .group_by(PART)
+        .group_by("group", PART)
         .agg(text.filter(sign).min().alias(str(i)) for i, sign in enumerate(signs))
-        .sort(PART)
+        .sort("group")
     )
-    for part, only_point, only_comma, either in found.rows():
+    point_seen, comma_seen, either_seen = (pl.col(str(i)).is_not_null() for i in range(3))
+    unsettled = found.filter((point_seen == comma_seen) & (point_seen | either_seen))
+    for _, part, only_point, only_comma, either in unsettled.head(1).rows():
         if only_point and only_comma:
             raise DataError(
                 f"{parts[part].name} has both {only_point!r} and {only_comma!r}. Write its numbers "
                 'with one decimal mark, and name it with data.decimal = "." or ",".'
             )
-        if either and not (only_point or only_comma):
-            raise DataError(
-                f"{parts[part].name}: {either!r} could have a decimal mark or a thousands mark. "
-                'Set data.decimal = "." or ",".'
-            )
-    return [part for part, _, only_comma, _ in found.rows() if only_comma]
+        why = ", and under [privacy] no other unit's rows may settle that" if by_unit else ""
+        raise DataError(
+            f"{parts[part].name}: {either!r} could have a decimal mark or a thousands mark{why}. "
+            'Set data.decimal = "." or ",".'
+        )
+    return found.filter(comma_seen)["group"]

@@ -10,9 +10,10 @@ import polars as pl
 from hushfed.data import labels, spelling
 from hushfed.data.clients import Array, Codes
 from hushfed.data.raw import PART, RawTable, header_key
+from hushfed.data.scope import Scope
 from hushfed.data.summaries import leave_out_summaries
 from hushfed.errors import DataError, first_line, suggestion
-from hushfed.spec.schema import Data
+from hushfed.spec.schema import Data, Encoding, Label
 
 Kind = Literal["number", "text", "mixed", "date", "empty", "other"]
 BATCH_CELLS = 1 << 22
@@ -21,16 +22,19 @@ BATCH_CELLS = 1 << 22
 class Table:
     """Columns are found whatever their letter case and spacing; empty rows are left out."""
 
-    def __init__(self, raw: RawTable, options: Data) -> None:
+    def __init__(self, raw: RawTable, options: Data, scope: Scope = "file") -> None:
         self.name, self.parts, self.by_file, self.options = (
             raw.name,
             raw.parts,
             raw.by_file,
             options,
         )
+        self.scope = scope
         self.headers = tuple(header.strip() for header in raw.headers)
         self.notes = list(raw.notes)
         self.empty_rows = 0  # Of those before the last that is filled.
+        self.totals = options.totals  # Or else the setting that would read this table alike.
+        self._categorical = set(map(header_key, raw.categorical))
         self._types = raw.frame.collect_schema()
         self._kinds: dict[str, Kind] = {}
         self._numbers: dict[str, pl.Series] = {}
@@ -89,16 +93,40 @@ class Table:
         return self._without_marks(self._read(column).fill_nan(None))
 
     def parsed(self, text: pl.Expr, reader: Callable[..., pl.Expr] = spelling.as_number) -> pl.Expr:
-        """Text as numbers, under the decimal mark of the file that it is from."""
+        """Text as numbers, under the decimal mark of the row that it is from."""
         point, comma = (reader(text, mark) for mark in ".,")
-        if len(self._commas) in (0, len(self.parts)):
-            return comma if self._commas else point
-        return pl.when(pl.col(PART).is_in(self._commas)).then(comma).otherwise(point)
+        if isinstance(commas := self._commas, pl.Series):
+            return pl.when(pl.lit(commas).gather(pl.col("row") - 1)).then(comma).otherwise(point)
+        return comma if commas == "," else point
+
+    @property
+    def decimal(self) -> str | None:
+        """The decimal mark, where some cell needs it and all rows have the same."""
+        return None if isinstance(self._commas, pl.Series) else self._commas
+
+    def group(self, scope: Scope) -> pl.Expr:
+        """A number that is equal for the rows that are read alike."""
+        if scope == "row":
+            return pl.col("row")
+        keys = [pl.col(PART)] if len(self.parts) > 1 else []
+        if scope == "client" and (client := self.options.client) and self.has(client):
+            keys.append(self.raw(client))
+        return pl.col("row").min().over(keys) if keys else 0 * pl.col("row")
 
     def category(self, column: str) -> pl.Expr:
-        """The column as labels: numbers where it holds only numbers, and text otherwise."""
-        spelt_numbers = self.is_text(column) and self.kind(column) == "number"
-        return self.number(column) if spelt_numbers else self.label(column)
+        """The column as labels: numbers, unless the spec lists text or the column holds some.
+
+        Where the spec lists the labels, no cell has a say in how another is read.
+        """
+        listed = self._listed.get(header_key(column), ())
+        if not self.is_text(column) or any(isinstance(labels.tidy(x), str) for x in listed):
+            return self.label(column)
+        if self.kind(column) == "number":
+            return self.number(column)
+        if not listed:
+            return self.label(column)
+        others = pl.when(self._present(column) & self._read(column).is_null())
+        return pl.coalesce(self.number(column).cast(pl.String), others.then(self.label(column)))
 
     def kind(self, column: str) -> Kind:
         if (slot := self._slot(column)) not in self._kinds:
@@ -196,11 +224,20 @@ class Table:
         return self.parts[-1].name, row
 
     @cached_property
-    def _commas(self) -> list[int]:
-        """The parts whose decimal mark is a comma."""
+    def _listed(self) -> dict[str, tuple[Label, ...]]:
+        options = self.options
+        encoding = options.encoding or Encoding()
+        listed = {header_key(column): found for column, found in encoding.categories.items()}
+        if options.target and encoding.classes and options.task != "regression":
+            listed[header_key(options.target)] = encoding.classes
+        return listed
+
+    @cached_property
+    def _commas(self) -> pl.Series | str | None:
+        """The one decimal mark, if a cell needs it; or for each row whether it is a comma."""
         options = self.options
         if options.decimal:
-            return list(range(len(self.parts))) if options.decimal == "," else []
+            return options.decimal
         used = [*options.features, options.target or ""] if options.features else self.headers
         keys = (
             set(map(header_key, used))
@@ -217,14 +254,19 @@ class Table:
                 pl.any_horizontal(pl.col(slots).cast(pl.String).str.contains(doubt).any())
             ).item()
         ):
-            return []
-        cells = self.frame.select(part.alias(PART), pl.col(slots).cast(pl.String)).unpivot(
-            index=PART, value_name="text"
+            return None
+        rows = self.frame.with_columns(part.alias(PART), group=self.group(self.scope))
+        cells = rows.select(PART, "group", pl.col(slots).cast(pl.String)).unpivot(
+            index=[PART, "group"], value_name="text"
         )
-        marked = self.collect(
-            cells.filter(pl.col("text").str.contains(r"\d[.,]")).select(PART, "text").unique()
+        marked = cells.filter(pl.col("text").str.contains(r"\d[.,]")).drop("variable").unique()
+        groups = spelling.decimal_commas(self.collect(marked), self.parts, self.scope != "file")
+        with_comma = self.collect(
+            rows.filter(pl.col("group").is_in(groups.implode())).select("row")
         )
-        return spelling.decimal_commas(marked, self.parts)
+        if len(with_comma) in (0, len(self)):
+            return "," if len(with_comma) else "."
+        return pl.repeat(False, self._height, eager=True).scatter(with_comma["row"] - 1, True)
 
     def _read(self, column: str) -> pl.Expr:
         """A column of text as numbers. A table in memory reads each once, and plain ones fast."""
@@ -232,7 +274,7 @@ class Table:
         if self._cells is None:
             return self.parsed(text)
         if (slot := self._slot(column)) not in self._numbers:
-            cells = self._cells[[slot, PART] if self.by_file else [slot]].with_columns(text=text)
+            cells = self._cells[[slot]].with_row_index("row", offset=1).with_columns(text=text)
             numbers = cells.select(
                 self.parsed(pl.col("text"), spelling.as_plain_number)
             ).to_series()
@@ -295,6 +337,13 @@ class Table:
 
     def _type(self, column: str) -> pl.DataType:
         return self._types[self._slot(column)]
+
+    def holds_labels(self, column: str) -> bool:
+        """Whether it has text, or numbers whose type says that they are codes."""
+        kind = self.kind(column)
+        return kind == "text" or (
+            header_key(column) in self._categorical and kind in ("number", "mixed")
+        )
 
     def is_text(self, column: str) -> bool:
         return _is_textual(self._type(column))

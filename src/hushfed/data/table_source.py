@@ -78,7 +78,7 @@ class TableSource:
         return self.table.array(self.table.category(self._target).is_not_null(), np.bool_)
 
     def evident_task(self) -> Task | None:
-        if self.table.kind(self._target) == "text":
+        if self.table.holds_labels(self._target):
             return "classification"
         self.table.require_numbers(self._target, TARGET_FIX)
         values = self.table.distinct(self.table.number(self._target)).drop_nulls()
@@ -138,17 +138,37 @@ class TableSource:
                     f"The target {self._target!r} is also a feature, so the model would be given "
                     "its answer. Remove it from data.features."
                 )
+        elif (stated := options.encoding) and stated.source == "public":
+            features = self._encoded_columns(stated)
         else:
-            roles = (*options.id_columns, options.target, *options.time_columns, "")
-            taken = {header_key(role) for role in roles if role is not None}
-            others = (name for name in self.table.headers if header_key(name) not in taken)
-            features = [name for name in others if self._is_usable(name)]
+            features = [name for name in self._without_a_role() if self._is_usable(name)]
         if not features:
             raise DataError(
                 f"{self.name} has no feature columns: each has another role, is empty or holds "
                 "dates. Add one, such as the hour of the day, or list some in data.features."
             )
         return features
+
+    def _without_a_role(self) -> list[str]:
+        options = self._options
+        roles = (*options.id_columns, options.target, *options.time_columns, "")
+        taken = {header_key(role) for role in roles if role is not None}
+        return [name for name in self.table.headers if header_key(name) not in taken]
+
+    def _encoded_columns(self, stated: Encoding) -> list[str]:
+        """Those that a public encoding describes, whatever the rows hold."""
+        listed = {header_key(name): name for name in (*stated.ranges, *stated.categories)}
+        columns = {header_key(name): name for name in self._without_a_role()}
+        if not listed:
+            return list(columns.values())  # Each is refused by name, for lack of an entry.
+        if others := [name for key, name in columns.items() if key not in listed]:
+            more = f" and {len(others) - 1:,} more columns" if others[1:] else ""
+            self.notes.append(
+                f"{self.name}: left out {others[0]!r}{more}, which the public encoding lacks."
+            )
+        if self.table.by_file:  # The order and spelling of a folder's columns are one client's.
+            return [name for key, name in listed.items() if key in columns]
+        return [name for key, name in columns.items() if key in listed]
 
     def _is_usable(self, column: str) -> bool:
         reasons = {"date": "holds dates", "empty": "is empty", "other": "is not numbers or text"}

@@ -1,5 +1,8 @@
 """Dates and times as people write them."""
 
+import re
+from contextlib import suppress
+
 import numpy as np
 import polars as pl
 
@@ -24,7 +27,7 @@ _SPELLINGS = {day: [day + clock for clock in _CLOCKS] for day in _DAYS} | {"%Y-%
 
 def row_times(table: Table, spaced: bool = False) -> Array:
     """Numbers in the rows' time order. If `spaced`, as far apart too: dates in seconds."""
-    columns, stated = table.options.time_columns or ("time",), table.options.time_format
+    columns = table.options.time_columns or ("time",)
     for column in columns:
         if table.series((empty := table.label(column).is_null()).any()).item():
             row, _ = table.first(empty, empty)
@@ -32,71 +35,136 @@ def row_times(table: Table, spaced: bool = False) -> Array:
                 f"{table.where(column, row)} has no time. Fill it in, or remove the row."
             )
     first = columns[0]
-    if len(columns) > 1 or (table.is_text(first) and (stated or table.kind(first) != "number")):
-        text = pl.concat_str([table.label(c).cast(pl.String) for c in columns], separator=" ")
-        where = f"{table.name}'s column {' and '.join(map(repr, columns))}"
-        values = _read(where, table.series(text), stated, spaced)
-    else:
-        values = table.series(table.category(first))
+    if _is_spelled(table):
+        return _spelled_times(table, spaced)
+    values = table.series(table.category(first))
     if not spaced:
         return values.to_physical().to_numpy()
     if values.dtype.is_temporal():
-        values = values.cast(pl.Duration("us")) if values.dtype == pl.Time else values
-        return np.asarray((values - values[0]).dt.total_microseconds() / 1e6)
+        values = values.cast(
+            pl.Duration("us") if values.dtype in (pl.Time, pl.Duration) else pl.Datetime("us")
+        )
+        return _seconds(table, values.to_physical().to_numpy())
     table.require_numbers(first, "Give dates or numbers as data.time.")
     return values.cast(pl.Int64 if values.dtype.is_integer() else pl.Float64).to_numpy()
 
 
-def _read(where: str, text: pl.Series, stated: str | None, spaced: bool) -> pl.Series:
-    """Several spellings may fit, if they agree on the order, or when `spaced` on the distances."""
-    times = text.unique().sort()
-    spellings = {stated: [stated]} if stated else _SPELLINGS
+def day_format(table: Table) -> str | None:
+    """The order of day and month, where the table has one that a part of it might not show."""
+    if not table.options.time_columns or not _is_spelled(table):
+        return None
+    readings = _readings(table.series(_text(table)).drop_nulls().unique(), None)
+    fitting = [day for day, times in readings.items() if not times.has_nulls()]
+    return fitting[0] if len(fitting) == 1 and re.match("%[dm].%[dm]", fitting[0]) else None
+
+
+def _is_spelled(table: Table) -> bool:
+    first, *more = table.options.time_columns or ("time",)
+    stated = table.options.time_format
+    return bool(more or (table.is_text(first) and (stated or table.kind(first) != "number")))
+
+
+def _text(table: Table) -> pl.Expr:
+    columns = table.options.time_columns or ("time",)
+    return pl.concat_str([table.label(c).cast(pl.String) for c in columns], separator=" ")
+
+
+def _seconds(table: Table, microseconds: Array) -> Array:
+    """Counted from the first row they keep more digits, but are rounded by what that row holds."""
+    return np.asarray((microseconds - (microseconds[0] if table.scope == "file" else 0)) / 1e6)
+
+
+def _spelled_times(table: Table, spaced: bool) -> Array:
+    """One spelling a column; under [privacy], one for each client."""
+    columns, stated = table.options.time_columns or ("time",), table.options.time_format
+    where = f"{table.name}'s column {' and '.join(map(repr, columns))}"
+    apart = table.scope != "file"
+    group = table.group("client") if apart else pl.lit(0)
+    number = pl.lit(None, pl.Float64)
+    if apart and len(columns) == 1 and not stated:
+        number = table.number(columns[0])
+    rows = table.collect(table.frame.select(group=group, text=_text(table), number=number))
+    dated = rows.select(pl.col("number").is_null().any().over("group")).to_series()
+    cells = rows.filter(dated).select("group", "text")
+    times = cells.join(
+        _read(where, cells.unique().sort("text"), stated, spaced, apart),
+        ["group", "text"],
+        maintain_order="left",
+    )["time"].to_numpy()
+    values = rows["number"].to_numpy(writable=True)
+    values[dated.to_numpy()] = _seconds(table, times) if spaced else times
+    return values
+
+
+def _read(
+    where: str, cells: pl.DataFrame, stated: str | None, spaced: bool, apart: bool
+) -> pl.DataFrame:
+    """`cells` with the `time` of each `text`.
+
+    Several spellings may fit a `group`, if they agree on the order, or when `spaced` on the gaps.
+    """
+    times = cells["text"].unique(maintain_order=True)
     tried = {
-        day: parsed
-        for day, formats in spellings.items()
-        if (parsed := _parsed(times, formats)) is not None
+        day: cells["text"].replace_strict(times, parsed)
+        for day, parsed in _readings(times, stated).items()
     }
-    readings = {day: parsed for day, parsed in tried.items() if not parsed.has_nulls()}
-    if not readings:
-        nearest = min(tried.values(), key=pl.Series.null_count, default=None)
-        odd = times[0] if nearest is None else times.filter(nearest.is_null())[0]
-        like = f", and another {times[0]!r}" if odd != times[0] else ""
+    time, other = pl.col("time"), pl.col("other")
+    fits = other.is_not_null().all().over("group")
+    ours, theirs = ((t - t.min() if spaced else t.rank()).over("group") for t in (time, other))
+    cells = cells.with_columns(time=pl.lit(None, pl.Int64), day=pl.lit(None, pl.String))
+    for day, parsed in tried.items():
+        cells = cells.with_columns(other=parsed)
+        for text, first in cells.filter(fits & (ours != theirs))["text", "day"].head(1).rows():
+            why = " Under [privacy] no other unit's rows may settle that." if apart else ""
+            raise DataError(
+                f"{where}: {text!r} could be {first} or {day}, and the "
+                f"{'gaps between' if spaced else 'order of'} the rows would differ.{why} "
+                "Set data.time_format."
+            )
+        cells = cells.with_columns(
+            time.fill_null(pl.when(fits).then(other)),
+            pl.col("day").fill_null(pl.when(fits).then(pl.lit(day))),
+        )
+    if cells["time"].has_nulls():
+        own = cells["group"] == cells.filter(time.is_null())["group"][0]
+        texts, readings = cells["text"].filter(own), (t.filter(own) for t in tried.values())
+        nearest = min(readings, key=pl.Series.null_count, default=None)
+        odd = texts[0] if nearest is None else texts.filter(nearest.is_null())[0]
+        like = f", and another {texts[0]!r}" if odd != texts[0] else ""
         raise DataError(
             f"Cannot read all of {where} as times in one spelling (one is {odd!r}{like}). "
             'Mend them, or set data.time_format, such as "%d/%m/%Y %H:%M".'
         )
-    (day, first), *others = readings.items()
-    for other_day, other in others:
-        ours, theirs = (t - t.min() if spaced else t.rank() for t in (first, other))
-        if not ours.equals(theirs):
-            raise DataError(
-                f"{where}: {times.filter(ours != theirs)[0]!r} could be {day} or {other_day}, "
-                f"and the {'gaps between' if spaced else 'order of'} the rows would differ. "
-                "Set data.time_format."
-            )
-    return text.replace_strict(times, first).cast(pl.Datetime("us"))
+    return cells.select("group", "text", "time")
 
 
-def _parsed(times: pl.Series, formats: list[str]) -> pl.Series | None:
-    """Null where no format fits; None if none fits the first.
+def _readings(times: pl.Series, stated: str | None) -> dict[str, pl.Series]:
+    """Microseconds under each spelling that fits some of them, with null where it does not."""
+    spellings = {stated: _SPELLINGS.get(stated, [stated])} if stated else _SPELLINGS
+    # With every digit a 1, a time still fits its format, and few different ones are left to try.
+    shapes = times.str.replace_all(r"\d", "1").unique().to_frame("text")
+    readings = {}
+    for day, formats in spellings.items():
+        with suppress(pl.exceptions.PolarsError):
+            if len(formats) > 1:
+                fits = shapes.select(_attempt(pl.col("text"), f).count().alias(f) for f in formats)
+                formats = [spelling for spelling in formats if fits[spelling].item()]
+            if formats:
+                readings[day] = _parsed(times, formats)
+    return readings
 
-    Spreadsheets leave the clock out at midnight, so each value takes the format that fits it.
-    """
 
-    def attempt(text: pl.Expr, spelling: str) -> pl.Expr:
-        time = text.str.to_datetime(spelling, time_unit="us", strict=False).dt.epoch()
-        # %Y also takes "24", and would read 01/02/24 as a day in the year 1.
-        return pl.when(time > pl.datetime(1000, 1, 1).dt.epoch()).then(time)
-
-    text, frame = pl.col("text"), times.to_frame("text").with_columns(time=pl.lit(None, pl.Int64))
-    try:
-        fits = frame.head(1).select(attempt(text, f).is_not_null().alias(f"_{f}") for f in formats)
-        if not any(fits.row(0)):
-            return None
-        for spelling in sorted(formats, key=lambda f: not fits[f"_{f}"].item()):
-            if frame["time"].has_nulls():
-                left = pl.when(pl.col("time").is_null()).then(text)
-                frame = frame.with_columns(pl.coalesce("time", attempt(left, spelling)))
-    except pl.exceptions.PolarsError:
-        return None
+def _parsed(times: pl.Series, formats: list[str]) -> pl.Series:
+    """Spreadsheets leave the clock out at midnight, so each value takes the format that fits it."""
+    frame = times.to_frame("text").with_columns(time=pl.lit(None, pl.Int64))
+    for spelling in formats:
+        if frame["time"].has_nulls():
+            left = pl.when(pl.col("time").is_null()).then("text")
+            frame = frame.with_columns(pl.coalesce("time", _attempt(left, spelling)))
     return frame["time"]
+
+
+def _attempt(text: pl.Expr, spelling: str) -> pl.Expr:
+    time = text.str.to_datetime(spelling, time_unit="us", strict=False).dt.epoch()
+    # %Y also takes "24", and would read 01/02/24 as a day in the year 1.
+    return pl.when(time > pl.datetime(1000, 1, 1).dt.epoch()).then(time)

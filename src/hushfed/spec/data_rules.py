@@ -72,4 +72,18 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
     ),
 )
 
-DATA_RULES: tuple[Rule, ...] = ()
+DATA_RULES: tuple[Rule, ...] = (
+    Rule(
+        code="example-held-out-by-time",
+        applies=lambda spec, facts: (
+            spec.data.holdout
+            and spec.data.holdout_by == "time"
+            and spec.privacy
+            and spec.privacy.unit == "example"
+            and not facts.resumes_format_1
+        ),
+        why='With privacy.unit = "example" and data.holdout_by = "time", one row\'s time would '
+        "decide whether another row trains.",
+        fix='Set data.holdout_by = "rows", or give the latest rows as data.test_path.',
+    ),
+)

@@ -16,6 +16,7 @@ class Facts:
     clients: int | None = None
     eligible: int | None = None
     fewest_examples: int | None = None
+    resumes_format_1: bool = False  # The run goes on as it began.
     tested: bool | None = None
     task: str | None = None
     learning_buffers: tuple[str, ...] = ()

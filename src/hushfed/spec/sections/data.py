@@ -138,13 +138,13 @@ class Data(Section, frozen=True, kw_only=True):
     test_path: File | None = None
     """Test data of the same form."""
     holdout: Share = 0.0
-    """The share set aside for testing, in place of `test_path`."""
+    """The share set aside for testing, in place of `test_path`. For a client, it is a chance."""
     holdout_by: Literal["clients", "rows", "time"] = "clients"
     """Whole `"clients"`, random `"rows"` of each client, or each client's latest by `"time"`."""
     task: Task | None = None
     """`"classification"` or `"regression"`. Needed where a column's whole numbers could be either.
 
-    Default: from the loss or the target
+    Default: from the loss, the encoding or the target
     """
     client: Column | None = None
     """The column that says whose row it is. In a folder, a file without it is one client."""
@@ -153,7 +153,7 @@ class Data(Section, frozen=True, kw_only=True):
     features: Columns | None = None
     """The model's inputs.
 
-    Default: every other column
+    Default: those of a public encoding, or else every other column
     """
     segment: Column | None = None
     """A column by whose values quality is also given."""
@@ -166,7 +166,8 @@ class Data(Section, frozen=True, kw_only=True):
     `["Date", "Time"]`.
     """
     time_format: Text | None = None
-    """A strftime pattern, such as `"%d/%m/%Y %H:%M"`.
+    """A strftime pattern, such as `"%d/%m/%Y %H:%M"`. A pattern for the day alone, such as
+    `"%d/%m/%Y"`, also reads a time of day after it.
 
     Default: detected
     """
@@ -174,6 +175,11 @@ class Data(Section, frozen=True, kw_only=True):
     """The decimal mark, `"."` or `","`.
 
     Default: detected
+    """
+    totals: Literal["drop", "keep"] | None = None
+    """Whether to `"drop"` or to `"keep"` every row that is called Total, Sum or Average.
+
+    Default: dropped if it adds up
     """
     charset: Text | None = None
     """The character set of a text file, such as `"cp1252"` or `"utf-16"`.
