@@ -5,11 +5,13 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Literal
 
 from msgspec.structs import replace
 
 from hushfed.errors import InputError, RunError
 from hushfed.runs.chain import Chain, Entry, Sealed
+from hushfed.runs.database import connect, is_busy
 from hushfed.runs.folder import RunFolder, require_known_format
 from hushfed.runs.hashed_rows import INSERT, SELECT, create_table
 
@@ -67,7 +69,7 @@ def read_chain(path: Path) -> Chain:
         with closing(_connect(path, "ro")) as connection:
             return _read(connection, path)
     except sqlite3.Error as error:
-        if _is_busy(error):
+        if is_busy(error):
             raise _explained(path, error) from None
     # A killed writer's log can be replayed only where SQLite may write, and this may be read-only.
     with TemporaryDirectory(prefix="hushfed-") as scratch:
@@ -100,13 +102,9 @@ def write_chain(path: Path, chain: Chain) -> None:
         raise RunError(f"Cannot write {path.name} ({error}). Free some space.") from None
 
 
-def _connect(path: Path, mode: str) -> sqlite3.Connection:
+def _connect(path: Path, mode: Literal["ro", "rw", "rwc"]) -> sqlite3.Connection:
     try:
-        address = f"{path.absolute().as_uri()}?mode={mode}"
-        # A charge may be written by another thread, which the round then waits for.
-        return sqlite3.connect(
-            address, uri=True, timeout=0.5, isolation_level=None, check_same_thread=False
-        )
+        return connect(path, mode)
     except sqlite3.Error as error:
         raise InputError(f"Cannot open {path} ({error}). Check the folder's permissions.") from None
 
@@ -116,11 +114,7 @@ def _read(connection: sqlite3.Connection, path: Path) -> Chain:
     return Chain.checked(connection.execute(SELECT))
 
 
-def _is_busy(error: sqlite3.Error) -> bool:
-    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-
-
 def _explained(path: Path, error: sqlite3.Error) -> Exception:
-    if _is_busy(error):
+    if is_busy(error):
         return InputError(f"Another process is running in {path.parent}. Wait for it to end.")
     return RunError(f"The ledger {path.name} cannot be read ({error}). Restore it from a copy.")

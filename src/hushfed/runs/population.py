@@ -17,6 +17,7 @@ from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.claim import Unit
 from hushfed.privacy.costs import Cost
 from hushfed.privacy.events import Adjacency
+from hushfed.runs.database import connect
 from hushfed.runs.folder import FORMAT, require_known_format
 from hushfed.runs.hashed_rows import INSERT, SELECT, Row, create_table, decoded, next_row
 
@@ -174,11 +175,8 @@ def read_population(file: str | os.PathLike[str]) -> Population:
 @contextmanager
 def _connected(path: Path) -> Iterator[sqlite3.Connection]:
     # "rw" never creates the file, rolls back a killed writer, and still reads a protected file.
-    address = f"{path.absolute().as_uri()}?mode=rw"
     try:
-        with closing(
-            sqlite3.connect(address, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
-        ) as connection:
+        with closing(connect(path, "rw", LOCK_WAIT_SECONDS)) as connection:
             connection.execute("PRAGMA synchronous = EXTRA")
             yield connection
     except sqlite3.Error as error:
