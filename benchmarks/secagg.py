@@ -26,7 +26,7 @@ from benchmarks.processes import Watched
 from hushfed.randomness import Stream
 from hushfed.secagg import client, coordinator, vectors
 from hushfed.secagg.encoding import clipped
-from hushfed.secagg.group import Terms
+from hushfed.secagg.group import SumConfig
 from hushfed.secagg.local import aggregate_locally
 from hushfed.secagg.messages import Invite, Phase
 from hushfed.secagg.outcome import Summed
@@ -44,14 +44,16 @@ def run_round(clients: int, values: int, dropouts: int) -> float:
 
     started = time.process_time()
     encoding = clipped(values, 1.0, clients, bounds=[1.0])
-    terms = Terms(policy=POLICY, shape=encoding.shape, run="benchmark", round=1, context=b"")
+    config = SumConfig(policy=POLICY, shape=encoding.shape, run="benchmark", round=1, context=b"")
 
     def inputs(members: list[int]) -> Iterator[tuple[int, Vector]]:
         for member in members:
             yield member, encoding.encode(pool[member % 8], [1.0], Stream(os.urandom(32)))
 
     invite = Invite(0, tuple(range(clients)), os.urandom(32))
-    outcome = aggregate_locally(terms, invite, inputs, dict.fromkeys(range(dropouts), Phase.UPLOAD))
+    outcome = aggregate_locally(
+        config, invite, inputs, dict.fromkeys(range(dropouts), Phase.UPLOAD)
+    )
     assert isinstance(outcome, Summed), outcome
     total, (weight,) = encoding.decode(outcome.total)
     seconds = time.process_time() - started

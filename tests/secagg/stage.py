@@ -8,7 +8,7 @@ import numpy as np
 from hushfed.secagg import shamir
 from hushfed.secagg.client import Client
 from hushfed.secagg.coordinator import aggregate
-from hushfed.secagg.group import Terms, form_group
+from hushfed.secagg.group import SumConfig, form_group
 from hushfed.secagg.keys import new_identities
 from hushfed.secagg.messages import Invite, PeerError, Phase, decode_request, encode
 from hushfed.secagg.sizing import Policy
@@ -17,9 +17,9 @@ from hushfed.secagg.vectors import Shape, Vector
 SHAPE = Shape(5, 32, 1)
 
 
-def terms_for(clients, dropout=0.34, corrupt=0.0, signed=False, shape=SHAPE):
+def config_for(clients, dropout=0.34, corrupt=0.0, signed=False, shape=SHAPE):
     policy = Policy(dropout, corrupt, signers=clients if signed else 0)
-    return Terms(policy=policy, shape=shape, run="run", round=1, context=b"model")
+    return SumConfig(policy=policy, shape=shape, run="run", round=1, context=b"model")
 
 
 def invite_for(members):
@@ -55,13 +55,13 @@ class Stage:
     """`down` and `up` take a member and a message, and give what arrives: None if nothing does."""
 
     def __init__(self, clients, *, down=None, up=None, drops=None, **options):
-        self.terms = terms_for(clients, **options)
+        self.config = config_for(clients, **options)
         self.invite = invite_for(range(clients))
-        self.group = form_group(self.terms, self.invite)
-        signed = self.terms.policy.signed
+        self.group = form_group(self.config, self.invite)
+        signed = self.config.policy.signed
         self.identities = new_identities(list(range(clients))) if signed else {}
-        self.clients = {m: Client(self.terms, m, self.identities.get(m)) for m in range(clients)}
-        self.inputs = {m: random_vector(self.terms.shape, m) for m in range(clients)}
+        self.clients = {m: Client(self.config, m, self.identities.get(m)) for m in range(clients)}
+        self.inputs = {m: random_vector(self.config.shape, m) for m in range(clients)}
         self.down, self.up = down or (lambda _, sent: sent), up or (lambda _, sent: sent)
         self.drops = drops or {}
         self.requests, self.replies = defaultdict(dict), defaultdict(dict)  # By phase and member.
@@ -70,7 +70,7 @@ class Stage:
 
     def run(self):
         peers = self.identities[0].peers if self.identities else None
-        return aggregate(self.terms, self.invite, self.exchange, peers)
+        return aggregate(self.config, self.invite, self.exchange, peers)
 
     def exchange(self, requests):
         for member, request in requests.items():

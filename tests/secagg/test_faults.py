@@ -65,7 +65,7 @@ def test_repeats_strangers_and_late_replies_are_ignored_and_a_retry_counts_once(
         for member, sent in stage.exchange(requests):
             yield from [(member, sent[:-3]), (99, sent), (member, sent), (member, sent)]
 
-    outcome = aggregate(stage.terms, stage.invite, exchange)
+    outcome = aggregate(stage.config, stage.invite, exchange)
     assert as_lists(outcome.total) == integer_sum(SHAPE, [1, 2, 3])
 
 
@@ -138,6 +138,6 @@ def test_a_missing_or_misshapen_vector_is_the_callers_fault_and_may_be_mended():
 def test_the_signed_mode_cannot_start_without_identities():
     stage = Stage(3, signed=True)
     with pytest.raises(ValueError, match="identit"):
-        Client(stage.terms, 0)
+        Client(stage.config, 0)
     with pytest.raises(ValueError, match="identit"):
-        aggregate(stage.terms, stage.invite, stage.exchange)
+        aggregate(stage.config, stage.invite, stage.exchange)

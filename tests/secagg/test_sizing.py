@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from secagg.stage import invite_for, terms_for
+from secagg.stage import config_for, invite_for
 
 from hushfed.secagg.group import form_group
 from hushfed.secagg.sizing import Policy, ring, size_group
@@ -102,12 +102,12 @@ def test_every_sizing_meets_its_bounds_in_exact_arithmetic(clients, dropout, cor
 
 
 def test_the_ring_is_regular_mutual_and_drawn_from_its_key():
-    terms, invite = terms_for(100, 0.1, 0.05), invite_for(range(100))
-    group = form_group(terms, invite)
+    config, invite = config_for(100, 0.1, 0.05), invite_for(range(100))
+    group = form_group(config, invite)
     near = [group.neighbours(seat, group.everyone()) for seat in range(100)]
     assert all(len(set(seats)) == 16 for seats in near)
     assert all(seat in near[other] for seat in range(100) for other in near[seat])
     present = np.random.default_rng(0).random(100) < 0.7
     assert group.count_holders(present).tolist() == [present[seats].sum() for seats in near]
-    other = form_group(terms, type(invite)(0, invite.members, bytes([1] * 32)))
+    other = form_group(config, type(invite)(0, invite.members, bytes([1] * 32)))
     assert sorted(other.members) == sorted(group.members) and other.members != group.members

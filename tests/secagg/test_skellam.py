@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
-from secagg.stage import invite_for, terms_for
+from secagg.stage import config_for, invite_for
 
 from hushfed.errors import InputError
 from hushfed.randomness import Stream
@@ -62,8 +62,8 @@ def test_a_variance_out_of_range_is_refused(variance):
 def test_the_honest_noise_is_whole_at_the_most_dropout_and_one_more_stops_the_round():
     clients, dimension, z = 10, 40_000, 2.0
     encoding = clipped(dimension, 1.0, clients, noise=z * (10 / 6) ** 0.5, conditional=True)
-    terms = terms_for(clients, dropout=0.2, corrupt=0.2, shape=encoding.shape)
-    share = (z * encoding.scaled_clip) ** 2 / size_group(clients, terms.policy).honest
+    config = config_for(clients, dropout=0.2, corrupt=0.2, shape=encoding.shape)
+    share = (z * encoding.scaled_clip) ** 2 / size_group(clients, config.policy).honest
 
     def inputs(asked):
         for member in asked:
@@ -73,7 +73,7 @@ def test_the_honest_noise_is_whole_at_the_most_dropout_and_one_more_stops_the_ro
 
     def run(dropouts):
         drops = dict.fromkeys(range(dropouts), Phase.UPLOAD)
-        return aggregate_locally(terms, invite_for(range(clients)), inputs, drops)
+        return aggregate_locally(config, invite_for(range(clients)), inputs, drops)
 
     assert encoding.decode(run(2).total)[0].std() == pytest.approx(z, rel=0.012)
     assert isinstance(run(3), Aborted)

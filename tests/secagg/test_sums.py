@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from secagg.stage import Stage, as_lists, integer_sum, invite_for, random_vector, terms_for
+from secagg.stage import Stage, as_lists, config_for, integer_sum, invite_for, random_vector
 
 from hushfed.randomness import Stream
 from hushfed.secagg.encoding import RangeError, clipped, unclipped
@@ -19,18 +19,18 @@ from hushfed.secagg.twin import aggregate_unmasked, client_traffic
 from hushfed.secagg.vectors import STRETCH_BYTES, Shape
 
 
-def both_ways(terms, members, drops):
+def both_ways(config, members, drops):
     def inputs(asked):
-        return ((member, random_vector(terms.shape, member)) for member in reversed(asked))
+        return ((member, random_vector(config.shape, member)) for member in reversed(asked))
 
-    real = aggregate_locally(terms, invite_for(members), inputs, drops)
-    twin = aggregate_unmasked(terms, invite_for(members), inputs, drops)
+    real = aggregate_locally(config, invite_for(members), inputs, drops)
+    twin = aggregate_unmasked(config, invite_for(members), inputs, drops)
     if isinstance(real, Aborted):
         assert real == twin
     else:
         assert (real.included, real.traffic) == (twin.included, twin.traffic)
         assert as_lists(real.total) == as_lists(twin.total)
-        assert as_lists(real.total) == integer_sum(terms.shape, real.included)
+        assert as_lists(real.total) == integer_sum(config.shape, real.included)
     return real
 
 
@@ -38,16 +38,16 @@ def both_ways(terms, members, drops):
 def rounds(draw, sizes, dropout, signed):
     members = sorted(draw(st.randoms(use_true_random=True)).sample(range(2**40), draw(sizes)))
     shape = Shape(draw(st.integers(1, 70)), draw(st.sampled_from([16, 32, 64])), len(members) % 3)
-    terms = terms_for(len(members), dropout, 0.05, draw(signed), shape)
+    config = config_for(len(members), dropout, 0.05, draw(signed), shape)
     most = int(len(members) * dropout) + 1
     drops = st.dictionaries(st.sampled_from(members), st.sampled_from(Phase), max_size=most)
-    return terms, members, draw(drops)
+    return config, members, draw(drops)
 
 
-def check_round(terms, members, drops):
-    outcome = both_ways(terms, members, drops)
+def check_round(config, members, drops):
+    outcome = both_ways(config, members, drops)
     uploaders = tuple(m for m in members if drops.get(m, Phase.UNMASK) > Phase.UPLOAD)
-    sizing = size_group(len(members), terms.policy)
+    sizing = size_group(len(members), config.policy)
     if sizing is None or len(uploaders) < sizing.floor:
         assert isinstance(outcome, Aborted) and outcome.phase <= Phase.UPLOAD
     elif len(drops) <= sizing.dropouts or isinstance(outcome, Summed):
@@ -70,27 +70,27 @@ def test_the_sum_is_exact_on_a_ring(case):
 
 @pytest.mark.parametrize(("clients", "signed"), [(12, False), (12, True), (70, False)])
 def test_dropouts_in_every_phase_at_once(clients, signed):
-    terms = terms_for(clients, 5 / clients, signed=signed)
-    outcome = both_ways(terms, range(clients), dict(enumerate(Phase)))
+    config = config_for(clients, 5 / clients, signed=signed)
+    outcome = both_ways(config, range(clients), dict(enumerate(Phase)))
     assert outcome.included == tuple(range(3, clients))
-    assert size_group(clients, terms.policy).complete == (clients == 12)
+    assert size_group(clients, config.policy).complete == (clients == 12)
 
 
 @pytest.mark.parametrize("bits", [16, 64])
 def test_a_vector_longer_than_one_stretch(bits):
     shape = Shape(STRETCH_BYTES * 8 // bits + 3, bits, 2)
-    assert both_ways(terms_for(3, shape=shape), range(3), {1: Phase.UPLOAD}).included == (0, 2)
+    assert both_ways(config_for(3, shape=shape), range(3), {1: Phase.UPLOAD}).included == (0, 2)
 
 
 @pytest.mark.parametrize("phase", list(Phase))
 @pytest.mark.parametrize("signed", [False, True])
 def test_with_two_of_three_gone_the_round_aborts(phase, signed):
-    terms = terms_for(3, signed=signed)
-    assert size_group(3, terms.policy).threshold == 2
-    assert isinstance(both_ways(terms, range(3), {0: phase}), Summed)
-    outcome = both_ways(terms, range(3), {0: phase, 2: phase})
+    config = config_for(3, signed=signed)
+    assert size_group(3, config.policy).threshold == 2
+    assert isinstance(both_ways(config, range(3), {0: phase}), Summed)
+    outcome = both_ways(config, range(3), {0: phase, 2: phase})
     assert isinstance(outcome, Aborted)
-    assert outcome.phase == min(later for later in terms.phases if later >= phase)
+    assert outcome.phase == min(later for later in config.phases if later >= phase)
 
 
 def test_an_abort_asks_for_no_share():
@@ -100,24 +100,24 @@ def test_an_abort_asks_for_no_share():
 
 
 def test_a_run_of_late_dropouts_on_the_ring_aborts():
-    terms = terms_for(70, 0.05)
-    group = form_group(terms, invite_for(range(70)))
+    config = config_for(70, 0.05)
+    group = form_group(config, invite_for(range(70)))
     drops = dict.fromkeys(group.members[: group.sizing.neighbours], Phase.UNMASK)
-    assert both_ways(terms, range(70), drops).phase == Phase.UNMASK
+    assert both_ways(config, range(70), drops).phase == Phase.UNMASK
 
 
 @pytest.mark.parametrize("run", [aggregate_locally, aggregate_unmasked])
 def test_inputs_are_taken_one_at_a_time_and_a_missing_one_is_a_dropout(run):
-    terms, made = terms_for(9), []
+    config, made = config_for(9), []
 
     def inputs(asked):
         for member in asked[1:]:
             assert sum(reference() is not None for reference in made) <= 1
-            vector = terms.shape.zeros()
+            vector = config.shape.zeros()
             made.append(weakref.ref(vector.words))
             yield member, vector
 
-    assert run(terms, invite_for(range(9)), inputs, {}).included == tuple(range(1, 9))
+    assert run(config, invite_for(range(9)), inputs, {}).included == tuple(range(1, 9))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_byte_counts_are_those_of_the_encoded_messages(clients, signed, words, d
     drops = {0: Phase.SHARES, 1: Phase.UPLOAD} if dropping else {}
     dropout = min(0.3, 3 / clients)
     stage = Stage(clients, dropout=dropout, signed=signed, shape=Shape(words, 32, 1), drops=drops)
-    traffic, planned = stage.run().traffic, client_traffic(stage.terms, stage.invite)
+    traffic, planned = stage.run().traffic, client_traffic(stage.config, stage.invite)
     for phase in stage.requests:
         down, up = (
             [len(encode(message)) for message in side[phase].values()]
@@ -145,10 +145,10 @@ def weighted_mean(encoding, rows, weights, drops=None):
             values = np.array(rows[member], float) * weights[member]
             yield member, encoding.encode(values, [weights[member]], Stream(bytes([member] * 32)))
 
-    terms = terms_for(len(rows), shape=encoding.shape)
+    config = config_for(len(rows), shape=encoding.shape)
     run = aggregate_locally if len(rows) < 10 else aggregate_unmasked
     total, (weight,) = encoding.decode(
-        run(terms, invite_for(range(len(rows))), inputs, drops or {}).total
+        run(config, invite_for(range(len(rows))), inputs, drops or {}).total
     )
     return (total / weight).tolist()
 

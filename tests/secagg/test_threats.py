@@ -9,11 +9,11 @@ from scipy.stats import chisquare
 from secagg.stage import (
     Stage,
     as_lists,
+    config_for,
     flip,
     in_phase,
     integer_sum,
     invite_for,
-    terms_for,
     writable,
 )
 
@@ -76,7 +76,7 @@ def stripped(stage, mask_key=None, seed=None):
             masks.append(mask._replace(added=not mask.added))
     if seed:
         masks.append(keys.self_mask(seed, group.session, seat, added=False))
-    vector = writable(stage.terms.shape.read(stage.replies[Phase.UPLOAD][VICTIM].masked))
+    vector = writable(stage.config.shape.read(stage.replies[Phase.UPLOAD][VICTIM].masked))
     apply_masks(vector, masks)
     return vector.to_bytes()
 
@@ -156,7 +156,7 @@ def test_a_restarted_client_cannot_go_on(phase):
     stage = Stage(3)
     stage.run()
     with pytest.raises(PeerError, match="Expected Invite"):
-        Client(stage.terms, 1).answer(stage.requests[phase][1], stage.inputs[1])
+        Client(stage.config, 1).answer(stage.requests[phase][1], stage.inputs[1])
 
 
 @pytest.mark.parametrize(("clients", "dropout"), [(10, 0.2), (70, 0.03)])
@@ -175,8 +175,8 @@ def test_a_client_does_not_unmask_below_the_floor(clients, dropout):
     ("gaps", "words"), [((0, 200), "cut the ring in two"), ((0, 1), "neighbours left")]
 )
 def test_a_client_refuses_dropouts_that_were_chosen_to_cut_the_ring(gaps, words):
-    terms = terms_for(400, dropout=0.3, corrupt=0.05)
-    group, client = form_group(terms, invite_for(range(400))), Client(terms, VICTIM)
+    config = config_for(400, dropout=0.3, corrupt=0.05)
+    group, client = form_group(config, invite_for(range(400))), Client(config, VICTIM)
     client.answer(invite_for(range(400)))
     reach, present = group.sizing.neighbours // 2, group.everyone()
     for start in (gaps[0], reach + gaps[1]):
@@ -223,14 +223,14 @@ def test_a_share_that_is_not_this_clients_for_this_round_is_refused(trick):
     outcome = stage.run()
     assert "A share was altered, replayed" in stage.refusals[VICTIM]
     assert VICTIM not in stage.replies[Phase.UPLOAD]
-    assert as_lists(outcome.total) == integer_sum(stage.terms.shape, [1, 2, 3])
+    assert as_lists(outcome.total) == integer_sum(stage.config.shape, [1, 2, 3])
 
 
 @pytest.mark.parametrize("change", [{"context": b"another model"}, {"round": 2}, {"run": "other"}])
 def test_clients_with_different_models_give_no_sum(change):
     def stage_with(**options):
         stage = Stage(4, **options)
-        stage.clients[VICTIM] = Client(replace(stage.terms, **change), VICTIM)
+        stage.clients[VICTIM] = Client(replace(stage.config, **change), VICTIM)
         return stage
 
     assert stage_with().run().included == (1, 2, 3)  # An honest coordinator leaves it out.
@@ -249,12 +249,12 @@ def test_masks_cancel_only_within_one_session():
 
 
 def test_a_client_sizes_the_group_by_its_own_policy():
-    terms = terms_for(3)
-    strict = replace(terms, policy=replace(terms.policy, least=4))
+    config = config_for(3)
+    strict = replace(config, policy=replace(config.policy, least=4))
     for pinned, members, words in [
-        (terms, [0], "too small"),
+        (config, [0], "too small"),
         (strict, [0, 1, 2], "too small"),
-        (terms, [1, 2], "not a member"),
+        (config, [1, 2], "not a member"),
     ]:
         with pytest.raises(PeerError, match=words):
             Client(pinned, 0).answer(invite_for(members))
@@ -265,7 +265,7 @@ def test_a_swapped_key_stops_the_signed_round_before_any_share_leaves(signed):
     forged = KeyPair(shamir.new_secret(), b"", 0).public
 
     def swap(member, roster):
-        at = stage.terms.record_size * (stage.group.seats[member] == 0)
+        at = stage.config.record_size * (stage.group.seats[member] == 0)
         return altered(roster, records=roster.records[:at] + forged + roster.records[at + 32 :])
 
     stage = Stage(4, signed=signed, down=in_phase(Phase.SHARES, swap))
@@ -326,6 +326,6 @@ def test_signatures_from_an_earlier_attempt_confirm_nothing():
     replay = in_phase(Phase.UNMASK, lambda member, _: earlier.requests[Phase.UNMASK][member])
     stage = Stage(3, signed=True, down=replay)
     stage.identities = earlier.identities
-    stage.clients = {m: Client(stage.terms, m, earlier.identities[m]) for m in range(3)}
+    stage.clients = {m: Client(stage.config, m, earlier.identities[m]) for m in range(3)}
     assert stage.run().phase == Phase.UNMASK
     assert len(stage.refusals) == 3 and not stage.replies[Phase.UNMASK]

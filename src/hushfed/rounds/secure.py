@@ -16,7 +16,7 @@ from hushfed.rounds.fleet import Train
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_groups import most_clients, policy_of, worst_noise_surplus
 from hushfed.secagg.encoding import Encoding, PrecisionError, RangeError, clipped, unclipped
-from hushfed.secagg.group import Terms
+from hushfed.secagg.group import SumConfig
 from hushfed.secagg.messages import Invite, PeerError
 from hushfed.secagg.outcome import Summed
 from hushfed.secagg.sizing import size_group
@@ -34,7 +34,7 @@ class SecureSum:
 
     plan: Plan
     bound: Bound
-    terms: Terms
+    terms: SumConfig
     invite: Invite
     encoding: Encoding
     rotation: bytes
@@ -126,7 +126,7 @@ def secure_sum(plan: Plan, request: Train, invite: Invite) -> SecureSum:
         raise PeerError(f"a group of {len(invite.members)} is more than the words have room for")
     digest = hashlib.sha256(msgspec.json.encode([plan.claim, bound, encoding.scale, request.key]))
     digest.update(request.params.contiguous().numpy().data)
-    terms = Terms(
+    terms = SumConfig(
         policy=policy_of(plan.spec, plan.population),
         shape=encoding.shape,
         run="",  # A deployment names it.

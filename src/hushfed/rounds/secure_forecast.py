@@ -7,7 +7,7 @@ from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure import encoding_of
 from hushfed.rounds.secure_groups import policy_of
 from hushfed.secagg.encoding import PrecisionError
-from hushfed.secagg.group import Terms
+from hushfed.secagg.group import SumConfig
 from hushfed.secagg.messages import KEY_BYTES, Invite
 from hushfed.secagg.sizing import size_group
 from hushfed.secagg.twin import client_traffic
@@ -34,8 +34,8 @@ def secure_figures(
         except PrecisionError:
             refuse(plan.spec, Facts(words_fit=False, given_data=True, clients=plan.population))
             raise
-        terms = Terms(policy=policy, shape=encoding.shape, run="", round=1, context=b"")
-        phases = client_traffic(terms, Invite(0, tuple(range(clients)), bytes(KEY_BYTES))).values()
+        config = SumConfig(policy=policy, shape=encoding.shape, run="", round=1, context=b"")
+        phases = client_traffic(config, Invite(0, tuple(range(clients)), bytes(KEY_BYTES))).values()
         bits, step = encoding.shape.bits, 1 / encoding.scale
         sent, received = sum(p.up for p in phases), sum(p.down for p in phases)
     return SecureFigures(

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from hushfed.secagg import keys, shamir
-from hushfed.secagg.group import Group, Seats, Terms, form_group
+from hushfed.secagg.group import Group, Seats, SumConfig, form_group
 from hushfed.secagg.keys import Identity, KeyPair
 from hushfed.secagg.messages import (
     KEY_BYTES,
@@ -41,12 +41,12 @@ class Client:
     across restarts: two sums of the same inputs, one a client short, give that client away.
     """
 
-    def __init__(self, terms: Terms, member: int, identity: Identity | None = None) -> None:
-        if terms.policy.signed != (identity is not None):
+    def __init__(self, config: SumConfig, member: int, identity: Identity | None = None) -> None:
+        if config.policy.signed != (identity is not None):
             raise ValueError("A client has an identity in the signed mode, and only there.")
-        if identity and len(identity.peers) > terms.policy.signers:
+        if identity and len(identity.peers) > config.policy.signers:
             raise ValueError("The policy must count every client that has an identity.")
-        self._terms, self._member, self._identity = terms, member, identity
+        self._config, self._member, self._identity = config, member, identity
         self._steps: Generator[Reply, Request, None] | None = None
         self._inputs: list[Vector] = []
         self._over = False
@@ -58,7 +58,7 @@ class Client:
         if isinstance(request, Inbox):
             if vector is None:
                 raise ValueError("The upload phase needs the client's vector.")
-            self._inputs.append(self._terms.shape.check(vector))
+            self._inputs.append(self._config.shape.check(vector))
         self._over = True
         try:
             if self._steps is None:
@@ -107,7 +107,7 @@ class Client:
         if group.sizing.complete:
             held[seat] = seed_shares[seat] + key_shares[seat]
         # No local names the upload, so a waiting client holds no vector.
-        request = yield _masked(self._terms.shape, self._inputs.pop(), masks)
+        request = yield _masked(self._config.shape, self._inputs.pop(), masks)
 
         if identity:
             listed = _expect(request, Confirm).present
@@ -127,7 +127,7 @@ class Client:
     def _join(self, invite: Invite) -> Group:
         if self._identity and not set(invite.members) <= set(self._identity.peers):
             raise PeerError("The group has a member whose identity this client does not know.")
-        group = form_group(self._terms, invite)
+        group = form_group(self._config, invite)
         if group is None:
             raise PeerError(f"A group of {len(invite.members)} is too small to hide a client.")
         if self._member not in group.seats:
@@ -151,7 +151,7 @@ class Client:
         """Each holder's two public keys."""
         seat, public = group.seats[self._member], {}
         holders = group.holders(seat, advertised)
-        for other, record in records(roster.records, holders, self._terms.record_size).items():
+        for other, record in records(roster.records, holders, self._config.record_size).items():
             public[other], signature = record[: 2 * KEY_BYTES], record[2 * KEY_BYTES :]
             if self._identity:
                 statement = keys.keys_statement(group.session, other, public[other])

@@ -7,7 +7,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from hushfed.secagg import keys, shamir
-from hushfed.secagg.group import Group, Seats, Terms, form_group
+from hushfed.secagg.group import Group, Seats, SumConfig, form_group
 from hushfed.secagg.keys import KeyPair
 from hushfed.secagg.messages import (
     SEALED_BYTES,
@@ -48,7 +48,7 @@ R = TypeVar("R", bound=Reply)
 
 
 def aggregate(
-    terms: Terms,
+    config: SumConfig,
     invite: Invite,
     exchange: Exchange,
     peers: Mapping[int, Ed25519PublicKey] | None = None,
@@ -58,9 +58,9 @@ def aggregate(
     A member's first sound reply in a phase counts, and a member with none has dropped out. The
     signed mode needs the members' public identities, so that a bad signature is a dropout too.
     """
-    if terms.policy.signed and peers is None:
+    if config.policy.signed and peers is None:
         raise ValueError("The signed mode needs the members' public identities.")
-    group = form_group(terms, invite)
+    group = form_group(config, invite)
     if group is None:
         return too_small(len(invite.members))
     coordinator = _Coordinator(group, exchange, peers or {})
@@ -85,7 +85,7 @@ class _Coordinator:
         self.commitments: dict[int, bytes] = {}
         self.sealed: dict[int, dict[int, bytes]] = {}  # By sender, then recipient.
         self.revealed: dict[int, dict[int, bytes]] = {}  # By holder, then owner.
-        self.total = group.terms.shape.zeros()
+        self.total = group.config.shape.zeros()
         self.probe = KeyPair(shamir.new_secret(), group.session, 0)
 
     def run(self, invite: Invite) -> Summed:
@@ -94,7 +94,7 @@ class _Coordinator:
         self.shared = self.present
         self._ask(self._inbox, Upload, self._take_upload)
         survivors = self.present
-        signed = self.group.terms.policy.signed
+        signed = self.group.config.policy.signed
         unmask = self._confirmed() if signed else Unmask(self.group.pack(survivors))
         self._ask(lambda _: unmask, Revealed, self._take_revealed)
         liars: set[int] = set()
@@ -131,8 +131,8 @@ class _Coordinator:
         group = self.group
         if reply.session != group.session:
             raise PeerError("The client has another model, plan or policy.")
-        expect_size(reply.signature, group.terms.signature_size, "The signature")
-        if group.terms.policy.signed:
+        expect_size(reply.signature, group.config.signature_size, "The signature")
+        if group.config.policy.signed:
             statement = keys.keys_statement(group.session, seat, reply.sealing + reply.masking)
             keys.verify(self.peers, group.members[seat], reply.signature, statement)
         # A key of low order would make all its neighbours refuse.
@@ -156,7 +156,7 @@ class _Coordinator:
         return Inbox(self.group.pack(self.shared), joined)
 
     def _take_upload(self, seat: int, reply: Upload) -> None:
-        self.total.add(self.group.terms.shape.read(reply.masked))
+        self.total.add(self.group.config.shape.read(reply.masked))
 
     def _confirmed(self) -> Unmask:
         """Gather signatures on the list of survivors."""

@@ -24,8 +24,8 @@ Seats = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
-    """What every key is bound to. Parties whose terms differ share no key."""
+class SumConfig:
+    """What every key is bound to. Parties that differ in any of it share no key."""
 
     policy: Policy
     shape: Shape
@@ -50,13 +50,20 @@ class Terms:
 class Group:
     """The members on a ring, in an order drawn from the invitation's key. A place is a seat."""
 
-    def __init__(self, terms: Terms, invite: Invite, sizing: Sizing) -> None:
-        self.terms, self.sizing = terms, sizing
+    def __init__(self, config: SumConfig, invite: Invite, sizing: Sizing) -> None:
+        self.config, self.sizing = config, sizing
         order = np.argsort(Stream(invite.ring).words(sizing.clients), kind="stable")
         self.members = [invite.members[at] for at in order.tolist()]
         self.seats = {member: seat for seat, member in enumerate(self.members)}
         # The sizing stands for the policy, whose shares one side may hold as 0 and one as 0.0.
-        bound = (terms.run, terms.round, terms.context, terms.shape, terms.policy.signed, sizing)
+        bound = (
+            config.run,
+            config.round,
+            config.context,
+            config.shape,
+            config.policy.signed,
+            sizing,
+        )
         self.session = hashlib.sha256(msgspec.msgpack.encode((invite, bound))).digest()
 
     def everyone(self) -> Seats:
@@ -114,9 +121,9 @@ class Group:
 
 
 @lru_cache(maxsize=8)  # The clients of a simulation derive one group a thousand times.
-def form_group(terms: Terms, invite: Invite) -> Group | None:
-    sizing = size_group(len(invite.members), terms.policy)
-    return Group(terms, invite, sizing) if sizing else None
+def form_group(config: SumConfig, invite: Invite) -> Group | None:
+    sizing = size_group(len(invite.members), config.policy)
+    return Group(config, invite, sizing) if sizing else None
 
 
 def bitmap_size(clients: int) -> int:

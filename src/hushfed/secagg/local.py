@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from hushfed.secagg.client import Client
 from hushfed.secagg.coordinator import aggregate
-from hushfed.secagg.group import Terms
+from hushfed.secagg.group import SumConfig
 from hushfed.secagg.keys import Identity, new_identities
 from hushfed.secagg.messages import Invite, PeerError, Phase, Reply, Request
 from hushfed.secagg.outcome import Outcome
@@ -23,13 +23,15 @@ class LocalClients:
 
     def __init__(
         self,
-        terms: Terms,
+        config: SumConfig,
         members: Iterable[int],
         inputs: Inputs,
         drops: Drops,
         identities: Mapping[int, Identity],
     ) -> None:
-        self.clients = {member: Client(terms, member, identities.get(member)) for member in members}
+        self.clients = {
+            member: Client(config, member, identities.get(member)) for member in members
+        }
         self._inputs, self._drops = inputs, drops
 
     def __call__(self, requests: Mapping[int, Request]) -> Iterator[tuple[int, Reply]]:
@@ -41,12 +43,12 @@ class LocalClients:
                 yield member, self.clients[member].answer(requests[member], vector)
 
 
-def aggregate_locally(terms: Terms, invite: Invite, inputs: Inputs, drops: Drops) -> Outcome:
+def aggregate_locally(config: SumConfig, invite: Invite, inputs: Inputs, drops: Drops) -> Outcome:
     """Run the whole protocol in this process."""
-    identities = new_identities(list(invite.members)) if terms.policy.signed else {}
+    identities = new_identities(list(invite.members)) if config.policy.signed else {}
     peers = {member: identity.peers[member] for member, identity in identities.items()}
-    clients = LocalClients(terms, invite.members, inputs, drops, identities)
-    return aggregate(terms, invite, clients, peers)
+    clients = LocalClients(config, invite.members, inputs, drops, identities)
+    return aggregate(config, invite, clients, peers)
 
 
 def answering(members: Iterable[int], phase: Phase, drops: Drops) -> list[int]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hushfed.secagg.group import Group, Terms, bitmap_size, form_group
+from hushfed.secagg.group import Group, SumConfig, bitmap_size, form_group
 from hushfed.secagg.local import Drops, Inputs, answering
 from hushfed.secagg.messages import (
     HASH_BYTES,
@@ -35,20 +35,20 @@ from hushfed.secagg.outcome import (
 from hushfed.secagg.shamir import SECRET_BYTES
 
 
-def aggregate_unmasked(terms: Terms, invite: Invite, inputs: Inputs, drops: Drops) -> Outcome:
+def aggregate_unmasked(config: SumConfig, invite: Invite, inputs: Inputs, drops: Drops) -> Outcome:
     """What `aggregate_locally` gives, at the cost of a plain sum."""
-    group = form_group(terms, invite)
+    group = form_group(config, invite)
     if group is None:
         return too_small(len(invite.members))
     traffic: Traffic = {}
-    total, included = terms.shape.zeros(), []
+    total, included = config.shape.zeros(), []
     asked = shared = group.everyone()
-    for phase in terms.phases:
+    for phase in config.phases:
         awake = answering(group.members_at(asked), phase, drops)
         if phase == Phase.UPLOAD:
             shared = asked
             for member, vector in inputs(awake):
-                total.add(terms.shape.check(vector))
+                total.add(config.shape.check(vector))
                 included.append(member)
             awake = included
         answered = ~group.everyone()
@@ -68,31 +68,31 @@ def aggregate_unmasked(terms: Terms, invite: Invite, inputs: Inputs, drops: Drop
     return Summed(total, tuple(sorted(included)), traffic)
 
 
-def client_traffic(terms: Terms, invite: Invite) -> Traffic:
+def client_traffic(config: SumConfig, invite: Invite) -> Traffic:
     """One client's bytes if nobody drops out. With dropouts no message is longer."""
-    group = form_group(terms, invite)
+    group = form_group(config, invite)
     if group is None:
         return {}
     holders, signers = len(group.holders(0, group.everyone())), group.sizing.clients
-    return {phase: _exchanged(group, invite, phase, holders, signers) for phase in terms.phases}
+    return {phase: _exchanged(group, invite, phase, holders, signers) for phase in config.phases}
 
 
 def _exchanged(group: Group, invite: Invite, phase: Phase, holders: int, signers: int) -> Bytes:
     """The sizes of one client's request and reply."""
-    terms, bitmap = group.terms, bitmap_size(group.sizing.clients)
+    config, bitmap = group.config, bitmap_size(group.sizing.clients)
     sealed = SEALED_BYTES * (holders - group.sizing.complete)
     match phase:
         case Phase.KEYS:
-            reply = framed_size(Keys, HASH_BYTES, KEY_BYTES, KEY_BYTES, terms.signature_size)
+            reply = framed_size(Keys, HASH_BYTES, KEY_BYTES, KEY_BYTES, config.signature_size)
             return Bytes(encoded_size(invite), reply)
         case Phase.SHARES:
-            request = framed_size(Roster, bitmap, holders * terms.record_size)
+            request = framed_size(Roster, bitmap, holders * config.record_size)
             return Bytes(request, framed_size(Shares, HASH_BYTES, sealed))
         case Phase.UPLOAD:
-            return Bytes(framed_size(Inbox, bitmap, sealed), framed_size(Upload, terms.shape.size))
+            return Bytes(framed_size(Inbox, bitmap, sealed), framed_size(Upload, config.shape.size))
         case Phase.CONFIRM:
             return Bytes(framed_size(Confirm, bitmap), framed_size(Signature, SIGNATURE_BYTES))
         case Phase.UNMASK:
-            proof = (bitmap, signers * SIGNATURE_BYTES) if terms.policy.signed else (0, 0)
+            proof = (bitmap, signers * SIGNATURE_BYTES) if config.policy.signed else (0, 0)
             reply = framed_size(Revealed, holders * SECRET_BYTES)
             return Bytes(framed_size(Unmask, bitmap, *proof), reply)
