@@ -46,6 +46,17 @@ def test_fixed_cohorts_pay_for_twice_the_clip(case):
     assert privacy["adjacency"] == "replace-one"
 
 
+def test_the_librarys_renyi_bound_leaves_the_doubling_under_replace_one_to_us():
+    import dp_accounting
+
+    relation = dp_accounting.NeighboringRelation.REPLACE_ONE
+    everyone = dp_accounting.SampledWithoutReplacementDpEvent(
+        10, 10, dp_accounting.GaussianDpEvent(2.0)
+    )
+    found = dp_accounting.rdp.RdpAccountant([3], relation).compose(everyone).rdp
+    assert found == pytest.approx([3 / 2 / 2.0**2])  # α μ² / 2 at a sensitivity of 1.
+
+
 @pytest.mark.parametrize(("limit", "joined"), [(None, 100), (21, 21), (500, 100)])
 def test_the_cohort_known_epsilon_follows_participations_and_not_the_rate(limit, joined):
     settings = {"training.max_participations": limit}

@@ -8,6 +8,7 @@ from torch import nn
 from toys import blobs, flat, senders
 
 import hushfed
+from hushfed.privacy.statement import Statement
 
 EXAMPLE = MECHANISMS["dp-sgd"] | {"seed": 0, "aggregation.clip": 0.3}
 
@@ -31,7 +32,11 @@ def test_one_example_shifts_the_upload_by_what_is_charged(sent, share, monkeypat
 
 
 def test_batches_are_poisson_and_are_divided_by_their_expected_size(monkeypatch, tmp_path):
-    settings = EXAMPLE | {"training.batch_size": 10, "training.rounds": 8}
+    settings = EXAMPLE | {
+        "training.batch_size": 10,
+        "training.min_examples": 40,
+        "training.rounds": 8,
+    }
     one, other = (
         Spy().run(monkeypatch, tmp_path / str(y[0, 0]), settings, y, one_client(y), padding=1)
         for y in (HUGE * np.eye(40), np.zeros((40, 40)))
@@ -49,7 +54,7 @@ def test_batches_are_poisson_and_are_divided_by_their_expected_size(monkeypatch,
 
 @pytest.mark.parametrize("seed", [None, 0])
 def test_every_client_takes_the_charged_steps_with_noise_of_its_own(seed, monkeypatch, tmp_path):
-    settings = EXAMPLE | {"seed": seed, "training.batch_size": 1, "training.min_examples": 2}
+    settings = EXAMPLE | {"seed": seed, "training.batch_size": 1, "training.min_examples": 4}
     data = senders([0.0] * 4, [4, 4, 12, 1])
     (seen,) = Spy().run(monkeypatch, tmp_path, settings | {"run.threads": 2}, [0.0], data).rounds
     assert (seen.receipt.event.batch_rate, seen.receipt.event.steps) == (0.25, 4)
@@ -83,7 +88,7 @@ def test_with_next_to_no_noise_it_is_sgd_on_clipped_example_gradients(engine):
 def test_rounds_add_up_like_steps_also_across_a_restart(monkeypatch, tmp_path):
     def epsilon(name, rounds, epochs):
         settings = EXAMPLE | {"seed": None, "training.batch_size": 1, "training.rounds": rounds}
-        settings |= {"training.local_epochs": epochs}
+        settings |= {"training.local_epochs": epochs, "training.min_examples": 10}
         spy = Spy().run(monkeypatch, tmp_path / name, settings, [0], one_client([0] * 10), 1)
         return spy.summary.privacy.epsilon
 
@@ -93,11 +98,17 @@ def test_rounds_add_up_like_steps_also_across_a_restart(monkeypatch, tmp_path):
     assert epsilon("restarted", 2, 5) == epsilon("two", 2, 5) == epsilon("one", 1, 10)
 
 
-def test_sampling_the_clients_earns_nothing_and_the_smallest_sets_the_cost():
-    settings = EXAMPLE | {"training.batch_size": 1, "training.rounds": 10}
-    data = senders([0.0] * 20, [10] + [30] * 19)
+def test_sampling_the_clients_earns_nothing_and_the_spec_alone_sets_the_cost():
+    settings = EXAMPLE | {
+        "training.batch_size": 1,
+        "training.min_examples": 10,
+        "training.rounds": 10,
+    }
+    data = senders([0.0] * 20, [17] + [30] * 19)
     for cohort in (1, None):
         spec = private_spec(settings | {"training.cohort": cohort})
         privacy = hushfed.plan(spec, data=data).summary["privacy"]
         assert privacy["epsilon"] == pytest.approx(7.047, abs=1e-3)
         assert (privacy["unit"], privacy["trust"]) == ("example", "local")
+        assert privacy["adjacency"] == "zero-out"
+        assert "setting one example's gradients to zero" in Statement(**privacy).sentences()[0]

@@ -8,11 +8,12 @@ from privacy.watching import HUGE, MECHANISMS, OVERFLOWING, Spy
 from toys import flat, round_log, send
 
 import hushfed
+from hushfed.privacy.aborts import secure_sum_failure
 from hushfed.privacy.sampling import Fixed, Poisson
 from hushfed.privacy.statement import Statement
-from hushfed.rounds.secure_groups import abort_probability, policy_of
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.publishing import published_copy
+from hushfed.secagg.groups import policy_of
 from hushfed.secagg.sizing import size_group
 from hushfed.simulation import fleet
 
@@ -69,7 +70,7 @@ def test_the_chance_of_a_failed_sum_is_that_of_a_simulation(sampler):
     sizes = rng.binomial(40, 0.2, 20_000) if sampler.name == "poisson" else np.full(20_000, 8)
     sizings = (size_group(size, policy_of(spec, 40)) for size in sizes.tolist())
     failed = np.mean([not s or rng.binomial(s.clients, 0.1) > s.dropouts for s in sizings])
-    assert failed - 0.01 < abort_probability(spec, sampler, 40) < failed + 0.02
+    assert failed - 0.01 < secure_sum_failure(spec, sampler, 40) < failed + 0.02
 
 
 def test_an_abort_that_the_claim_ruled_out_is_flagged_and_stops_publishing(monkeypatch, tmp_path):

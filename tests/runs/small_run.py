@@ -78,6 +78,13 @@ def gaussian_epsilon(mu_squared, delta=1e-5):
     return brentq(surplus, 0, 200)
 
 
+def filter_epsilon(mu_squared, order, delta=1e-5):
+    """The same by its Rényi divergence at one order, with a tenth of δ set aside."""
+    return (
+        order * mu_squared / 2 + np.log(1 - 1 / order) - np.log(0.9 * delta * order) / (order - 1)
+    )
+
+
 def spec_file(folder, settings=None, clients=10):
     """The small run as files, for the command line."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 import itertools
 import json
+import math
 import shutil
 import signal
 import sqlite3
@@ -12,6 +13,7 @@ from runs.small_run import (
     UNSEEDED,
     charges,
     contents,
+    filter_epsilon,
     gaussian_epsilon,
     spec_file,
     summary,
@@ -20,6 +22,10 @@ from runs.small_run import (
 
 import hushfed
 from hushfed.privacy import mechanism
+from hushfed.privacy.accounting import divergences, epsilon_of
+from hushfed.privacy.costs import Gaussian, Sampled
+from hushfed.privacy.events import FixedGaussian, PoissonGaussian
+from hushfed.privacy.second_opinion import renyi_divergence
 from hushfed.runs import reserving
 from hushfed.runs.population import create_population, read_population
 
@@ -28,7 +34,9 @@ TEN_ROUNDS = 2.65
 
 @pytest.fixture
 def ledger(tmp_path):
-    return create_population(tmp_path / "people.sqlite", TEN_ROUNDS, 1e-5, "client").path
+    return create_population(
+        tmp_path / "people.sqlite", TEN_ROUNDS, 1e-5, "client", "gaussian"
+    ).path
 
 
 @pytest.fixture
@@ -77,18 +85,59 @@ def test_a_second_run_starts_from_what_was_spent_and_a_third_is_refused(ledger, 
     assert "march: 6 rounds" in text and "Forecast load" in text and str(tmp_path / "b") in text
 
 
+def test_a_choice_between_two_runs_that_each_fit_cannot_pass_the_cap(tmp_path):
+    def cost(rate, z, rounds):
+        return (Sampled(PoissonGaussian(rate=rate, multiplier=z), rounds),)
+
+    books = create_population(tmp_path / "people.sqlite", 3.0, 1e-5, "client")
+    first, options = cost(0.1, 1.45, 50), [cost(0.5, 6.806, 20), cost(0.002, 0.495, 20)]
+    assert all(epsilon_of(first + second, 1e-5) <= 3.001 for second in options)
+    assert not all(books.epsilon(first + second) <= 3 for second in options)
+
+
+@pytest.mark.parametrize(("cap", "order"), [(0.1, 128), (1, 18), (3, 8), (8, 4), (100, 2)])
+def test_the_order_follows_from_the_cap_and_never_from_the_runs(tmp_path, cap, order):
+    books = create_population(tmp_path / "people.sqlite", cap, 1e-5, "client")
+    assert books.order == order
+    for mu_squared in (0.01, 1.0):
+        assert books.epsilon((Gaussian(mu_squared),)) == pytest.approx(
+            filter_epsilon(mu_squared, order)
+        )
+
+
+def test_a_gaussian_ledger_admits_no_credit_for_sampling(ledger, tmp_path):
+    with pytest.raises(hushfed.SpecError, match="admits only Gaussian"):
+        train(tmp_path / "run", on(ledger, 3, UNSEEDED))
+    assert held(ledger) == []
+
+
+@pytest.mark.parametrize("order", [2, 8, 40])
+@pytest.mark.parametrize(("cohort", "z"), [(10, 2.0), (50, 8.0), (1, 1.0)])
+def test_the_second_bound_for_fixed_cohorts_lies_between_poissons_and_the_first(cohort, z, order):
+    event = FixedGaussian(population=100, cohort=cohort, multiplier=z)
+    poisson = PoissonGaussian(rate=event.rate, multiplier=z / 2)
+    first = divergences((Sampled(event, 1),), (order,))[0]
+    slack = 1 + 1e-9
+    assert (
+        renyi_divergence(poisson, order)
+        <= slack * renyi_divergence(event, order)
+        <= slack**2 * first
+    )
+
+
 def test_two_sampled_halves_cost_what_the_whole_does(roomy, tmp_path, cli):
     for name in "ab":
         train(tmp_path / name, on(roomy, 50, UNSEEDED | {"training.cohort": 1}))
     shown = cli("budget", "show", roomy, "--json").json
-    assert shown["epsilon"] == pytest.approx(7.047, abs=1e-3)
-    assert shown["epsilon_recomputed"] == pytest.approx(7.047, abs=0.02)
+    # At order 2, a round at rate q has the divergence log(1 + q² (e^(1/z²) − 1)).
+    whole = filter_epsilon(0, 2) + 100 * math.log1p(0.1**2 * math.expm1(1))
+    assert shown["epsilon"] == pytest.approx(whole) == shown["epsilon_recomputed"]
     assert shown["epsilon_cohort_known"] == pytest.approx(gaussian_epsilon(100))
     assert "never learns who was sampled" in cli("budget", "show", roomy).out
 
 
 def test_a_run_calibrated_to_the_cap_fits_whole(ledger, tmp_path):
-    calibrated = UNSEEDED | {"privacy.noise_multiplier": None, "privacy.epsilon": TEN_ROUNDS}
+    calibrated = PLAIN | {"privacy.noise_multiplier": None, "privacy.epsilon": TEN_ROUNDS}
     assert train(tmp_path / "run", on(ledger, 3, calibrated))["stopped"] == "rounds"
 
 
@@ -154,7 +203,7 @@ def test_a_controller_costs_its_whole_bound_however_soon_it_stops(tmp_path):
     steered = {"controller.max_cohort": 8, "privacy.epsilon": 8.0, "privacy.noise_multiplier": 1.5}
     train(tmp_path / "a", on(ledger, 20, UNSEEDED | steered), observe=interrupt_after(1))
     assert held(ledger) == [1]
-    assert read_population(ledger).epsilon() == pytest.approx(8)
+    assert read_population(ledger).epsilon() == pytest.approx(8, abs=0.05)
     with pytest.raises(hushfed.SpecError, match="whole bound"):
         train(tmp_path / "b", on(ledger, 20, UNSEEDED | steered))
 
@@ -163,7 +212,7 @@ def interrupt_after(number):
     return lambda progress: progress.round == number and signal.raise_signal(signal.SIGINT)
 
 
-def test_rounds_are_reserved_first_and_a_clean_stop_gives_the_rest_back(ledger, tmp_path):
+def test_rounds_are_reserved_first_and_a_stop_gives_none_back(ledger, tmp_path):
     seen = []
 
     def observe(progress):
@@ -172,21 +221,26 @@ def test_rounds_are_reserved_first_and_a_clean_stop_gives_the_rest_back(ledger, 
         interrupt_after(3)(progress)
 
     assert train(tmp_path / "a", on(ledger, 8), observe=observe)["stopped"] == "interrupted"
-    assert (held(ledger), len(set(seen))) == ([3], 1)
-    train(tmp_path / "b", on(ledger, 5))
-    assert train(tmp_path / "a", on(ledger, 8), resume=True)["stopped"] == "budget"
-    assert (held(ledger), charges(tmp_path / "a")) == ([5, 5], 5)
+    assert (held(ledger), len(set(seen))) == ([8], 1)
+    assert train(tmp_path / "b", on(ledger, 5))["stopped"] == "budget"
+    assert train(tmp_path / "a", on(ledger, 8), resume=True)["stopped"] == "rounds"
+    assert (held(ledger), charges(tmp_path / "a")) == ([8, 2], 8)
 
     before, head = ledger.read_bytes(), summary(tmp_path / "a")["ledger_head"]
     assert train(tmp_path / "a", on(ledger, 8), resume=True)["ledger_head"] == head
     assert ledger.read_bytes() == before and hushfed.verify(tmp_path / "a").ok
 
 
-def test_a_failed_run_pays_for_what_it_charged(ledger, tmp_path, monkeypatch):
+def test_a_failed_run_pays_for_its_plan(ledger, tmp_path, monkeypatch):
     monkeypatch.setattr(mechanism, "add_noise", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(tmp_path / "run", on(ledger, 8))
-    assert held(ledger) == [charges(tmp_path / "run")] == [1]
+    assert (held(ledger), charges(tmp_path / "run")) == ([8], 1)
+
+
+def test_a_run_that_charged_nothing_pays_nothing(ledger, tmp_path):
+    train(tmp_path / "run", on(ledger, 8), observe=interrupt_after(0))
+    assert held(ledger) == [0]
 
 
 def test_a_killed_run_stays_charged_and_resumes_without_paying_twice(ledger, tmp_path, cli):
@@ -202,7 +256,9 @@ def test_a_killed_run_stays_charged_and_resumes_without_paying_twice(ledger, tmp
 
 def test_killed_at_any_write_the_population_covers_each_release_once(tmp_path):
     for moment in itertools.count():
-        ledger = create_population(tmp_path / f"{moment}.sqlite", TEN_ROUNDS, 1e-5, "client").path
+        ledger = create_population(
+            tmp_path / f"{moment}.sqlite", TEN_ROUNDS, 1e-5, "client", "gaussian"
+        ).path
         out, record, settings = tmp_path / f"run{moment}", tmp_path / f"{moment}", on(ledger, 1)
         record.touch()
         if not victim.exit_code(victim.die_at_write, moment, out, settings, record):

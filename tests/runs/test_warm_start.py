@@ -10,6 +10,7 @@ from runs.small_run import (
     SPEC,
     UNSEEDED,
     contents,
+    filter_epsilon,
     gaussian_epsilon,
     sql,
     summary,
@@ -22,6 +23,9 @@ from toys import blobs, flat, send
 import hushfed
 from hushfed.privacy.statement import Statement
 from hushfed.runs.population import create_population, read_population
+
+# The best for the parent's three rounds, taken twice. No child changes it.
+ORDER = min(range(2, 33), key=lambda order: filter_epsilon(6 / 25, order))
 
 
 @pytest.fixture(scope="module")
@@ -58,21 +62,21 @@ def test_frozen_weights_come_along_and_a_live_model_is_not_changed(tmp_path):
 
 def test_the_budget_caps_three_generations_and_each_verifies_alone(parent, tmp_path, cli):
     child = train(tmp_path / "child", after(parent) | {"training.rounds": 4})["privacy"]
-    assert child["epsilon"] == pytest.approx(gaussian_epsilon(7 / 25))
+    assert child["epsilon"] == pytest.approx(filter_epsilon(7 / 25, ORDER))
     assert child["epsilon_inherited"] == pytest.approx(gaussian_epsilon(3 / 25))
     shutil.rmtree(parent)
-    capped = {"training.rounds": 9, "privacy.epsilon": 2.65}
+    capped = {"training.rounds": 9, "privacy.epsilon": 3.0}
     last = train(tmp_path / "last", after(tmp_path / "child") | capped)
     assert (last["stopped"], last["privacy"]["charges"]) == ("budget", 3)
     shutil.rmtree(tmp_path / "child")
     found = hushfed.verify(tmp_path / "last")
-    assert (found.problems, found.epsilon) == ([], pytest.approx(gaussian_epsilon(10 / 25)))
+    assert (found.problems, found.epsilon) == ([], pytest.approx(filter_epsilon(10 / 25, ORDER)))
     assert cli("report", tmp_path / "last").status == 0
     assert "ε of the starting model" in (tmp_path / "last/report.html").read_text(encoding="utf-8")
 
 
 def test_calibration_leaves_room_for_the_parent_even_without_data(parent):
-    budget = {"privacy.noise_multiplier": None, "privacy.epsilon": gaussian_epsilon(15 / 25)}
+    budget = {"privacy.noise_multiplier": None, "privacy.epsilon": filter_epsilon(15 / 25, ORDER)}
     spec = hushfed.load_spec(SPEC, after(parent) | budget | {"population.size": 10})
     # Three rounds may add μ² = 12 / 25.
     assert hushfed.plan(spec).summary["privacy"]["noise_multiplier"] == pytest.approx(2.5, abs=1e-3)
@@ -111,7 +115,7 @@ def test_a_seeded_child_repeats_itself_and_none_of_its_ancestors_noise(tmp_path,
         (None, {"data.encoding.classes": [2, 1, 0]}, r"another data\.encoding\.classes"),
         ({"privacy": None}, {}, r"had no \[privacy\]"),
         ({"seed": 1}, {}, "is a rehearsal"),
-        (None, {"privacy.unit": "example"}, "protects each client"),
+        (None, {"privacy.unit": "example", "training.min_examples": 3}, "protects each client"),
         (None, {"privacy.trust": "local"}, "had central trust"),
         (None, {"training.sampling": "fixed"}, "do not compose"),
         ({"training.sampling": "fixed"}, {}, "do not compose"),
@@ -194,7 +198,7 @@ def test_a_summary_cannot_understate_the_parent(parent, tmp_path, figure):
 
 
 def test_a_population_pays_for_a_parent_once_and_tells_of_one_it_never_saw(parent, tmp_path):
-    ledger = create_population(tmp_path / "people.sqlite", 8.0, 1e-5, "client").path
+    ledger = create_population(tmp_path / "people.sqlite", 8.0, 1e-5, "client", "gaussian").path
     charged, before = PLAIN | {"privacy.ledger": str(ledger)}, contents(parent)
     train(tmp_path / "a", after(parent, charged))
     train(tmp_path / "b", after(tmp_path / "a", charged))

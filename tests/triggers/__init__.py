@@ -10,5 +10,8 @@ PARTITION = {"data.partition.clients": 2}
 REPEAT = PARTITION | {"data.partition.repeat": True}
 SCHEDULE = {"training.cohort": 5, "schedule": {"from_round": [2], "cohort": [8]}}
 CONTROLLER = PRIVATE | {"training.cohort": 5, "controller.max_cohort": 9, "privacy.epsilon": 8.0}
-LOCAL, EXAMPLE = PRIVATE | {"privacy.trust": "local"}, PRIVATE | {"privacy.unit": "example"}
+LOCAL, EXAMPLE = (
+    PRIVATE | {"privacy.trust": "local"},
+    PRIVATE | {"privacy.unit": "example", "training.batch_size": "full"},
+)
 BLT = PRIVATE | {"privacy.noise": "blt"}

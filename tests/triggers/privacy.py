@@ -21,6 +21,7 @@ TRIGGERS = {
     "filter-admits-no-round": CONTROLLER | {"privacy.epsilon": 0.01},
     "local-trust-is-for-one-device": LOCAL | {"privacy.unit": "person"},
     "local-trust-hides-no-size": LOCAL | {"training.min_examples": 2},
+    "examples-need-a-public-count": EXAMPLE | {"training.batch_size": 4},
     "examples-must-train-alone": EXAMPLE,
     "examples-must-not-repeat": EXAMPLE | REPEAT | {"data.partition.examples": 2},
     "blt-is-central": BLT | LOCAL,

@@ -22,14 +22,23 @@ def create(
     unit: Annotated[
         str, typer.Option(metavar="U", help="client, account, person or example.")
     ] = "client",
+    kind: Annotated[
+        str,
+        typer.Option(
+            "--filter",
+            metavar="F",
+            help="renyi admits any run. gaussian is exact, and admits only Gaussian noise "
+            "without credit for sampling.",
+        ),
+    ] = "renyi",
     as_json: AsJson = False,
 ) -> None:
     """Make a population's ledger. Its cap never changes."""
     from hushfed.runs.folder import FORMAT
     from hushfed.runs.population import create_population
 
-    books = create_population(file, epsilon, delta, unit)
-    terms = {"cap": books.cap, "delta": books.delta, "unit": books.unit}
+    books = create_population(file, epsilon, delta, unit, kind)
+    terms = {"cap": books.cap, "delta": books.delta, "unit": books.unit, "filter": kind}
     lines = [
         f"Made {file}, with a cap of ε = {books.cap:g} at δ = {books.delta:g} for each {unit}.",
         "Name it as privacy.ledger in each spec. The first run that is charged sets its adjacency.",
@@ -55,6 +64,7 @@ def _lines(found: "Account") -> Iterator[str]:
     from hushfed.report.wording import count
 
     yield line("Cap", f"ε = {found.cap:g} at δ = {found.delta:g} for each {found.unit}")
+    yield line("Filter", f"Rényi, at order {found.order}" if found.order else "Gaussian DP")
     for run in found.runs:
         held = " reserved (still running, or killed)" if run.state == "reserved" else ""
         alone = f"ε = {rounded_up(run.epsilon)} alone"

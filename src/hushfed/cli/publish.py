@@ -21,11 +21,12 @@ def publish(
 
     with published_copy(RunFolder.existing(folder), out) as copy:
         write_report(copy)
-        privacy = read_published(copy.published).privacy
+        published = read_published(copy.published)
         paths = (path for path in copy.path.rglob("*") if path.is_file())
         files = sorted(path.relative_to(copy.path).as_posix() for path in paths)
     own = [name for name in files if name.endswith(".py")]
     notes = [f"{name} is your own code, copied as it is. Read it first." for name in own]
+    privacy, notes = published.privacy, [*(published.caveats or ()), *notes]
     lines = [line("Wrote", f"{out}: {', '.join(files)}"), *privacy_lines(privacy)]
     record = {"out": str(out), "files": files, "privacy": privacy, "notes": notes}
     show(record, [*lines, *note_lines(notes)], as_json)

@@ -44,6 +44,7 @@ def _lines(found: "Verification") -> Iterator[str]:
         return
     second = f"{found.second_accountant} finds {found.epsilon_recomputed:.4f}"
     yield f"ε = {rounded_up(found.epsilon, digits=5)}; {second}."
+    yield from (f"Caveat: {caveat}" for caveat in found.caveats)
     yield "This shows that the books agree, not that the noise was added."
     if found.rehearsal:
         yield "The run is a seeded rehearsal, so it is not private from anyone who has the spec."

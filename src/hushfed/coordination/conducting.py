@@ -18,6 +18,7 @@ from hushfed.errors import SpecError
 from hushfed.privacy.statement import state as state_claim
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_forecast import secure_figures
+from hushfed.runs.caveats import caveats
 from hushfed.runs.chain import Chain
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import began_in_format_1
@@ -54,12 +55,12 @@ def conduct(
         training = Training(subject, fleet, ledger, checkpoints, _saved(subject, checkpoints))
         with (
             deferred_interrupts() as interrupted,
-            reserved(spec, folder, ledger, training.wanted) as allowed,
+            reserved(spec, folder, ledger, training.wanted) as reservation,
         ):
-            stopped = training.run(allowed.charges, interrupted, observe or (lambda _: None), pause)
+            stopped = training.run(reservation, interrupted, observe or (lambda _: None), pause)
             module = subject.learner.fresh_module(training.state.params).eval()
             seal_model(folder, ledger, module, subject.interface, training.state.round)
-            summary = _summary(subject, training, ledger.chain, stopped, allowed)
+            summary = _summary(subject, training, ledger.chain, stopped, reservation.allowed)
             summary = replace_field(summary, secure_aggregation=hidden)
             summary = fleet.conclude(summary, training.state)
             write_summary(folder.summary, summary)
@@ -90,10 +91,10 @@ def _summary(
     subject: Subject, training: Training, chain: Chain, stopped: Stopped, allowed: Allowance
 ) -> Summary:
     state, privacy = training.state, None
-    if claim := subject.plan.claim:
+    if claim := chain.claim:
         # Any client may have been in each round that was charged and is not in the state.
-        joined = state.most_invitations + chain.charges - state.round
-        privacy = state_claim(claim, chain.charges, chain.opened.rehearsal, joined)
+        joined = state.most_invitations + chain.priced - state.round
+        privacy = state_claim(claim, chain.priced, chain.opened.rehearsal, joined)
     summary = Summary(
         name=subject.plan.spec.name,
         stopped=stopped,
@@ -109,4 +110,5 @@ def _summary(
         ledger_head=chain.head,
     )
     notes = (*subject.notes, *allowed.notes, *outcome_notes(subject.plan.spec, state, summary))
+    notes += tuple(caveat.text for caveat in caveats(chain, subject.plan.spec))
     return replace_field(summary, notes=notes)

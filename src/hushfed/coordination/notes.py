@@ -8,6 +8,7 @@ from hushfed.privacy.mechanism import PlainMean
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.state import State
 from hushfed.runs.summary import Summary
+from hushfed.spec.privacy_rules import delta_exposes_a_unit
 from hushfed.spec.schema import Spec
 
 
@@ -24,17 +25,11 @@ def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
         if spec.aggregation.clip is not None:
             yield "Without [privacy], aggregation.clip guarantees nothing."
         return
-    unit = spec.privacy.unit
-    units = examples or population * plan.fewest_examples if unit == "example" else population
-    if spec.privacy.delta * units >= 1:
+    units = examples if spec.privacy.unit == "example" else population
+    if delta_exposes_a_unit(spec, units):
         yield (
-            f"δ = {spec.privacy.delta:g} is at least 1 / {units:,} {unit}s, which would "
-            "allow one of them to be exposed in full. Lower privacy.delta."
-        )
-    if unit == "example" and examples is None:
-        yield (
-            f"DP-SGD's batches are planned for clients of training.min_examples = "
-            f"{plan.fewest_examples:,} rows. Set it to the smallest client's count."
+            f"δ = {spec.privacy.delta:g} is at least 1 / the number of units, which would allow "
+            "one to be exposed in full. `serve` and `publish` refuse that: lower privacy.delta."
         )
     if spec.privacy.ledger and spec.seed is not None:
         yield "A rehearsal does not charge privacy.ledger, and is not stopped by its cap."
@@ -48,13 +43,10 @@ def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
 def outcome_notes(spec: Spec, state: State, summary: Summary) -> Iterator[str]:
     if summary.stopped == "early" and summary.privacy:
         yield "When to stop followed the data, so ε includes the rounds that were not run."
+    elif summary.stopped == "interrupted" and summary.privacy:
+        yield "The run was cut short, so ε is that of all its planned rounds."
     elif state.lost:
         yield f"{state.lost:,} rounds were charged and then lost; ε includes them."
-    if summary.aborts_belie_the_claim:
-        yield (
-            "Rounds aborted, which the amplified ε allows for only as a rare accident. More "
-            "clients are missing than population.dropout says: rely on epsilon_cohort_known."
-        )
     if spec.secure_aggregation and state.aborted:
         yield (
             f"{state.aborted:,} rounds aborted; rounds.jsonl says why. Raise "

@@ -162,7 +162,8 @@ def seal_model(
     """Enter the model's hash in the ledger, then write the model with the ledger's new head."""
     serialized = safetensors.torch.save(_unshared(module.state_dict()))
     ledger.append(Sealed(rounds=rounds, model_hash=model_hash(serialized, interface)))
-    write_atomically(folder.model, with_header(serialized, interface, ledger.chain.head))
+    head, rehearsal = ledger.chain.head, ledger.chain.opened.rehearsal
+    write_atomically(folder.model, with_header(serialized, interface, head, rehearsal))
 
 
 def _unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:

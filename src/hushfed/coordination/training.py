@@ -22,6 +22,7 @@ from hushfed.runs.budget import LedgerBudget
 from hushfed.runs.chain import Chain
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.ledger import Ledger
+from hushfed.runs.reserving import Reservation
 from hushfed.runs.round_log import RoundLog
 from hushfed.runs.summary import Cost, Stopped, Summary
 
@@ -66,7 +67,7 @@ class Training:
         self._charges_are_final = self._plan.claim is not None and self._spec.seed is None
         lost = ledger.chain.charges - state.round if self._charges_are_final else 0
         self.state = state
-        if self._is_stale():  # Those charges were for the rounds after its stop.
+        if self._is_stale():  # Format 1 charged the rounds after an early stop.
             lost = 0
         if lost and state.correlation and not saved:
             raise RunError(
@@ -81,10 +82,11 @@ class Training:
         self._allow(self.wanted)
 
     def run(
-        self, allowed: int, interrupted: Event, observe: Observer, pause: Pause | None
+        self, reservation: Reservation, interrupted: Event, observe: Observer, pause: Pause | None
     ) -> Stopped:
-        """Until `allowed` charges are made, in all. The last state is on disk when it returns."""
-        self._allow(allowed)
+        """Until the reserved charges are made. The last state is on disk when it returns."""
+        self._allow(reservation.allowed.charges)
+        self._reservation = reservation
         self._fleet.begin(self.state, self._kept, lambda: self._ledger.chain)
         stopped = self._rounds(interrupted, observe, pause)
         started = time.perf_counter()
@@ -93,7 +95,7 @@ class Training:
         return stopped
 
     def _allow(self, charges: int) -> None:
-        self._budget, self._allowed = LedgerBudget(self._ledger, charges), charges
+        self._budget = LedgerBudget(self._ledger, charges)
         self._last_round = max(charges - self.state.lost, self.state.round)
         sealed = self._ledger.chain.sealed
         if self._charges_are_final and sealed and sealed.rounds > self._last_round:
@@ -117,21 +119,12 @@ class Training:
                 line = self._round(log, save)
                 observe(self.figures.progress(self.state, self._last_round, line))
         if self._is_stale() and self.state.round < self._last_round:
-            self._charge_the_rest()
             return "early"
         return "rounds" if self.state.round == self._spec.training.rounds else "budget"
 
     def _is_stale(self) -> bool:
         stopping, best = self._spec.early_stopping, self.state.best
         return bool(stopping and best and self.state.round - best[0] >= stopping.patience)
-
-    def _charge_the_rest(self) -> None:
-        """A stop that follows the releases is covered by the ε of the whole plan, and no less."""
-        claim = self._plan.claim
-        if claim is None or claim.filter:  # A filter's whole bound is spent already.
-            return
-        for charge in range(self._ledger.chain.charges + 1, self._allowed + 1):
-            self._budget.charge(charge, claim.event_at(charge))
 
     def _can_go_on(self) -> bool:
         number, event = self.state.round + 1, self._plan.mechanism_for(self.state).event
@@ -147,6 +140,8 @@ class Training:
         self.state, counts = run_round(
             self._plan, self._optimizer, self.state, self._fleet, self._budget, self._draws
         )
+        if counts.aborted and not self._reservation.enter_abort():
+            self._last_round = self.state.round
         if self._withholds_statistics:
             self.state = replace(self.state, rejected=0)
         self._add_cost(counts, time.perf_counter() - started)

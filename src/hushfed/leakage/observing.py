@@ -95,11 +95,15 @@ class ClientPath:
 
     def _plan_for(self, setting: Setting) -> Plan:
         spec = self.plan.spec
-        training = replace_key(spec.training, batch_size=setting.batch, local_epochs=setting.epochs)
+        training = replace_key(
+            spec.training,
+            batch_size=setting.batch,
+            local_epochs=setting.epochs,
+            min_examples=setting.client_rows,
+        )
         plan = replace(
             self.plan,
             spec=replace_key(spec, training=training),
-            fewest_examples=setting.client_rows,
         )
         if setting.noise:
             return plan

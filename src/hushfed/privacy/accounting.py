@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from hushfed.privacy.costs import Aborts, Cost, Skellam, filtered, gathered, skellams
+from hushfed.privacy.costs import (
+    FILTER_ABORT_SHARE,
+    Aborts,
+    Cost,
+    Skellam,
+    filtered,
+    fixed_order,
+    gathered,
+    skellams,
+)
 from hushfed.privacy.events import FixedGaussian, PoissonGaussian
 
 # Below these, floating-point error swamps a privacy loss distribution (PLD).
@@ -36,6 +45,9 @@ def epsilon_of(cost: Cost, delta: float) -> float:
 
     _validate(cost, delta)
     counts, mu_squared, aborts = gathered(cost)
+    if order := fixed_order(cost):
+        epsilon = _at_order(cost, order, delta)
+        return epsilon if aborts <= filter_aborts(epsilon, delta) else math.inf
     if aborts:
         # An abort shows that the cohort was small, which costs (1 + e^ε) · P(abort).
         rest = tuple(part for part in cost if not isinstance(part, Aborts))
@@ -83,9 +95,29 @@ def delta_of(cost: Cost, epsilon: float, scale: float) -> float:
 
 def tolerable_aborts(cost: Cost, delta: float) -> float:
     """The chance of any abort at which aborts use up their share of δ."""
+    if order := fixed_order(cost):
+        return filter_aborts(_at_order(cost, order, delta), delta)
     # The ε at the least δ that can be left bounds the ε in the aborts' cost.
     odds = math.exp(-epsilon_of(cost, delta * (1 - ABORT_SHARE)))
     return ABORT_SHARE * delta * odds / (1 + odds)
+
+
+def filter_aborts(epsilon: float, delta: float) -> float:
+    """The same under a fixed order."""
+    odds = math.exp(-epsilon)
+    return FILTER_ABORT_SHARE * delta * odds / (1 + odds)
+
+
+def renyi_conversion(order: int, delta: float) -> float:
+    """ε less the divergence at this order (Canonne, Kamath and Steinke 2020)."""
+    return math.log1p(-1 / order) - math.log(delta * order) / (order - 1)
+
+
+def _at_order(cost: Cost, order: int, delta: float) -> float:
+    if (bound := filtered(cost)) and bound.order < order:
+        return math.inf
+    spent = float(divergences(cost, (order,))[0])
+    return spent and max(spent + renyi_conversion(order, delta * (1 - FILTER_ABORT_SHARE)), 0.0)
 
 
 def divergences(cost: Cost, orders: tuple[float, ...]) -> Any:
@@ -109,11 +141,13 @@ def _skellam_renyi(part: Skellam, orders: tuple[float, ...]) -> Any:
 
 
 def _needs_renyi(cost: Cost) -> bool:
-    return bool(filtered(cost) or skellams(cost))
+    return bool(fixed_order(cost) or filtered(cost) or skellams(cost))
 
 
 def _orders(cost: Cost) -> Iterator[tuple[float, ...]]:
-    if bound := filtered(cost):
+    if order := fixed_order(cost):
+        yield (order,)
+    elif bound := filtered(cost):
         yield (bound.order,)
     else:
         yield from [WHOLE_ORDERS] if skellams(cost) else RENYI_ORDERS

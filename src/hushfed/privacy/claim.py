@@ -4,10 +4,20 @@ import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from hushfed.privacy import blt
 from hushfed.privacy.accounting import delta_of, divergences, epsilon_of, tolerable_aborts
-from hushfed.privacy.costs import Aborts, Cost, Filtered, Gaussian, Sampled, Skellam
+from hushfed.privacy.costs import (
+    Aborts,
+    Cost,
+    Filtered,
+    FixedOrder,
+    Gaussian,
+    Sampled,
+    Skellam,
+    fixed_order,
+)
 from hushfed.privacy.events import (
     LEAST_SKELLAM_STEPS,
     Adjacency,
@@ -17,6 +27,7 @@ from hushfed.privacy.events import (
     FixedGaussian,
     PoissonGaussian,
     SkellamSum,
+    StoredExampleGaussian,
 )
 from hushfed.privacy.hiding import Hiding
 from hushfed.spec.schema import Spec
@@ -58,6 +69,16 @@ class Inherited(_Terms, frozen=True, kw_only=True):
     adjacency: Adjacency
     cost: Cost
     cost_cohort_known: Cost
+    # A lineage's first child starts its Rényi filter. Later ones find the order in `cost`.
+    order: Annotated[int, Meta(ge=2)] | None = None
+
+    @property
+    def is_amplified(self) -> bool:
+        cost, known = (
+            [part for part in parts if not isinstance(part, FixedOrder)]
+            for parts in (self.cost, self.cost_cohort_known)
+        )
+        return cost != known
 
 
 class Claim(_Terms, frozen=True, kw_only=True):
@@ -85,6 +106,16 @@ class Claim(_Terms, frozen=True, kw_only=True):
     def invites_everyone(self) -> bool:
         return all(event.rate == 1 for event in (self.event, *(p.event for p in self.phases)))
 
+    @property
+    def has_rate_from_data(self) -> bool:
+        return isinstance(self.event, StoredExampleGaussian)
+
+    @property
+    def is_filtered_lineage(self) -> bool:
+        """Whether its composition with a starting model holds for adaptive choices."""
+        always_gaussian = self.trust == "local" and self.unit != "example"
+        return self.inherited is None or always_gaussian or fixed_order(self.before) is not None
+
     def event_at(self, charge: int) -> Event:
         """Under a filter, only the first charge's rate is known in advance."""
         return next((p.event for p in self.phases[::-1] if p.first_charge <= charge), self.event)
@@ -104,7 +135,7 @@ class Claim(_Terms, frozen=True, kw_only=True):
         """The δ that so many releases have reached at the budget's ε."""
         if self.budget is None or self.filter:
             return None
-        return delta_of(self._before + self.cost(charges), self.budget, self.delta)
+        return delta_of(self.before + self.cost(charges), self.budget, self.delta)
 
     def cost(self, charges: int) -> Cost:
         """The cheapest valid account of this run's own releases, without what it inherited."""
@@ -129,8 +160,8 @@ class Claim(_Terms, frozen=True, kw_only=True):
 
     def epsilon_cohort_known(self, charges: int, participations: int) -> float:
         """The ε for someone who also knows who took part in which round."""
-        before = self.inherited.cost_cohort_known if self.inherited else ()
-        return epsilon_of(before + self.cost_cohort_known(charges, participations), self.delta)
+        own = self.cost_cohort_known(charges, participations)
+        return epsilon_of(self.before_cohort_known + own, self.delta)
 
     def cost_cohort_known(self, charges: int, participations: int) -> Cost:
         event = self.event
@@ -169,14 +200,28 @@ class Claim(_Terms, frozen=True, kw_only=True):
 
     def tolerable_abort_probability(self, charges: int) -> float:
         """The chance in one round at which aborts use up their share of δ."""
-        return tolerable_aborts(self._before + self._sampled(charges), self.delta) / charges
+        return tolerable_aborts(self.before + self._sampled(charges), self.delta) / charges
+
+    def unamplified(self) -> "Claim":
+        """What is left of it once an abort has shown something of a cohort."""
+        return replace(self, amplification=False, abort_probability=0.0)
 
     @property
-    def _before(self) -> Cost:
-        return self.inherited.cost if self.inherited else ()
+    def before(self) -> Cost:
+        """What this run's releases are composed with."""
+        if (parent := self.inherited) is None:
+            return ()
+        return parent.cost + ((FixedOrder(parent.order),) if parent.order else ())
+
+    @property
+    def before_cohort_known(self) -> Cost:
+        """After an amplified first run these are all Gaussian, and so need no fixed order."""
+        if (parent := self.inherited) is None:
+            return ()
+        return parent.cost_cohort_known if parent.is_amplified else self.before
 
     def _priced(self, cost: Cost) -> float:
-        return epsilon_of(self._before + cost, self.delta)
+        return epsilon_of(self.before + cost, self.delta)
 
     def _sampled(self, charges: int) -> Cost:
         if self.filter:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from hushfed.privacy.events import FixedGaussian, PoissonGaussian
 
 Amount = Annotated[float, Meta(ge=0)]
+FILTER_ABORT_SHARE = 0.1  # Of δ. A fixed order sets it aside, whether or not a round can abort.
 
 
 class _Part(Struct, frozen=True, forbid_unknown_fields=True):
@@ -43,13 +44,22 @@ class Filtered(_Part, frozen=True, tag="renyi-filter/1"):
     divergence: Amount
 
 
+class FixedOrder(_Part, frozen=True, tag="fixed-order/1"):
+    """Makes the whole a Rényi filter, so each part may be chosen after the earlier ones' results.
+
+    The order and the split of δ must be fixed before the first of them (Feldman and Zrnic 2021).
+    """
+
+    order: Annotated[int, Meta(ge=2)]
+
+
 class Aborts(_Part, frozen=True, tag="aborts/1"):
     """The chance that some round aborts, and so shows that its secret cohort was small."""
 
     probability: Amount
 
 
-Part = Sampled | Gaussian | Skellam | Filtered | Aborts
+Part = Sampled | Gaussian | Skellam | Filtered | FixedOrder | Aborts
 Cost = tuple[Part, ...]
 
 
@@ -68,6 +78,16 @@ def gathered(cost: Cost) -> tuple[dict[PoissonGaussian | FixedGaussian, int], fl
 def skellams(cost: Cost) -> list[Skellam]:
     """`gathered` leaves these out. They have only a Rényi bound."""
     return [part for part in cost if isinstance(part, Skellam) and part.count]
+
+
+def fixed_order(cost: Cost) -> int | None:
+    return next((part.order for part in cost if isinstance(part, FixedOrder)), None)
+
+
+def is_gaussian(cost: Cost) -> bool:
+    """Whether it is one Gaussian release, which composes exactly under any adaptive choice."""
+    counts, _, aborts = gathered(cost)
+    return not (counts or aborts or skellams(cost) or filtered(cost))
 
 
 def filtered(cost: Cost) -> Filtered | None:

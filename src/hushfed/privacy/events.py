@@ -80,14 +80,21 @@ class BltGaussian(_Unamplified, frozen=True, kw_only=True, tag="blt-gaussian/zer
     separation: Size
 
 
-class ExampleGaussian(_Unamplified, frozen=True, kw_only=True, tag="dp-sgd/add-remove/1"):
-    """An invited client takes `steps` of DP-SGD, each on a secret Poisson sample of its rows."""
+class ExampleGaussian(_Unamplified, frozen=True, kw_only=True, tag="dp-sgd/zero-out/1"):
+    """An invited client takes `steps` of DP-SGD, each on a secret Poisson sample of its rows.
 
-    adjacency: ClassVar[Adjacency] = "add-remove"
+    It divides by its own number of rows, so a row cannot be removed, only set to zero.
+    """
+
+    adjacency: ClassVar[Adjacency] = "zero-out"
     sensitivity: ClassVar[int] = 1
 
     batch_rate: Rate
     steps: Size
+
+
+class StoredExampleGaussian(ExampleGaussian, frozen=True, kw_only=True, tag="dp-sgd/add-remove/1"):
+    """The same in format 1, whose tag names the wrong adjacency. Its rate came from the data."""
 
 
 class SkellamSum(_Unamplified, frozen=True, kw_only=True, tag="skellam-sum/zero-out/1"):
@@ -108,5 +115,6 @@ Event = (
     | LocalGaussian
     | BltGaussian
     | ExampleGaussian
+    | StoredExampleGaussian
     | SkellamSum
 )

@@ -59,10 +59,11 @@ class ExampleLevel(PlainMean):
     clip: float  # Of one example's gradient.
     batch_rate: float
     steps: int
+    recorded_as: type[ExampleGaussian] = ExampleGaussian
 
     @property
     def event(self) -> Event:
-        return ExampleGaussian(
+        return self.recorded_as(
             batch_rate=self.batch_rate,
             steps=self.steps,
             multiplier=self.multiplier,

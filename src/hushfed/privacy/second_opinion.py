@@ -11,8 +11,15 @@ from numpy.typing import NDArray
 
 from hushfed.errors import first_line
 from hushfed.privacy.claim import Claim
-from hushfed.privacy.costs import Cost, filtered, gathered, skellams
-from hushfed.privacy.events import Event, FixedGaussian, PoissonGaussian
+from hushfed.privacy.costs import (
+    FILTER_ABORT_SHARE,
+    Cost,
+    filtered,
+    fixed_order,
+    gathered,
+    skellams,
+)
+from hushfed.privacy.events import Event, FixedGaussian
 from hushfed.privacy.recount import recount_aborts, recount_known, recount_secret
 
 # prv-accountant's grid grows with ε and with the rounds; this one takes seconds and under 1 GB.
@@ -38,7 +45,7 @@ class Opinion:
 @lru_cache(maxsize=16)
 def second_opinion(claim: Claim, charges: int, stated: float, amplified: bool) -> Opinion:
     """An independent ε. The one that was `stated` only sets the δ that aborted rounds cost."""
-    before = claim.inherited.cost if claim.inherited else ()
+    before = claim.before
     known = recount_known(claim, charges, claim.most_participations(charges))
     if not (amplified and charges):
         return opinion_of(before + known, claim.delta, stated)
@@ -55,17 +62,23 @@ def second_opinion(claim: Claim, charges: int, stated: float, amplified: bool) -
 
 @lru_cache(maxsize=16)
 def cohort_known_opinion(claim: Claim, charges: int, participations: int, stated: float) -> Opinion:
-    before = claim.inherited.cost_cohort_known if claim.inherited else ()
+    before = claim.before_cohort_known
     return opinion_of(before + recount_known(claim, charges, participations), claim.delta, stated)
 
 
 def opinion_of(cost: Cost, delta: float, stated: float) -> Opinion:
     counts, mu_squared, aborts = gathered(cost)
-    if aborts:
-        delta -= aborts + math.exp(min(stated + math.log(aborts), 0))
+    order, bound = fixed_order(cost), filtered(cost)
+    risk = aborts and aborts + math.exp(min(stated + math.log(aborts), 0))
+    delta -= max(risk, FILTER_ABORT_SHARE * delta if order else 0.0)
     if delta <= 0:
         return Opinion(math.inf, 0.0, "the cost of aborted rounds")
-    if (bound := filtered(cost)) or skellams(cost):
+    if order:
+        spends = counts or mu_squared or bound or skellams(cost)
+        epsilon = max(_renyi_epsilon(cost, order, delta), 0.0) if spends else 0.0
+        epsilon = math.inf if bound and bound.order < order else epsilon
+        return Opinion(epsilon, 1e-6 * min(max(epsilon, 1.0), 1e6), "the Rényi filter's own sum")
+    if bound or skellams(cost):
         orders = [bound.order] if bound else [*range(2, 257), 512, 1024]
         epsilon = min(_renyi_epsilon(cost, order, delta) for order in orders)
         method = "the Rényi binomial sum" if bound else "the Skellam Rényi bound"
@@ -96,12 +109,29 @@ def renyi_divergence(event: Event, order: int) -> float:
     """log Σₖ C(α, k) (1 − q)^(α−k) q^k exp((k² − k) / 2z²) / (α − 1), for Poisson sampling."""
     from scipy.special import gammaln, logsumexp, xlog1py, xlogy
 
-    if not isinstance(event, PoissonGaussian):
-        raise NoAnswerError("it has no Rényi bound for a cohort of fixed size")
+    if isinstance(event, FixedGaussian):
+        return _symmetrised_divergence(event.rate, event.multiplier / event.sensitivity, order)
     k = np.arange(order + 1)
     ways = gammaln(order + 1) - gammaln(k + 1) - gammaln(order - k + 1)
     chances = xlogy(k, event.rate) + xlog1py(order - k, -event.rate)
     return float(logsumexp(ways + chances + (k * k - k) / 2 / event.multiplier**2)) / (order - 1)
+
+
+def _symmetrised_divergence(rate: float, deviation: float, order: int) -> float:
+    """Of `_SymmetrisedLoss`, by Gauss-Legendre quadrature over the outputs with a positive loss."""
+    from scipy.special import logsumexp
+
+    shift = 1 / deviation
+    edges = np.linspace(shift / 2, order * shift + 40, 4001)
+    nodes, weights = np.polynomial.legendre.leggauss(8)
+    half = (edges[1] - edges[0]) / 2
+    output = (edges[:-1, None] + half * (nodes + 1)).ravel()
+    loss = np.logaddexp(math.log1p(-rate), math.log(rate) + shift * output - shift**2 / 2)
+    # With r = e^loss, each output adds r^α + r^(1−α) − r − 1 = (r^α − 1)(1 − r^(1−α)) to 1.
+    surplus = order * loss + np.log(np.expm1(-order * loss) * np.expm1((1 - order) * loss) + 1e-300)
+    density = -(output**2) / 2 - math.log(2 * math.pi) / 2
+    total = logsumexp(surplus + density, b=np.tile(half * weights, len(edges) - 1))
+    return float(np.logaddexp(0, total)) / (order - 1)
 
 
 def gaussian_epsilon(mu: float, delta: float) -> float:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.events import Adjacency, BltGaussian
 from hushfed.privacy.hiding import Hiding
@@ -53,11 +54,7 @@ class Statement(Struct, frozen=True, kw_only=True):
         return lines
 
     def _guarantee(self) -> Iterator[str]:
-        change = {
-            "add-remove": f"adding or removing one {self.unit}",
-            "replace-one": f"replacing one {self.unit}'s data with any other",
-            "zero-out": f"setting all that one {self.unit} sends to zero",
-        }[self.adjacency]
+        change = adjacency_in_words(self.adjacency, self.unit)
         bound = f"ε = {rounded_up(self.epsilon)} at δ = {self.delta:g} for {change}"
         if self.trust != "central":
             bound += self._against_the_coordinator()
@@ -99,7 +96,8 @@ class Statement(Struct, frozen=True, kw_only=True):
         elif self.unit == "example":
             yield (
                 "It covers one row, not a client or a person with many. Each client's number of "
-                "rows counts as public and fixed: ε hides what a row says, not how many there are."
+                "rows counts as public. Replacing a row with another is two such changes, and "
+                "costs up to twice this ε."
             )
         else:
             yield f"It covers what a {self.unit} sent, not that it took part."
@@ -111,7 +109,9 @@ def state(claim: Claim, charges: int, rehearsal: bool, participations: int | Non
     return Statement(
         epsilon=claim.epsilon(charges),
         epsilon_cohort_known=claim.epsilon_cohort_known(charges, joined),
-        epsilon_inherited=claim.epsilon(0) if claim.inherited else None,
+        epsilon_inherited=epsilon_of(claim.inherited.cost, claim.delta)
+        if claim.inherited
+        else None,
         adjacency=claim.adjacency(charges),
         amplified=claim.claims_amplification(charges),
         rehearsal=rehearsal,
@@ -134,8 +134,18 @@ def stated_terms(claim: Claim) -> dict[str, Any]:
         "noise": "blt" if isinstance(event, BltGaussian) else "independent",
         "changes": "controller" if claim.filter else "schedule" if claim.phases else "never",
         "secure_aggregation": claim.hiding,
-        "inherits_amplification": bool(parent and parent.cost != parent.cost_cohort_known),
+        "inherits_amplification": bool(parent and parent.is_amplified),
     }
+
+
+def adjacency_in_words(adjacency: Adjacency, unit: str) -> str:
+    if unit == "example":  # Whatever format 1 stored.
+        return "setting one example's gradients to zero"
+    return {
+        "add-remove": f"adding or removing one {unit}",
+        "replace-one": f"replacing one {unit}'s data with any other",
+        "zero-out": f"setting all that one {unit} sends to zero",
+    }[adjacency]
 
 
 def rounded_up(epsilon: float, digits: int = 3) -> str:

@@ -77,7 +77,8 @@ def _population(run: Evidence) -> Item:
 def _unit(run: Evidence) -> Item:
     title = "The protected unit is stated"
     if stated := run.stated:
-        return Item(title, f"One {stated.unit}, under {stated.adjacency} adjacency.")
+        adjacency = "zero-out" if stated.unit == "example" else stated.adjacency
+        return Item(title, f"One {stated.unit}, under {adjacency} adjacency.")
     return Item(title, "No unit is protected. Choose a budget and a clip.", _with_privacy(run))
 
 
@@ -90,6 +91,7 @@ def _boundary(run: Evidence) -> Item:
         (run.refuted, f"{REFUTED} Find the fault before you train again.", {}),
         (stated.rehearsal, "The seed gives the noise away.", {"seed": None}),
         (run.belied, BELIED, {"privacy.amplification": False}),
+        (not (run.check.reliable or run.belied or run.refuted), " ".join(run.check.caveats), {}),
         (bare, "No masks hid the shares of the noise.", {"secure_aggregation.masks": True}),
     ]
     if found := [(text, mend) for applies, text, mend in faults if applies]:

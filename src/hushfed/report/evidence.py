@@ -9,6 +9,7 @@ from hushfed.errors import RunError
 from hushfed.privacy.hiding import Hiding
 from hushfed.privacy.statement import Statement
 from hushfed.runs.audit_record import Audit, AuditFiles
+from hushfed.runs.caveats import ABORTED
 from hushfed.runs.comparison_record import Comparison, comparison_file
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.published import read_published
@@ -153,7 +154,7 @@ def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
         ledger_head=summary.ledger_head,
         setting="simulated" if summary.deployment is None else "deployed",
         refuted=any(refutations),
-        belied=summary.aborts_belie_the_claim,
+        belied=ABORTED in check.caveats,
         rounds_colluders_down=_rounds_down(summary.secure_aggregation),
         folder=folder,
         summary=summary,

@@ -88,13 +88,14 @@ def _private(books: Books) -> Promise:
     )
     if privacy.rehearsal:
         why = "The seed fixes the noise, so this shows only what a run without it would give."
+    why = why if books.check.reliable else books.check.caveats[0]
     why = BELIED if books.belied else why
     return _bound(books, title, why)
 
 
 def _bound(books: Books, title: str, why: str, cohorts_known: bool = False) -> Promise:
     epsilon, rehearsal = books.epsilon(cohorts_known), books.check.rehearsal
-    doubted = rehearsal or books.belied or books.check.status != "verified"
+    doubted = rehearsal or not books.check.reliable or books.check.status != "verified"
     status = f"{'Rehearsal of ' if rehearsal else ''}ε = {rounded_up(epsilon)}"
     return Promise(title, status, why, "partly" if doubted or epsilon > WEAK_EPSILON else "held")
 
@@ -160,6 +161,8 @@ def limits(books: Books) -> Iterator[str]:
     if books.failed:
         yield "Nothing about this run holds until its records are restored."
         return
+    if privacy:
+        yield from books.check.caveats
     if privacy is None:
         yield "Nothing limits what the model reveals. Keeping data local does not, nor does a clip."
     elif privacy.rehearsal:
@@ -202,6 +205,8 @@ def _edges(books: Books, privacy: Statement) -> Iterator[str]:
         yield f"The clients are made up{repeats}. The guarantee is for one {unit}, not a person."
     elif unit != "person":
         yield f"A person behind more than one {unit} is protected less."
+    if unit == "example" and spec.data.window:
+        yield "The times of the readings are not covered: they decide which windows exist."
     if privacy.delta * (spec.population.size or 0) >= 1:
         yield (
             f"δ is at least 1 / {spec.population.size:,}, which would allow one {unit} to be "

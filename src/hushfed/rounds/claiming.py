@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from msgspec.structs import replace as replace_term
 
+from hushfed.privacy.aborts import abort_chance
 from hushfed.privacy.calibration import affordable_rounds, least_multiplier, with_multiplier
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.filtering import with_filter
-from hushfed.privacy.sampling import Everyone, Sampler
-from hushfed.rounds.secure_groups import abort_probability
+from hushfed.privacy.sampling import Sampler
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Spec
@@ -28,7 +28,7 @@ def settled(claim: Claim, spec: Spec, facts: Facts, samplers: list[Sampler]) -> 
 
     if spec.controller:
         top_rate = spec.controller.max_cohort / samplers[0].population
-        filtered = with_filter(claim, rounds, top_rate, calibrates)
+        filtered = with_filter(claim, rounds, top_rate, calibrates, facts.ledger_order)
         refuse(spec, replace(facts, noise_exists=filtered is not None))
         claim = filtered or claim
         fits = affordable_rounds(claim, rounds) > 0 and claim.epsilon(1) <= (budget or 0)
@@ -52,21 +52,13 @@ def _abort_ceiling(spec: Spec, samplers: list[Sampler], facts: Facts, tolerable:
     of eligible clients. So the data can only get the plan refused, and the bound leaves room.
     """
 
-    def chance(eligible: int) -> float:
-        minimum, dropout = spec.training.min_cohort, spec.population.dropout
-        return max(
-            abort_probability(spec, sampler, eligible)
-            if spec.secure_aggregation
-            else sampler.abort_probability(minimum, eligible, dropout)
-            for sampler in samplers
-            if not isinstance(sampler, Everyone)
-        )
-
     population = samplers[0].population
-    stated = chance(population)
+    stated = abort_chance(spec, population, population)
     ceiling = min(max(10 * stated, tolerable / 10_000), 0.99 * tolerable)
     # More clients than were stated make a minimum easier to reach, and a secure sum overflow.
-    most = facts.eligible if spec.secure_aggregation else population
-    true = stated if facts.eligible is None else chance(min(facts.eligible, most or population))
-    refuse(spec, replace(facts, abort_cost_fits=true <= ceiling))
+    eligible = population if facts.eligible is None else facts.eligible
+    true = abort_chance(
+        spec, population, eligible if spec.secure_aggregation else min(eligible, population)
+    )
+    refuse(spec, replace(facts, abort_cost_fits=max(true, stated) <= ceiling))
     return ceiling

@@ -10,6 +10,7 @@ from hushfed.privacy.adaptive_clip import Clip
 from hushfed.privacy.calibration import affordable_rounds
 from hushfed.privacy.claim import Claim, Inherited, Phase, claimed_min_cohort, trust_of
 from hushfed.privacy.controller import Controller
+from hushfed.privacy.events import StoredExampleGaussian
 from hushfed.privacy.hiding import Hiding
 from hushfed.privacy.mechanism import (
     CentralGaussian,
@@ -23,8 +24,8 @@ from hushfed.privacy.mechanism import (
 from hushfed.privacy.sampling import SAMPLERS, Sampler
 from hushfed.randomness import Randomness
 from hushfed.rounds.claiming import settled
-from hushfed.rounds.secure_groups import policy_of
 from hushfed.rounds.state import Correlation, State
+from hushfed.secagg.groups import policy_of
 from hushfed.secagg.sizing import size_group
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
@@ -38,7 +39,6 @@ SCORE_SHARE = 1 / 3  # Of the clip, which takes 5% more noise.
 class Plan:
     spec: Spec
     population: int
-    fewest_examples: int  # Of any client that may train.
     claim: Claim | None = None
 
     @property
@@ -104,9 +104,9 @@ class Plan:
             return PlainMean(sampler=sampler, bound=bound)
         if privacy.unit == "example":
             # One rate and one count of steps for all, so every client has the smallest one's cost.
-            rows = self.fewest_examples
+            rows = training.min_examples
             batch = rows if training.batch_size == "full" else min(training.batch_size, rows)
-            return ExampleLevel(
+            mechanism = ExampleLevel(
                 sampler=sampler,
                 bound=replace(bound, clip=None),
                 multiplier=multiplier,
@@ -114,6 +114,14 @@ class Plan:
                 batch_rate=batch / rows,
                 steps=training.local_epochs * math.ceil(rows / batch),
             )
+            if self.claim and isinstance(event := self.claim.event, StoredExampleGaussian):
+                return replace(
+                    mechanism,
+                    batch_rate=event.batch_rate,
+                    steps=event.steps,
+                    recorded_as=type(event),
+                )
+            return mechanism
         if privacy.trust == "local":
             return LocalNoise(sampler=sampler, bound=bound, multiplier=multiplier)
         if privacy.trust == "distributed":
@@ -131,7 +139,7 @@ class Plan:
             multiplier=multiplier,
             quantile=options.clip_quantile if options.clip == "adaptive" else None,
             sums_squares=self.spec.controller is not None,
-            answering=1 - self.spec.population.dropout,
+            answering=1 - self.spec.population.expected_dropout,
         )
 
     def draft_claim(self, inherited: Inherited | None) -> Claim | None:
@@ -167,7 +175,6 @@ def make_plan(spec: Spec, facts: Facts, inherited: Inherited | None = None) -> P
     plan = Plan(
         spec=spec,
         population=spec.population.size or facts.clients or 0,
-        fewest_examples=facts.fewest_examples or spec.training.min_examples,
     )
     if spec.secure_aggregation:
         fits = size_group(plan.group_size, policy_of(spec, plan.population)) is not None

@@ -14,9 +14,9 @@ from hushfed.privacy.mechanism import LocalNoise, PlainMean, SharedSkellam
 from hushfed.randomness import Randomness
 from hushfed.rounds.fleet import Train
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.secure_groups import most_clients, policy_of, worst_noise_surplus
 from hushfed.secagg.encoding import Encoding, PrecisionError, RangeError, clipped, unclipped
 from hushfed.secagg.group import SumConfig
+from hushfed.secagg.groups import most_clients, policy_of, worst_noise_surplus
 from hushfed.secagg.messages import Invite, PeerError
 from hushfed.secagg.outcome import Summed
 from hushfed.secagg.sizing import size_group

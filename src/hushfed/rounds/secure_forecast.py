@@ -5,9 +5,9 @@ from dataclasses import replace
 from hushfed.privacy.hiding import Hiding, SecureFigures
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure import encoding_of
-from hushfed.rounds.secure_groups import policy_of
 from hushfed.secagg.encoding import PrecisionError
 from hushfed.secagg.group import SumConfig
+from hushfed.secagg.groups import policy_of
 from hushfed.secagg.messages import KEY_BYTES, Invite
 from hushfed.secagg.sizing import size_group
 from hushfed.secagg.twin import client_traffic

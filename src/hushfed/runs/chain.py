@@ -29,6 +29,7 @@ class Parent(_Entry, frozen=True, kw_only=True):
     model_hash: str
     generation: int  # The number of ancestors.
     counted_population: bool  # Whether any of them took its size from the data.
+    caveats: tuple[str, ...] = ()  # What their ε did not cover.
 
 
 class Opened(_Entry, frozen=True, kw_only=True, tag="opened"):
@@ -48,9 +49,20 @@ class Reserving(_Entry, frozen=True, kw_only=True, tag="reserving"):
     token: str
 
 
+class Planned(_Entry, frozen=True, kw_only=True, tag="planned"):
+    """How long the run sets out to be. Once a round is charged, ε is for at least this."""
+
+    rounds: int  # As the spec asks.
+    charges: int  # As the budgets allow.
+
+
 class Charged(_Entry, frozen=True, kw_only=True, tag="charged"):
     round: int
     event: Event
+
+
+class Aborted(_Entry, frozen=True, kw_only=True, tag="aborted"):
+    """A round aborted under an amplified claim. From here on, the claim is unamplified."""
 
 
 class Sealed(_Entry, frozen=True, kw_only=True, tag="sealed"):
@@ -62,7 +74,7 @@ class Sealed(_Entry, frozen=True, kw_only=True, tag="sealed"):
     epsilon: float | None = None
 
 
-Entry = Opened | Reserving | Charged | Sealed
+Entry = Opened | Reserving | Planned | Charged | Aborted | Sealed
 _DECODER: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry)
 
 
@@ -71,6 +83,8 @@ class Chain:
     entries: list[Entry] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     charges: int = 0
+    plans: list[Planned] = field(default_factory=list)  # Since the first charge's.
+    aborted: bool = False
 
     @staticmethod
     def checked(rows: Iterable[Row]) -> "Chain":
@@ -108,6 +122,21 @@ class Chain:
         return next(entry for entry in reversed(self.entries) if isinstance(entry, Opened))
 
     @property
+    def claim(self) -> Claim | None:
+        """The one that holds now."""
+        claim = self.opened.claim
+        return claim.unamplified() if claim and self.aborted else claim
+
+    @property
+    def priced(self) -> int:
+        """The charges that ε is for. The choice to stop early could rest on anything."""
+        return self.charges and max(self.charges, *(plan.charges for plan in self.plans), 0)
+
+    @property
+    def changed_length(self) -> bool:
+        return len({plan.rounds for plan in self.plans}) > 1
+
+    @property
     def sealed(self) -> Sealed | None:
         return next((entry for entry in reversed(self.entries) if isinstance(entry, Sealed)), None)
 
@@ -118,3 +147,6 @@ class Chain:
         self.entries.append(entry)
         self.rows.append(row)
         self.charges += isinstance(entry, Charged)
+        self.aborted |= isinstance(entry, Aborted)
+        if isinstance(entry, Planned):
+            self.plans = [*(self.plans if self.charges else ()), entry]

@@ -1,9 +1,11 @@
 """checkpoint.safetensors: where a run stands, for `--resume`."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import safetensors
 import safetensors.numpy
 from msgspec import Struct
@@ -37,8 +39,18 @@ class Position(Struct, frozen=True, kw_only=True):
 
 
 def write_checkpoint(path: Path, position: Position, arrays: Arrays) -> None:
-    metadata = {"format": str(FORMAT), "position": msgspec.json.encode(position).decode()}
+    text = msgspec.json.encode(position).decode()
+    metadata = {"format": str(FORMAT), "position": text, "checksum": checksum_of(arrays, text)}
     write_atomically(path, safetensors.numpy.save(arrays, metadata), secret=True)
+
+
+def checksum_of(arrays: Arrays, text: str = "") -> str:
+    """Against damage, not forgery. It is taken in each round, so it has to be quick."""
+    value = zlib.crc32(text.encode())
+    for name, array in sorted(arrays.items()):
+        value = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), value)
+        value = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, value)
+    return f"{value:08x}"
 
 
 def read_checkpoint(path: Path) -> tuple[Position, Arrays]:
@@ -47,8 +59,18 @@ def read_checkpoint(path: Path) -> tuple[Position, Arrays]:
             metadata = file.metadata() or {}
         require_known_format(path, metadata.get("format"))
         position = msgspec.json.decode(metadata.get("position", ""), type=Position)
-        return position, safetensors.numpy.load(path.read_bytes())
-    except (OSError, safetensors.SafetensorError, msgspec.DecodeError) as error:
+        arrays = safetensors.numpy.load(path.read_bytes())
+        found = checksum_of(arrays, metadata["position"])
+        if metadata.get("checksum", found) != found:  # Format 1 began without one.
+            raise ValueError("its checksum shows that it is damaged")
+        return position, arrays
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        safetensors.SafetensorError,
+        msgspec.DecodeError,
+    ) as error:
         raise RunError(
             f"{path.name} cannot be read ({first_line(error)}). Restore it, or remove it to train "
             "from the start; what was charged stays charged."

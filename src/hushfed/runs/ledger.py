@@ -40,10 +40,10 @@ class Ledger:
             raise
 
     def append(self, entry: Entry) -> None:
-        """A seal is given the ε spent so far, and is not entered twice in a row."""
+        """A seal is given the ε that holds, and is not entered twice in a row."""
         if isinstance(entry, Sealed):
-            if claim := self.chain.opened.claim:
-                entry = replace(entry, epsilon=claim.epsilon(self.chain.charges))
+            if claim := self.chain.claim:
+                entry = replace(entry, epsilon=claim.epsilon(self.chain.priced))
             if entry == self.chain.entries[-1]:
                 return
         row = self.chain.row_for(entry)

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from hushfed.errors import HushfedError, RunError, SpecError
 from hushfed.privacy.claim import Inherited
+from hushfed.privacy.costs import fixed_order
+from hushfed.privacy.filtering import order_for_lineage
+from hushfed.runs.caveats import caveats, inherited_caveats
 from hushfed.runs.chain import Parent
-from hushfed.runs.doubts import doubts
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import read_chain
 from hushfed.runs.model_file import Interface, read_model_record
@@ -38,6 +40,7 @@ def start_of(spec: Spec, folder: RunFolder | None = None) -> Start | None:
             model_hash=run.model.model_hash,
             generation=earlier.generation + 1 if earlier else 1,
             counted_population=run.counted_population,
+            caveats=inherited_caveats(run.chain, run.spec),
         ),
         inherited=_inherited(spec, run),
         model=run.files[run.folder.model],
@@ -54,10 +57,10 @@ def _read_parent(path: str) -> VerifiedRun:
 
 
 def _inherited(spec: Spec, run: VerifiedRun) -> Inherited | None:
-    opened, charges, where = run.chain.opened, run.chain.charges, run.folder.path
+    opened, charges, where = run.chain.opened, run.chain.priced, run.folder.path
     if spec.privacy is None:
         return None
-    if (claim := opened.claim) is None:
+    if (claim := run.chain.claim) is None:
         raise SpecError(
             f"The run in {where} had no [privacy], and no ε can cover a model that starts from it. "
             "Start from a private run. If its data was public, load its weights in model.factory."
@@ -67,16 +70,20 @@ def _inherited(spec: Spec, run: VerifiedRun) -> Inherited | None:
             f"The run in {where} is a rehearsal: its seed gives its noise away, here too. "
             "Start from a run without a seed, or set seed to rehearse this one."
         )
-    if doubt := next(doubts(run.folder), None):
-        raise SpecError(f"No ε can cover a model that starts from the run in {where}. {doubt}")
-    before = claim.inherited
+    if fault := next((c.text for c in caveats(run.chain, run.spec, run.folder) if c.grave), None):
+        raise SpecError(f"No ε can cover a model that starts from the run in {where}. {fault}")
+    cost = claim.before + claim.cost(charges)
+    # Under local trust every run of a lineage is one Gaussian, and those compose exactly.
+    is_gaussian = claim.trust == "local" and claim.unit != "example"
+    needs_order = not (is_gaussian or fixed_order(cost))
     # The realised count of participations is the operator's secret, and this ledger is public.
     known = claim.cost_cohort_known(charges, claim.most_participations(charges))
     return Inherited(
         ledger_head=run.chain.head,
         adjacency=claim.adjacency(charges),
-        cost=(before.cost if before else ()) + claim.cost(charges),
-        cost_cohort_known=(before.cost_cohort_known if before else ()) + known,
+        cost=cost,
+        order=order_for_lineage(cost, claim.delta) if needs_order else None,
+        cost_cohort_known=claim.before_cohort_known + known,
     )
 
 

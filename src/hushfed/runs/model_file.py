@@ -25,6 +25,7 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
     interface: Interface
     model_hash: str
     ledger_head: str
+    rehearsal: bool
 
 
 def model_hash(serialized: bytes, interface: Interface) -> str:
@@ -40,7 +41,9 @@ def _hash(serialized: bytes, interface: bytes) -> str:
     return hasher.hexdigest()
 
 
-def with_header(serialized: bytes, interface: Interface, ledger_head: str) -> bytes:
+def with_header(
+    serialized: bytes, interface: Interface, ledger_head: str, rehearsal: bool
+) -> bytes:
     """Add the metadata in a fixed order; the library's is random, and a rehearsal must repeat."""
     end = 8 + int.from_bytes(serialized[:8], "little")
     metadata = {
@@ -48,6 +51,8 @@ def with_header(serialized: bytes, interface: Interface, ledger_head: str) -> by
         "interface": msgspec.json.encode(interface).decode(),
         "ledger_head": ledger_head,
     }
+    if rehearsal:  # The file may travel without its folder.
+        metadata["rehearsal"] = "true"
     header = json.dumps({"__metadata__": metadata, **json.loads(serialized[8:end])}).encode()
     header += b" " * (-len(header) % 8)
     return len(header).to_bytes(8, "little") + header + serialized[end:]
@@ -66,4 +71,9 @@ def read_model_record(path: Path) -> ModelRecord:
         found = _hash(path.read_bytes(), stored)
     except (OSError, safetensors.SafetensorError, msgspec.DecodeError) as error:
         raise RunError(f"The model {path.name} cannot be read ({first_line(error)}).") from None
-    return ModelRecord(interface=interface, model_hash=found, ledger_head=metadata["ledger_head"])
+    return ModelRecord(
+        interface=interface,
+        model_hash=found,
+        ledger_head=metadata["ledger_head"],
+        rehearsal="rehearsal" in metadata,
+    )

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from hushfed.errors import DataError, InputError, RunError, SpecError
-from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.claim import Claim
 from hushfed.runs.chain import Chain, Opened
 from hushfed.runs.checkpoint import Position, read_checkpoint
@@ -86,7 +85,7 @@ def _enter(folder: RunFolder, ledger: Ledger, opening: Opening) -> list[Path]:
         code_hashes={role: digest(source) for role, source in opening.code.items()},
         claim=chain.opened.claim if chain.entries else opening.claim,
         rehearsal=opening.spec.seed is not None,
-        parent=start.parent if start else None,
+        parent=chain.opened.parent if chain.entries else start.parent if start else None,
     )
     # The entry comes first, so that any spec.toml in the folder is one that the ledger knows.
     if not chain.entries or chain.opened != opened:
@@ -126,7 +125,7 @@ def _require_same_run(folder: RunFolder, chain: Chain, opening: Opening) -> None
     _require_same_spec(folder, chain, opening)
     _require_same_sampling(folder, chain.opened.claim, opening.claim)
     begun, start = chain.opened.parent, opening.start
-    if begun != (start.parent if start else None):
+    if (begun and begun.ledger_head) != (start and start.parent.ledger_head):
         raise SpecError(
             f"The run in {opening.spec.model.init} is no longer the one that {folder.path} began "
             f"from, and {folder.init.name} is missing. Restore either, or choose another --out."
@@ -148,8 +147,14 @@ def _require_same_spec(folder: RunFolder, chain: Chain, opening: Opening) -> Non
     # Through the schema, so that a key which a later release adds has its default on both sides.
     before, now = _settings(as_raw(read_stored_spec(folder.spec))), _settings(as_raw(spec))
     # Declaring public what the run took from the data changes nothing that it did.
-    declared = {"data.encoding.source": "public", "population.size": opening.clients}
-    undeclared = {"data.encoding.source": "data", "population.size": None}
+    declared = {
+        "data.encoding.source": "public",
+        "population.size": opening.clients,
+        "tuned_on_data": True,
+    }
+    undeclared = {"data.encoding.source": "data", "population.size": None, "tuned_on_data": False}
+    for settings in (before, now):
+        settings.setdefault("population.dropout", 0.0)
     for key, value in declared.items():
         if before.get(key) == undeclared[key] and now.get(key) == value:
             before[key] = value
@@ -172,7 +177,7 @@ def _require_same_spec(folder: RunFolder, chain: Chain, opening: Opening) -> Non
 
 def _require_same_sampling(folder: RunFolder, begun: Claim | None, now: Claim | None) -> None:
     """The same spec gives another rate where it counts its population in other data."""
-    if begun and now and with_multiplier(now, begun.event.multiplier).event != begun.event:
+    if begun and now and now.event.rate != begun.event.rate:
         raise DataError(
             f"The run in {folder.path} began with another number of clients, and its ε rests on "
             "that. Give the data that it began with, or choose another --out."

@@ -7,22 +7,24 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
 from hushfed.errors import InputError, RunError, SpecError, suggestion
-from hushfed.privacy.accounting import epsilon_of
+from hushfed.privacy.accounting import epsilon_of, filter_aborts
 from hushfed.privacy.claim import Unit
-from hushfed.privacy.costs import Cost
+from hushfed.privacy.costs import Cost, FixedOrder, filtered, gathered, is_gaussian
 from hushfed.privacy.events import Adjacency
+from hushfed.privacy.filtering import order_for_cap
 from hushfed.runs.database import connect
-from hushfed.runs.folder import FORMAT, require_known_format
+from hushfed.runs.folder import require_known_format
 from hushfed.runs.hashed_rows import INSERT, SELECT, Row, create_table, decoded, next_row
 
 APPLICATION_ID = int.from_bytes(b"hfpl")  # Tells the file from a run's ledger.
 LOCK_WAIT_SECONDS = 60
+FILTERS = ("renyi", "gaussian")
 
 
 class BudgetSpentError(SpecError):
@@ -34,10 +36,13 @@ class _Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Created(_Entry, frozen=True, kw_only=True, tag="created"):
-    format: int = FORMAT
+    """Format 1 had no filter. It gets the order that its cap and δ would get today."""
+
+    format: Literal[1, 2] = 2
     epsilon: Annotated[float, Meta(gt=0)]
     delta: Annotated[float, Meta(gt=0, lt=1)]
     unit: Unit
+    order: Annotated[int, Meta(ge=2)] | None = None  # None admits Gaussian runs alone.
 
 
 class Spend(_Entry, frozen=True, kw_only=True, tag="spend"):
@@ -70,6 +75,8 @@ class Population:
     cap: float
     delta: float
     unit: Unit
+    order: int | None  # Of its Rényi filter. Without one, the filter is Gaussian DP.
+    format: int
     history: tuple[Spend, ...]
     last_row: Row
 
@@ -85,16 +92,34 @@ class Population:
     def adjacency(self) -> Adjacency | None:
         """Set by the first run that spends. Beside zero-out, add-remove holds only as zero-out."""
         found = [spend.adjacency for spend in self.spends.values() if spend.charges]
-        return "zero-out" if "zero-out" in found else next(iter(found), None)
+        zeroed = "zero-out" in found or (found and self.unit == "example")
+        return "zero-out" if zeroed else next(iter(found), None)
+
+    def with_filter(self, cost: Cost) -> Cost:
+        return (FixedOrder(self.order), *cost) if self.order else cost
 
     def epsilon(self, extra: Cost = ()) -> float:
         """What is spent or reserved, with `extra` composed in. It fits if this is within `cap`."""
-        return float(epsilon_of(self.cost + extra, self.delta))
+        return self._priced(self.cost + extra)
 
     def epsilon_with(self, run: str, cost: Cost) -> float:
         """The total if that run's cost were this one."""
         costs = {name: spend.cost for name, spend in self.spends.items()} | {run: cost}
-        return float(epsilon_of(tuple(p for cost in costs.values() for p in cost), self.delta))
+        return self._priced(tuple(part for cost in costs.values() for part in cost))
+
+    def require_kind(self, cost: Cost) -> None:
+        if self.order is None and not is_gaussian(cost):
+            raise SpecError(
+                f"{self.path} admits only Gaussian noise without credit for sampling. Set "
+                "privacy.amplification = false under central or local trust, or give a ledger "
+                "that was made with --filter renyi."
+            )
+
+    def _priced(self, cost: Cost) -> float:
+        # What aborts cost grows with ε, and the claim is the cap.
+        if gathered(cost)[2] > filter_aborts(self.cap, self.delta):
+            return math.inf
+        return float(epsilon_of(self.with_filter(cost), self.delta))
 
     def append(self, spend: Spend) -> bool:
         """Durably. False if another row came first: then read again, and decide again.
@@ -112,14 +137,20 @@ class Population:
             )
 
 
-def create_population(path: Path, epsilon: float, delta: float, unit: str) -> Population:
+def create_population(
+    path: Path, epsilon: float, delta: float, unit: str, kind: str = "renyi"
+) -> Population:
     if not 0 < epsilon < math.inf:
         raise InputError(f"--epsilon cannot be {epsilon}. It takes a number above 0.")
     if not 1e-30 <= delta < 1:
         raise InputError(f"--delta cannot be {delta}. It takes a number from 1e-30 up to 1.")
     if unit not in get_args(Unit):
         raise InputError(f"--unit cannot be {unit!r}. {suggestion(unit, get_args(Unit), 'units')}")
-    created = msgspec.convert({"epsilon": epsilon, "delta": delta, "unit": unit}, Created)
+    if kind not in FILTERS:
+        raise InputError(f"--filter cannot be {kind!r}. {suggestion(kind, FILTERS, 'filters')}")
+    order = order_for_cap(epsilon, delta) if kind == "renyi" else None
+    terms = {"epsilon": epsilon, "delta": delta, "unit": unit, "order": order}
+    created = msgspec.convert(terms, Created)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(exist_ok=False)
@@ -162,7 +193,13 @@ def read_population(file: str | os.PathLike[str]) -> Population:
     history = tuple(entry for entry in entries if isinstance(entry, Spend))
     if len(entries) - len(history) != 1 or not isinstance(terms := entries[0], Created):
         raise RunError(f"{path} does not begin with its one cap. Restore it from a copy.")
+    order = terms.order
+    if terms.format == 1:  # A controller's bound holds at its own order and below.
+        bounds = (bound.order for spend in history if (bound := filtered(spend.cost)))
+        order = min((order_for_cap(terms.epsilon, terms.delta), *bounds))
     return Population(
+        order=order,
+        format=terms.format,
         path=path,
         cap=terms.epsilon,
         delta=terms.delta,

@@ -8,7 +8,7 @@ from msgspec import Struct
 from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.events import Adjacency
 from hushfed.privacy.second_opinion import NoAnswerError, opinion_of
-from hushfed.privacy.statement import rounded_up
+from hushfed.privacy.statement import adjacency_in_words, rounded_up
 from hushfed.runs.adjacency import composes
 from hushfed.runs.folder import FORMAT
 from hushfed.runs.population import Population, Spend
@@ -34,10 +34,14 @@ class Account(Struct, frozen=True, kw_only=True):
     cap: float
     delta: float
     unit: str
+    filter: str
+    order: int | None
     adjacency: Adjacency | None
     amplified: bool
     epsilon: float
     epsilon_cohort_known: float
+    # Where runs from before the filter have passed the cap: their total if fixed in advance.
+    epsilon_without_filter: float | None
     epsilon_recomputed: float | None
     second_accountant: str | None
     runs: list[ChargedRun]
@@ -49,16 +53,20 @@ class Account(Struct, frozen=True, kw_only=True):
         if self.adjacency is None:
             yield "Nothing is spent. The first run that is charged sets the adjacency."
             return
-        change = {
-            "add-remove": f"adding or removing one {self.unit}",
-            "replace-one": f"replacing one {self.unit}'s data with any other",
-            "zero-out": f"setting all that one {self.unit} sends to zero",
-        }[self.adjacency]
+        change = adjacency_in_words(self.adjacency, self.unit)
         secret = " and never learns who was sampled, or how many" if self.amplified else ""
         yield (
             f"ε = {rounded_up(self.epsilon)} at δ = {self.delta:g} for {change}, against anyone "
             f"who sees these runs' models{secret}."
         )
+        if self.epsilon_without_filter is None:
+            yield f"If runs were chosen after seeing earlier ones, quote the cap of {self.cap:g}."
+        else:
+            yield (
+                "That is over the cap, so no further run is admitted. An earlier release admitted "
+                f"these at ε = {rounded_up(self.epsilon_without_filter)}, which holds only if no "
+                "run's rate, noise or length was chosen after seeing another's results."
+            )
         if self.amplified:
             known = rounded_up(self.epsilon_cohort_known)
             yield f"Against someone who does know the cohorts, ε = {known}, which has no cap."
@@ -71,9 +79,12 @@ class Account(Struct, frozen=True, kw_only=True):
 def account(books: Population) -> Account:
     spends, epsilon = list(books.spends.values()), books.epsilon()
     known = tuple(part for spend in spends for part in spend.cost_cohort_known)
-    problems, unchecked, opinion = list(_problems(books, epsilon)), [], None
+    unfiltered = None
+    if books.format == 1 and epsilon > books.cap:
+        unfiltered = float(epsilon_of(books.cost, books.delta))
+    problems, unchecked, opinion = list(_problems(books, unfiltered or epsilon)), [], None
     try:
-        opinion = opinion_of(books.cost, books.delta, epsilon)
+        opinion = opinion_of(books.with_filter(books.cost), books.delta, epsilon)
     except NoAnswerError as error:
         unchecked = [f"The second accountant could not check ε ({error})."]
     if opinion and not opinion.allows(epsilon):
@@ -83,6 +94,9 @@ def account(books: Population) -> Account:
         cap=books.cap,
         delta=books.delta,
         unit=books.unit,
+        filter="renyi" if books.order else "gaussian",
+        order=books.order,
+        epsilon_without_filter=unfiltered,
         adjacency=books.adjacency,
         amplified=known != books.cost,
         epsilon=epsilon,

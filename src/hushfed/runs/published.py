@@ -13,6 +13,7 @@ class Published(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     rounds: int  # Aborted ones included: how many those were would tell of the cohorts.
     privacy: Statement
+    caveats: tuple[str, ...] | None = None  # What ε does not cover. Older copies do not say.
     ledger_head: str
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hushfed.errors import InputError, RunError
 from hushfed.privacy.statement import state
-from hushfed.runs.doubts import doubts
+from hushfed.runs.caveats import caveats
 from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.ledger import write_chain
 from hushfed.runs.published import Published, write_published
@@ -19,6 +19,7 @@ from hushfed.runs.stored_spec import without_paths
 from hushfed.runs.summary import read_summary
 from hushfed.runs.verification import verify
 from hushfed.runs.verified import VerifiedRun, read_verified
+from hushfed.spec.privacy_rules import delta_exposes_a_unit
 
 
 @contextmanager
@@ -64,12 +65,26 @@ def _refusals(run: VerifiedRun) -> Iterator[str]:
     if summary and summary.stopped == "interrupted":
         way = "the `hushfed serve` command that began it" if summary.deployment else f"{resume}`"
         yield f"The run was interrupted. Finish it with {way}."
-    yield from doubts(folder)
+    yield from (caveat.text for caveat in caveats(run.chain, spec, folder) if caveat.grave)
+    examples = summary.clients.examples if summary and opened.claim.unit == "example" else None
+    if delta_exposes_a_unit(spec, examples):
+        yield (
+            f"δ = {opened.claim.delta:g} is at least 1 / the number of units, which would allow "
+            "one of them to be exposed in full. Lower privacy.delta, and train again."
+        )
     if spec.data.encoding and spec.data.encoding.is_derived:
         yield (
             "[data.encoding] came from the data, and a range or a category can be one person's. "
             f"Review it in {folder.spec.name}. If it may be known, declare that, at no cost, with "
             f"{resume} --set data.encoding.source=public`."
+        )
+    if (partition := spec.data.partition) and (partition.scheme, opened.claim.unit) != (
+        "iid",
+        "example",
+    ):
+        yield (
+            "[data.partition] made the clients up, so one person's rows decide how everyone else's "
+            "are dealt, and ε covers no real person. Name the real clients with data.client."
         )
     if spec.population.size is None:
         yield (
@@ -86,7 +101,7 @@ def _refusals(run: VerifiedRun) -> Iterator[str]:
 
 def _fill(copy: RunFolder, run: VerifiedRun) -> None:
     chain, source = run.chain, run.folder
-    claim, sealed = chain.opened.claim, chain.sealed
+    claim, sealed = chain.claim, chain.sealed
     assert claim and sealed
     write_chain(copy.ledger, chain)
     write_atomically(copy.spec, without_paths(run.files[source.spec]))
@@ -95,6 +110,9 @@ def _fill(copy: RunFolder, run: VerifiedRun) -> None:
         copy.code(role).parent.mkdir(exist_ok=True)
         write_atomically(copy.code(role), run.files[source.code(role)])
     # From the ledger alone, never the summary, which counts a client's real participations.
-    privacy = replace(state(claim, chain.charges, False, None), epsilon=sealed.epsilon)
-    published = Published(rounds=sealed.rounds, privacy=privacy, ledger_head=chain.head)
+    privacy = replace(state(claim, chain.priced, False, None), epsilon=sealed.epsilon)
+    uncovered = tuple(caveat.text for caveat in caveats(chain, run.spec, source))
+    published = Published(
+        rounds=sealed.rounds, privacy=privacy, caveats=uncovered, ledger_head=chain.head
+    )
     write_published(copy.published, published)

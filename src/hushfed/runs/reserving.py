@@ -1,6 +1,7 @@
-"""Charges a run to its population: all its rounds at the start, and the unused ones back after.
+"""Charges a run to its population: all its planned rounds, before the first.
 
 So the population's ledger is never below what was released, and no round waits for it.
+Only a run that charged nothing gets them back, since the choice to stop could rest on anything.
 """
 
 import os
@@ -18,7 +19,7 @@ from hushfed.errors import HushfedError, RunError, SpecError
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.statement import rounded_up
 from hushfed.runs.adjacency import composes, way_to
-from hushfed.runs.chain import Chain, Reserving
+from hushfed.runs.chain import Aborted, Chain, Planned, Reserving
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import Ledger
 from hushfed.runs.population import BudgetSpentError, Population, Spend, read_population
@@ -41,7 +42,7 @@ def allowance(
     books: Population, claim: Claim, wanted: int, run: str = "", charged: int = 0
 ) -> Allowance:
     """The most charges, up to `wanted`, that keep the total within the cap. It writes nothing."""
-    _require_same_terms(books, claim, wanted, run)
+    _require_same_terms(books, claim, wanted, run, charged)
 
     def too_many(charges: int) -> bool:
         mixes = _clash(books, claim, charges, run)
@@ -64,7 +65,9 @@ def account_of(books: Population, chain: Chain) -> Spend | None:
             "Give the one that the run began with as privacy.ledger."
         )
     last = next((by_token[token] for token in reversed(chain.tokens) if token in by_token), None)
-    if last and (books.spends[last.run] != last or (last.settled and last.charges > chain.charges)):
+    if last and (
+        books.spends[last.run] != last or (last.settled and last.ledger_head not in chain.hashes)
+    ):
         raise RunError(
             f"{books.path} shows that another copy of this run has gone further, in "
             f"{books.spends[last.run].folder}. Resume that one, or choose another --out."
@@ -73,72 +76,93 @@ def account_of(books: Population, chain: Chain) -> Spend | None:
 
 
 @contextmanager
-def reserved(spec: Spec, folder: RunFolder, ledger: Ledger, wanted: int) -> Iterator[Allowance]:
-    """How many of `wanted` charges the run may make. They are on disk before this yields."""
-    books, claim = population_of(spec), ledger.chain.opened.claim
-    if books is None or claim is None:
-        yield Allowance(wanted)
-        return
-    account = _Account(books.path, spec, folder, ledger, claim)
-    allowed = account.reserve(wanted)
+def reserved(spec: Spec, folder: RunFolder, ledger: Ledger, wanted: int) -> Iterator["Reservation"]:
+    """As many of `wanted` charges as the run may make. They are on disk before this yields."""
+    reservation = Reservation(spec, folder, ledger, wanted)
     try:
-        yield allowed
+        yield reservation
     except Exception:
-        # A round is in the run's ledger before it is released, so that count is safe here too.
         with suppress(HushfedError):
-            account.settle()
+            reservation.settle()
         raise
-    account.settle()
+    reservation.settle()
 
 
-class _Account:
-    def __init__(
-        self, path: Path, spec: Spec, folder: RunFolder, ledger: Ledger, claim: Claim
-    ) -> None:
-        self._path, self._spec, self._folder = path, spec, folder
-        self._ledger, self._claim = ledger, claim
+class Reservation:
+    """A run's planned charges, in its own ledger and in its population's if it has one."""
+
+    def __init__(self, spec: Spec, folder: RunFolder, ledger: Ledger, wanted: int) -> None:
+        self._spec, self._folder, self._ledger = spec, folder, ledger
         self._charged_before = ledger.chain.charges
         self._held: Spend | None = None
+        self.allowed = Allowance(wanted)
+        if (claim := ledger.chain.claim) is None:
+            return
+        if books := population_of(spec):
+            self.allowed = self._reserve(books.path, claim, wanted)
+        # A filter's whole bound is spent by its first round.
+        planned = Planned(
+            rounds=spec.training.rounds, charges=0 if claim.filter else self.allowed.charges
+        )
+        plans = ledger.chain.plans
+        # A finished run of format 1 has no plan, and gets none unless it goes on.
+        if plans[-1:] != [planned] and (plans or self.allowed.charges > ledger.chain.charges):
+            ledger.append(planned)
 
-    def reserve(self, wanted: int) -> Allowance:
+    def enter_abort(self) -> bool:
+        """An abort voids the credit for sampling. Says whether the population can pay for that."""
+        chain = self._ledger.chain
+        if chain.claim is None or not chain.claim.amplified:
+            return True
+        self._ledger.append(Aborted())
+        self._update(settled=False)
+        books = population_of(self._spec)
+        return books is None or books.epsilon() <= books.cap
+
+    def settle(self) -> None:
+        self._update(settled=True)
+
+    def _reserve(self, path: Path, claim: Claim, wanted: int) -> Allowance:
         chain, token = self._ledger.chain, secrets.token_hex(16)
         while True:
-            books = read_population(self._path)
+            books = read_population(path)
             self._held = account_of(books, chain)
-            run = self._held.run if self._held else token
-            allowed = allowance(books, self._claim, wanted, run, chain.charges)
-            if allowed.charges == chain.charges:
-                return allowed
+            run, paid = (self._held.run, self._held.charges) if self._held else (token, 0)
+            allowed = allowance(books, claim, wanted, run, max(chain.priced, min(paid, wanted)))
+            charges = min(allowed.charges, wanted)
+            if chain.aborted and books.epsilon_with(run, claim.cost(allowed.charges)) > books.cap:
+                charges = 0
+            if charges <= chain.charges:
+                return Allowance(chain.charges, allowed.notes)
             # The run's ledger first: after a kill, no reservation is left that it cannot find.
             if token not in chain.tokens:
                 self._ledger.append(Reserving(token=token))
             self._held = self._spend(run, token, allowed.charges, settled=False)
             if books.append(self._held):
-                return allowed
+                return Allowance(charges, allowed.notes)
 
-    def settle(self) -> None:
-        while True:
-            books = read_population(self._path)
-            if (spend := self._settlement(books)) is None or books.append(spend):
+    def _update(self, settled: bool) -> None:
+        while self._held and (books := population_of(self._spec)):
+            if (spend := self._owed(books, self._held, settled)) is None:
+                return
+            if books.append(spend):
+                self._held = spend
                 return
 
-    def _settlement(self, books: Population) -> Spend | None:
-        held, charges = self._held, self._ledger.chain.charges
-        assert held is not None
-        used = self._spend(held.run, held.token, charges, settled=True)
+    def _owed(self, books: Population, held: Spend, settled: bool) -> Spend | None:
+        chain = self._ledger.chain
+        owed = self._spend(held.run, held.token, chain.priced, settled)
         if books.spends.get(held.run) != held:
             # A copy of the folder took the reservation over meanwhile, so this is a run of its own.
-            spent_more = charges > self._charged_before
-            return replace(used, run=secrets.token_hex(16)) if spent_more else None
-        # Fewer rounds may be priced by another method, and dearer. They are part of the reserved
-        # ones, so that price holds too.
-        dearer = books.epsilon_with(held.run, used.cost) > books.epsilon()
-        if 0 < charges <= held.charges and (dearer or used.adjacency != held.adjacency):
-            used = replace(used, cost=held.cost, adjacency=held.adjacency)
-        return None if replace(used, time=held.time) == held else used
+            spent_more = chain.charges > self._charged_before
+            return replace(owed, run=secrets.token_hex(16)) if spent_more else None
+        if chain.charges and held.charges > owed.charges and not chain.aborted:
+            owed = replace(held, settled=settled, time=owed.time, ledger_head=chain.head)
+        return None if replace(owed, time=held.time) == held else owed
 
     def _spend(self, run: str, token: str, charges: int, settled: bool) -> Spend:
-        claim = self._claim
+        claim = self._ledger.chain.claim
+        assert claim
         known = claim.cost_cohort_known(charges, claim.most_participations(charges))
         return Spend(
             run=run,
@@ -158,13 +182,16 @@ class _Account:
         )
 
 
-def _require_same_terms(books: Population, claim: Claim, charges: int, run: str) -> None:
+def _require_same_terms(
+    books: Population, claim: Claim, charges: int, run: str, charged: int
+) -> None:
     if claim.unit != books.unit:
         raise SpecError(
             f"{books.path} is a budget for each {books.unit}, and this run's unit is the "
             f'{claim.unit}. Set privacy.unit = "{books.unit}", or give another privacy.ledger.'
         )
-    if other := _clash(books, claim, charges, run):
+    books.require_kind(claim.cost(charges))
+    if not charged and (other := _clash(books, claim, charges, run)):
         raise SpecError(
             f"{books.path} holds {other.adjacency} runs, and this one is "
             f"{claim.adjacency(charges)}: the two do not compose. {way_to(other.adjacency)}"

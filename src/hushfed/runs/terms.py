@@ -2,6 +2,7 @@
 
 import math
 
+from hushfed.privacy.aborts import allows_for_aborts
 from hushfed.privacy.claim import Claim, claimed_min_cohort, trust_of
 from hushfed.privacy.events import BltGaussian, ExampleGaussian, LocalGaussian, SkellamSum
 from hushfed.privacy.hiding import Hiding
@@ -31,6 +32,11 @@ def follows_spec(opened: Opened, spec: Spec) -> bool:
         and _is_the_mechanism(claim, privacy)
         and _are_the_steps(claim, training)
         and _is_the_schedule(claim, spec)
+        # In format 1 these are caveats.
+        and (
+            opened.format == 1 or (allows_for_aborts(claim, spec) and not claim.has_rate_from_data)
+        )
+        and (opened.format == 1 or claim.is_filtered_lineage)
     )
 
 
@@ -46,16 +52,15 @@ def _is_the_mechanism(claim: Claim, privacy: Privacy) -> bool:
 
 
 def _are_the_steps(claim: Claim, training: Training) -> bool:
-    """DP-SGD's rate gives the smallest client's rows, and with them the steps of its epochs."""
     if not isinstance(event := claim.event, ExampleGaussian):
         return True
-    if training.batch_size == "full" or event.batch_rate == 1:
-        return (event.batch_rate, event.steps) == (1, training.local_epochs)
-    rows = round(training.batch_size / event.batch_rate)
-    return (
-        rows >= training.min_examples
-        and event.batch_rate == training.batch_size / rows
-        and event.steps == training.local_epochs * math.ceil(rows / training.batch_size)
+    rows = training.min_examples
+    batch = rows if training.batch_size == "full" else training.batch_size
+    if claim.has_rate_from_data and event.batch_rate < 1:
+        rows = max(rows, round(batch / event.batch_rate))
+    return (event.batch_rate, event.steps) == (
+        min(batch / rows, 1),
+        training.local_epochs * math.ceil(rows / batch),
     )
 
 

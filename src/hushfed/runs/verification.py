@@ -20,7 +20,8 @@ from hushfed.privacy.second_opinion import (
 from hushfed.privacy.statement import Statement, stated_terms
 from hushfed.runs.adjacency import composes
 from hushfed.runs.budget import is_on_terms
-from hushfed.runs.chain import Chain, Charged, Opened, Reserving, Sealed
+from hushfed.runs.caveats import Caveat, caveats
+from hushfed.runs.chain import Chain, Charged, Opened, Planned, Reserving, Sealed
 from hushfed.runs.folder import RunFolder, digest
 from hushfed.runs.ledger import read_chain
 from hushfed.runs.model_file import ModelRecord, read_model_record
@@ -44,6 +45,8 @@ class Verification:
     second_accountant: str | None
     rehearsal: bool | None
     problems: list[str]
+    caveats: list[str]  # What ε does not cover, although the records agree.
+    reliable: bool  # False where a caveat is so grave that `publish` refuses.
 
 
 def verify(
@@ -92,13 +95,25 @@ def verify_with_chain(
     if chain and summary and not problems:
         problems += _statement_problems(chain, summary)
     opinion, unchecked = None, []
-    if chain and (claim := chain.opened.claim) and stated and not problems:
+    if chain and (claim := chain.claim) and stated and not problems:
         try:
-            opinion = second_opinion(claim, chain.charges, stated.epsilon, stated.amplified)
+            opinion = second_opinion(claim, chain.priced, stated.epsilon, stated.amplified)
             problems += _opinion_problems(claim, stated, opinion, _name(summary))
         except NoAnswerError as error:
             unchecked = [f"The second accountant could not check ε ({error})."]
+    found: list[Caveat] = []
+    if chain and not problems:
+        try:
+            found = list(caveats(chain, read_stored_spec(run.spec), run))
+        except RunError as error:  # A damaged audit could be one that refuted the claim.
+            found = [Caveat(str(error))]
+        if isinstance(summary, Published) and {c.text for c in found if not c.grave} - set(
+            summary.caveats or ()
+        ):
+            problems.append("published.json leaves out a caveat that the ledger or the spec gives.")
     verification = Verification(
+        caveats=[caveat.text for caveat in found],
+        reliable=not (problems or any(caveat.grave for caveat in found)),
         ok=not (problems or unchecked),
         status="failed" if problems else "unchecked" if unchecked else "verified",
         epsilon=stated.epsilon if stated else None,
@@ -160,6 +175,11 @@ def _charge_problems(chain: Chain) -> Iterator[str]:
     terms = {(e.claim, e.parent) for e in chain.entries if isinstance(e, Opened)}
     if len(terms) > 1:
         yield "The ledger's privacy terms change during the run."
+    if len({e.format for e in chain.entries if isinstance(e, Opened)}) > 1:
+        yield "The ledger's format changes during the run."
+    first = next((e for e in chain.entries if isinstance(e, Planned | Charged)), None)
+    if isinstance(first, Charged) and chain.opened.format > 1:
+        yield "The ledger has a charge before it says how long the run is planned to be."
     charges = [entry for entry in chain.entries if isinstance(entry, Charged)]
     numbered = enumerate(chain.events, start=1)
     if not all(claim and is_on_terms(claim, number, event) for number, event in numbered):
@@ -184,6 +204,8 @@ def _head_problems(chain: Chain, summary: Summary | Published, model: ModelRecor
         yield f"The ledger head in {unknown[0]} is not this ledger's: it is from another run."
     elif not isinstance(last, Sealed) or set(heads.values()) != {chain.head}:
         yield "The ledger goes on past the model or the summary. Finish the run with --resume."
+    elif chain.opened.format > 1 and model.rehearsal != chain.opened.rehearsal:
+        yield "The model's header and the ledger disagree on whether the run was a rehearsal."
     elif model.model_hash != last.model_hash:
         yield "The model was changed: its hash is not the one in the ledger."
     elif (rounds if isinstance(rounds, int) else rounds.completed + rounds.aborted) != last.rounds:
@@ -191,7 +213,7 @@ def _head_problems(chain: Chain, summary: Summary | Published, model: ModelRecor
 
 
 def _statement_problems(chain: Chain, summary: Summary | Published) -> Iterator[str]:
-    claim, sealed, stated, file = chain.opened.claim, chain.sealed, summary.privacy, _name(summary)
+    claim, sealed, stated, file = chain.claim, chain.sealed, summary.privacy, _name(summary)
     if claim is None or stated is None or sealed is None:
         if claim or stated:
             yield f"{file} and the ledger disagree on whether privacy is claimed."
@@ -212,13 +234,17 @@ def _statement_problems(chain: Chain, summary: Summary | Published) -> Iterator[
         "adjacency": "zero-out" if zeroed else claim.event.adjacency,
         "rehearsal": chain.opened.rehearsal,
         "amplified": amplified,
-        "charges": chain.charges,
-        "participations": claim.participations(chain.charges, counted),
+        "charges": chain.priced,
+        "participations": claim.participations(chain.priced, counted),
     }
+    if claim.has_rate_from_data:  # Its summary may name the wrong one.
+        del expected["adjacency"]
+    if chain.opened.format > 1 and isinstance(summary, Summary) and summary.aborts_belie_the_claim:
+        yield f"{file} has aborted rounds under an amplified claim, and the ledger has none."
     for name, value in expected.items():
         if (found := getattr(stated, name)) != value:
             yield f"{file} gives privacy.{name} = {found}, and the ledger gives {value}."
-    if claim.budget is not None and (sealed.epsilon or 0) > claim.budget:
+    if claim.budget is not None and (sealed.epsilon or 0) > claim.budget and not chain.aborted:
         yield f"The ledger's ε = {sealed.epsilon} is over the budget of {claim.budget}."
 
 

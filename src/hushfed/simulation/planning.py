@@ -132,7 +132,7 @@ def _noise_level(plan: Plan, parameters: int) -> NoiseLevel | None:
     if isinstance(mechanism, CentralGaussian):
         multiplier = mechanism.update_multiplier
     # The noise on the sum has this norm, in clips; under local trust, each client's noise has.
-    norm, answering = multiplier * math.sqrt(parameters), 1 - plan.spec.population.dropout
+    norm, answering = multiplier * math.sqrt(parameters), 1 - plan.spec.population.expected_dropout
     if not answering:
         return None
     local = isinstance(mechanism, LocalNoise)

@@ -43,12 +43,12 @@ def set_up(
     spec: Spec, module: nn.Module | None, data: Federation | None, folder: RunFolder | None = None
 ) -> Setup:
     """`folder` is where the run may have begun already. It is only read."""
-    facts = Facts(given_data=data is not None)
+    format_1 = began_in_format_1(folder)
+    facts = Facts(given_data=data is not None, resumes_format_1=format_1)
     if broken(spec, facts, SOURCE_RULES):
         refuse(spec, facts)
     _check_arguments(spec, module, data)
     start = start_of(spec, folder)
-    format_1 = began_in_format_1(folder)
     dataset = load_dataset(in_own_units(spec, folder), data, format_1)
     spec = resolved(spec, dataset.options, live_model=module is not None)
     if start:
@@ -60,8 +60,7 @@ def set_up(
         examples=int(sizes.sum()),
     )
     eligible = sizes[sizes >= spec.training.min_examples]
-    fewest = int(eligible.min()) if len(eligible) else None
-    facts = replace(facts, clients=len(sizes), eligible=len(eligible), fewest_examples=fewest)
+    facts = replace(facts, clients=len(sizes), eligible=len(eligible))
     x, y = dataset.sample()
     facts = replace(facts, tested=dataset.test is not None)
     model = modelled(spec, module, x, y, facts, format_1)

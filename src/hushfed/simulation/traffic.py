@@ -34,7 +34,7 @@ def planned_cost(
     joined = sum(plan.sampler_at(first).rate * (end - first) for first, end in pairwise(edges))
     joined = min(joined, spec.training.max_participations or rounds)
     sent = round(((setup and setup.clients.eligible) or plan.population) * joined)
-    received = round(sent * (1 - spec.population.dropout))
+    received = round(sent * (1 - spec.population.expected_dropout))
     if setup is None:
         return PlannedCost(client_updates=received)
     up, down = client_traffic(setup)

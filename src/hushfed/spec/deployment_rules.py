@@ -1,6 +1,7 @@
 """The rows of the table of refusals on a deployment."""
 
 from hushfed.spec.facts import Rule
+from hushfed.spec.privacy_rules import delta_exposes_a_unit, is_amplified
 
 DEPLOYMENT_RULES = (
     Rule(
@@ -29,6 +30,29 @@ DEPLOYMENT_RULES = (
         why="[data.encoding] is sent to every client, and a range or a category that came from "
         "the data can be one person's.",
         fix='Review it, then set data.encoding.source = "public".',
+    ),
+    Rule(
+        code="serve-needs-small-delta",
+        applies=lambda spec, facts: (
+            facts.serving and delta_exposes_a_unit(spec) and not facts.resumes_format_1
+        ),
+        why="δ = {spec.privacy.delta:g} is at least 1 / the number of units, which would allow "
+        "one of them to be exposed in full.",
+        fix="Lower privacy.delta.",
+    ),
+    Rule(
+        code="serve-needs-stated-dropout",
+        applies=lambda spec, facts: (
+            facts.serving
+            and is_amplified(spec)
+            and (spec.training.min_cohort or spec.secure_aggregation)
+            and spec.population.dropout is None
+            and not facts.resumes_format_1
+        ),
+        why="Rounds of this run can abort, and the amplified ε allows for that only at a stated "
+        "rate of dropout.",
+        fix="Set population.dropout to the highest share of invited clients that may fail to "
+        "answer, or set privacy.amplification = false.",
     ),
     Rule(
         code="rehearsal-needs-seed",

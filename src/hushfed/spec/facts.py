@@ -15,8 +15,8 @@ class Facts:
     rehearsal: bool = False  # Asked of `serve`.
     clients: int | None = None
     eligible: int | None = None
-    fewest_examples: int | None = None
     resumes_format_1: bool = False  # The run goes on as it began.
+    ledger_order: int | None = None  # Of the population's Rényi filter.
     tested: bool | None = None
     task: str | None = None
     learning_buffers: tuple[str, ...] = ()

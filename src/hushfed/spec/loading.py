@@ -17,6 +17,8 @@ from hushfed.spec.sections.keys import File
 
 Raw = dict[str, Any]
 SpecSource = Spec | str | os.PathLike[str] | Mapping[str, Any]
+# All that marked a sweep's best.toml in format 1.
+TUNED = "# The best point of a search."
 
 
 def load_spec(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Spec:
@@ -86,7 +88,8 @@ def _plain(value: Any) -> Any:
 
 def _read(path: Path) -> Raw:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return ({"tuned_on_data": True} if text.startswith(TUNED) else {}) | tomllib.loads(text)
     except OSError as error:
         raise SpecError(f"Cannot read the spec {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
@@ -150,6 +153,8 @@ def _fill_dependent_defaults(raw: Raw) -> None:
     if "privacy" in raw:
         training.setdefault("min_cohort", 0)
         raw.setdefault("aggregation", {}).setdefault("weighting", "equal")
+        named = (unit for unit in ("person", "account") if unit in raw.get("data", {}))
+        raw["privacy"].setdefault("unit", next(named, "client"))
 
 
 def _with_anchored_paths(value: Any, kind: Any, base: Path) -> Any:

@@ -14,6 +14,14 @@ def _is_blt(spec: Spec) -> bool:
     return spec.privacy is not None and spec.privacy.noise == "blt"
 
 
+def delta_exposes_a_unit(spec: Spec, units: int | None = None) -> bool:
+    """Publishing one unit in 1 / δ, at random, meets any (ε, δ). `units` may be a count of them."""
+    if spec.privacy is None:
+        return False
+    each = spec.training.min_examples if spec.privacy.unit == "example" else 1
+    return spec.privacy.delta * max((spec.population.size or 0) * each, units or 0) >= 1
+
+
 def is_amplified(spec: Spec) -> bool:
     asked = spec.privacy is not None and spec.privacy.amplification
     return asked and _is_plain_central(spec) and is_sampled(spec)
@@ -49,8 +57,7 @@ PRIVACY_RULES = (
         applies=lambda spec, facts: spec.privacy and facts.learning_buffers,
         why="The buffer {facts.learning_buffers[0]!r} learns from client data, as BatchNorm's "
         "statistics do, and would leave the client without noise.",
-        fix="Use GroupNorm or LayerNorm, freeze the layer and call its eval(), or make the buffer "
-        "constant.",
+        fix="Use GroupNorm or LayerNorm, or freeze the layer with .requires_grad_(False).eval().",
     ),
     Rule(
         code="participation-limit-couples-clients",
@@ -171,6 +178,20 @@ PRIVACY_RULES = (
         ),
         why="A client that stays silent for having few rows tells the coordinator so, unnoised.",
         fix="Remove training.min_examples.",
+    ),
+    Rule(
+        code="examples-need-a-public-count",
+        applies=lambda spec, facts: (
+            spec.privacy
+            and spec.privacy.unit == "example"
+            and spec.training.min_examples == 1
+            and spec.training.batch_size != "full"
+            and not facts.resumes_format_1
+        ),
+        why="DP-SGD samples rows at the rate training.batch_size / training.min_examples, and the "
+        "spec does not say how many rows a client has at least.",
+        fix="Set training.min_examples to a number that may be published and that each client "
+        'reaches, or set training.batch_size = "full".',
     ),
     Rule(
         code="examples-must-train-alone",

@@ -5,7 +5,7 @@ from typing import Literal
 from hushfed.spec.sections.aggregation import Aggregation
 from hushfed.spec.sections.data import Data, Encoding, Partition
 from hushfed.spec.sections.deployment import Deployment
-from hushfed.spec.sections.keys import Label, Section, Seed, Task, Text
+from hushfed.spec.sections.keys import Flag, Label, Section, Seed, Task, Text
 from hushfed.spec.sections.model import Model
 from hushfed.spec.sections.population import Population
 from hushfed.spec.sections.privacy import EarlyStopping, Evaluation, Privacy, SecureAggregation
@@ -58,6 +58,10 @@ class Spec(Section, frozen=True, kw_only=True):
     """Makes the run a repeatable rehearsal, which is not private from anyone who has the spec.
     Without it, noise and cohorts come from the operating system; the holdout, the partition and the
     first weights still repeat.
+    """
+    tuned_on_data: Flag = False
+    """Says that settings were chosen by exact scores on the private data, which no ε covers.
+    `sweep` sets it in `best.toml`, and the published copy then says so.
     """
     data: Data = Data()
     model: Model = Model()

@@ -69,6 +69,7 @@ def _require_room(books: Population, bill: Bill, run: str) -> None:
                 f"{books.path} holds {other.adjacency} runs, and this search is {adjacency}: "
                 f"the two do not compose. {way_to(other.adjacency)}"
             )
+    books.require_kind(bill.cost)
     if not (total := books.epsilon_with(run, bill.cost)) <= books.cap:
         reached = f"take it to {rounded_up(total)}" if total < math.inf else "not fit in that δ"
         what, way_out = "this search", "Search fewer points or folds, or with more noise."

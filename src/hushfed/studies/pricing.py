@@ -51,8 +51,7 @@ def bill_for(attempts: Iterable[Trial], folds: int, rehearsal: bool) -> Bill | N
     if not (runs := _worst_units_runs(list(attempts), folds)):
         return None
     claim, rounds = next(iter(runs))
-    parent, delta = claim.inherited, claim.delta
-    before, before_known = (parent.cost, parent.cost_cohort_known) if parent else ((), ())
+    before, before_known, delta = claim.before, claim.before_cohort_known, claim.delta
     secret = tuple(part for (c, length), n in runs.items() for part in c.cost(length) * n)
     known = tuple(part for (c, length), n in runs.items() for part in _known(c, length) * n)
     # Aborts that fit in δ for each trial may not fit for all, and then sampling earns nothing.

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 import polars as pl
+from msgspec.structs import replace
 
 from hushfed.data.writers import table_bytes
 from hushfed.runs.folder import write_atomically
@@ -23,7 +24,7 @@ def write_results(folder: SweepFolder, results: Results, best: Spec) -> None:
     """A file that is there already stays, since the user may have edited it."""
     files = {folder.table: table_bytes(_table(results), folder.table)}
     if results.best is not None:
-        files[folder.best] = (BEST_HEADER + dump_spec(best)).encode()
+        files[folder.best] = (BEST_HEADER + dump_spec(replace(best, tuned_on_data=True))).encode()
     files[folder.record] = msgspec.json.format(msgspec.json.encode(results)) + b"\n"
     for path, content in files.items():
         if not path.exists():

@@ -115,7 +115,7 @@ def _agreed(
         pinned = None  # The run began only after an upgrade, and this client has sent nothing.
     if pinned not in (None, text):
         raise CheatError("offers another plan than the one that this client pinned")
-    agreement = Agreement.of(text)
+    agreement = Agreement.of(text, pinned is not None)
     if unmet := list(agreement.unmet(limits)):
         raise InputError("\n".join(unmet))
     if pinned is None:

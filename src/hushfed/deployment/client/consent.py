@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from dataclasses import replace as replace_fact
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from hushfed.deployment.protocol.terms import Terms, portable
 from hushfed.deployment.protocol.wire import CheatError
 from hushfed.errors import InputError, RunError, SpecError
+from hushfed.privacy.aborts import allows_for_aborts
 from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.hiding import Hiding
 from hushfed.privacy.statement import Statement, rounded_up, state
 from hushfed.report.wording import NO_GUARANTEE, count
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_forecast import secure_figures
-from hushfed.rounds.secure_groups import policy_of
 from hushfed.runs.folder import FORMAT
+from hushfed.secagg.groups import policy_of
 from hushfed.secagg.sizing import size_group
 from hushfed.spec.rules import refuse
 
@@ -58,9 +60,10 @@ class Agreement:
     statement: Statement | None
 
     @staticmethod
-    def of(text: bytes) -> "Agreement":
+    def of(text: bytes, pinned: bool = False) -> "Agreement":
+        """Terms of format 1 are held to today's rules, unless this client `pinned` them then."""
         terms = read_terms(text)
-        plan = _plan_of(terms)
+        plan = _plan_of(terms, pinned and terms.run_format == 1)
         rounds, claim = plan.affordable(terms.spec.training.rounds), plan.claim
         if not rounds:
             raise CheatError("plans too little noise for even one round within the stated ε")
@@ -193,20 +196,19 @@ def read_terms(text: bytes) -> Terms:
     return terms
 
 
-def _plan_of(terms: Terms) -> Plan:
+def _plan_of(terms: Terms, resumes_format_1: bool) -> Plan:
     spec, claim = terms.spec, terms.claim
     if (spec.seed is None) != (terms.noise_seed is None):
         raise CheatError("has a seed for the noise that its spec does not show, or the reverse")
     if spec != portable(spec):
         raise CheatError("names a file on this machine, or a setting that is this client's own")
     try:
-        refuse(spec, terms.facts)
+        refuse(spec, replace_fact(terms.facts, resumes_format_1=resumes_format_1))
     except SpecError as error:
         raise CheatError(f"plans what hushfed refuses ({error})") from None
     plan = Plan(
         spec=replace(spec, seed=terms.noise_seed),
         population=spec.population.size or 0,
-        fewest_examples=spec.training.min_examples,
     )
     if spec.secure_aggregation and not size_group(
         plan.group_size, policy_of(spec, plan.population)
@@ -219,6 +221,10 @@ def _plan_of(terms: Terms) -> Plan:
         own = replace(own, hiding=Hiding.of(spec, bool(claim.hiding and claim.hiding.rounds_down)))
         steered = claim.filter if spec.controller else None
         own = replace(own, abort_probability=claim.abort_probability, filter=steered)
+        if claim.has_rate_from_data and terms.run_format == 1:  # The same terms, under an old tag.
+            own = replace(own, event=type(claim.event)(**asdict(own.event)))
+        if not (resumes_format_1 or (allows_for_aborts(claim, spec) and claim.is_filtered_lineage)):
+            raise CheatError("sets less aside for aborts or for the starting model than it must")
     if own != claim or (claim and spec.controller and not claim.filter):
         raise CheatError("claims another noise, sampling or unit than its own spec gives")
     return plan.continuing(claim) if claim else plan

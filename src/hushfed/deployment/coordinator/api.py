@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import msgspec
+from msgspec.structs import replace
 
 from hushfed.coordination.conducting import conduct
 from hushfed.coordination.figures import Observer
@@ -82,6 +83,9 @@ def _require_own_run(folder: RunFolder, registry: Registry, subject: Subject) ->
         registry.set("terms", "")
         return
     now = terms_of(subject, subject.plan)
+    if before.run_format == 1 and now.spec.population.dropout is None:  # It stored the default.
+        population = replace(now.spec.population, dropout=0.0)
+        now = replace(now, spec=replace(now.spec, population=population))
     changed = _changed(before.spec, now.spec, *Spec.__struct_fields__)
     if changed := changed or _changed(before, now, "code", "layout", "start"):
         raise SpecError(

@@ -23,13 +23,13 @@ from hushfed.rounds.compressing import codec_for
 from hushfed.rounds.fleet import Attendance, Train, at_once
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure import SecureSum
-from hushfed.rounds.secure_groups import policy_of
 from hushfed.rounds.state import State
 from hushfed.runs.chain import Chain, Charged
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.summary import Summary
 from hushfed.secagg import messages
 from hushfed.secagg.coordinator import aggregate
+from hushfed.secagg.groups import policy_of
 from hushfed.secagg.outcome import Outcome
 from hushfed.secagg.twin import client_traffic
 from hushfed.spec.schema import Spec

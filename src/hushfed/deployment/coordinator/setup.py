@@ -28,7 +28,8 @@ def subject_of(given: Spec, folder: RunFolder, rehearsal: bool) -> Subject:
     """Its spec is the one that really runs, and is stored: a seed stays only in a rehearsal."""
     spec = given if rehearsal else replace(given, seed=None)
     tested = bool(spec.data.test_path and Path(spec.data.test_path).exists())
-    facts = Facts(serving=True, rehearsal=rehearsal, tested=tested)
+    format_1 = began_in_format_1(folder)
+    facts = Facts(serving=True, rehearsal=rehearsal, tested=tested, resumes_format_1=format_1)
     if broken(spec, facts, (*SOURCE_RULES, *DEPLOYMENT_RULES)):
         refuse(spec, facts)
     spec = in_own_units(spec, folder)
@@ -36,7 +37,7 @@ def subject_of(given: Spec, folder: RunFolder, rehearsal: bool) -> Subject:
     spec = resolved(spec, form.options, live_model=False)
     if start:
         require_same_encoding(start, spec)
-    model = modelled(spec, None, *form.sample(), facts, began_in_format_1(folder))
+    model = modelled(spec, None, *form.sample(), facts, format_1)
     if start:
         load_weights(start, model.learner.module, model.interface, spec)
     plan, notes, test = plan_from(start, spec, model.facts), list[str](), None

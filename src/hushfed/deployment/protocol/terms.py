@@ -40,7 +40,8 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def facts(self) -> Facts:
         """The coordinator's test data is no concern of a client's."""
-        return Facts(serving=True, rehearsal=self.is_rehearsal, tested=True)
+        old = self.run_format == 1
+        return Facts(serving=True, rehearsal=self.is_rehearsal, tested=True, resumes_format_1=old)
 
 
 def terms_of(subject: Subject, plan: Plan) -> Terms:

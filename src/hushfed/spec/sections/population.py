@@ -113,8 +113,11 @@ class Population(Section, frozen=True, kw_only=True):
 
     Default: counted in the data
     """
-    dropout: Chance = 0.0
-    """The chance that an invited client's update never arrives. It does not lower ε."""
+    dropout: Chance | None = None
+    """The chance that an invited client's update never arrives. It does not lower ε.
+
+    Default: `0.0`, but `serve` needs it stated where amplified rounds can abort
+    """
     deadline: Amount | None = None
     """Simulated seconds after which a round closes without its stragglers."""
     interval: Amount | None = None
@@ -145,6 +148,10 @@ class Population(Section, frozen=True, kw_only=True):
     each optimum.
     """
     devices: dict[str, Device] | None = None
+
+    @property
+    def expected_dropout(self) -> float:
+        return self.dropout or 0.0
 
     @property
     def is_modelled(self) -> bool:

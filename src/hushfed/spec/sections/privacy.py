@@ -25,7 +25,7 @@ class Privacy(Section, frozen=True, kw_only=True):
     delta: Annotated[
         float, Meta(ge=1e-30, lt=1, description="a number from 1e-30 up to 1, such as 1e-5")
     ]
-    """Keep it well below 1 / population."""
+    """Keep it well below 1 / units. From there on, `serve` and `publish` refuse."""
     noise_multiplier: (
         Annotated[float, Meta(ge=1e-3, le=1e6, description="a number from 0.001 to 1e6")] | None
     ) = None
@@ -44,6 +44,8 @@ class Privacy(Section, frozen=True, kw_only=True):
     unit: Literal["client", "account", "person", "example"] = "client"
     """What ε protects: one `"client"`, all the clients of one `"account"` or `"person"`, or one
     `"example"`.
+
+    Default: `"person"` with `data.person`, else `"account"` with `data.account`, else `"client"`
     """
     noise: Literal["independent", "blt"] = "independent"
     """Or `"blt"`: correlated between rounds, for clients that cannot be sampled in secret."""

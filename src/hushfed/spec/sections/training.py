@@ -36,14 +36,16 @@ class Training(Section, frozen=True, kw_only=True):
     Default: `1`; 0 under `[privacy]`
     """
     min_examples: Count = 1
-    """A client with fewer rows never trains."""
+    """A client with fewer rows never trains. [DP-SGD](mechanisms.md#the-example-as-unit) needs it,
+    since it sets the rate at which rows are sampled.
+    """
     max_participations: Count | None = None
     """The most rounds that one client is invited to."""
     local_epochs: Count = 1
     """Passes over a client's rows in a round."""
     batch_size: Count | Literal["full"] = 32
     """Rows in a local step, or `"full"`. Under [DP-SGD](mechanisms.md#the-example-as-unit), the
-    smallest client's expected batch.
+    expected batch of a client with `min_examples` rows.
     """
     optimizer: Literal["sgd", "adam"] = "sgd"
     """Or `"adam"`. Its state never outlives a client's round."""

@@ -1,0 +1,79 @@
+"""Runs of format 1 whose claim a fault touched, and a population's ledger of that format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from runs.small_run import PLAIN, filter_epsilon, gaussian_epsilon, summary, train
+
+import hushfed
+from hushfed.privacy.statement import rounded_up
+
+STORED = Path(__file__).parent / "format1"
+
+
+def copy_of(name, tmp_path):
+    return shutil.copytree(STORED / "claims" / name, tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("cut-calibrated", "Its ε is the plan&#39;s 1.0"),
+        ("cut-stated", f"Its ε is the plan&#39;s {rounded_up(gaussian_epsilon(8 / 25))}"),
+        ("dp-sgd", "not for adding, removing or replacing an example"),
+        ("held-out-copy", "The holdout went by position"),
+    ],
+)
+def test_it_verifies_says_what_is_covered_and_is_not_built_on(name, said, tmp_path, cli):
+    run = copy_of(name, tmp_path)
+    check, plain = cli("verify", run), said.replace("&#39;", "'")
+    assert check.status == 0 and plain in check.out and not hushfed.verify(run).reliable
+    assert cli("report", run).status == 0
+    assert said in (run / "report.html").read_text(encoding="utf-8")
+    refused = cli("publish", run, "--out", tmp_path / "copy")
+    assert refused.status == 2 and plain in refused.err
+    with pytest.raises(hushfed.SpecError, match="No ε can cover"):
+        train(tmp_path / "child", PLAIN | {"model.init": str(run)})
+    assert cli("predict", run, STORED / "rows.csv", "--out", tmp_path / "out.csv").status == 0
+
+
+def test_a_run_that_no_fault_touched_is_published(tmp_path, cli):
+    run = copy_of("sound", tmp_path)
+    assert hushfed.verify(run).caveats == []
+    assert cli("publish", run, "--out", tmp_path / "copy").status == 0
+    assert hushfed.verify(tmp_path / "copy").caveats == []
+
+
+def test_frozen_values_in_a_model_of_ones_own_are_not_vouched_for(tmp_path, cli):
+    run = copy_of("frozen", tmp_path)
+    assert "ε covers the trained weights alone" in cli("verify", run).out
+    assert cli("publish", run, "--out", tmp_path / "copy").status == 2
+
+
+def test_dp_sgd_resumes_at_the_rate_that_it_began_with(tmp_path, cli):
+    run, data = copy_of("dp-sgd", tmp_path), f"data.path={STORED / 'rows.csv'}"
+    resumed = cli("simulate", run / "spec.toml", "--out", run, "--resume", "--set", data)
+    assert resumed.status == 0, resumed.err
+    privacy = summary(run)["privacy"]
+    assert (privacy["charges"], privacy["adjacency"]) == (8, "zero-out")
+    assert privacy["epsilon"] == pytest.approx(1, abs=1e-3) and hushfed.verify(run).ok
+
+
+def test_a_populations_ledger_gets_the_filter_that_its_cap_gives(tmp_path, cli):
+    ledger = shutil.copy(STORED / "claims/roomy.sqlite", tmp_path)
+    train(tmp_path / "run", PLAIN | {"privacy.ledger": ledger})
+    shown = cli("budget", "show", ledger, "--json").json
+    assert (shown["status"], shown["order"], len(shown["runs"])) == ("verified", 4, 2)
+    assert shown["epsilon"] == pytest.approx(filter_epsilon(13 / 25, 4))
+
+
+def test_a_ledger_that_is_over_its_cap_by_the_filter_admits_no_more(tmp_path, cli):
+    ledger = shutil.copy(STORED / "claims/full.sqlite", tmp_path)
+    shown = cli("budget", "show", ledger, "--json")
+    assert shown.status == 0 and json.loads(shown.out)["epsilon"] > 2.65
+    assert shown.json["epsilon_without_filter"] == pytest.approx(gaussian_epsilon(10 / 25))
+    assert "An earlier release admitted" in cli("budget", "show", ledger).out
+    with pytest.raises(hushfed.SpecError, match="No spec lifts the cap"):
+        train(tmp_path / "run", PLAIN | {"privacy.ledger": ledger, "privacy.noise_multiplier": 99})
