@@ -20,9 +20,9 @@ import hushfed
 from benchmarks.isolation import on_loopback_only, require_loopback_only, why_no_isolation
 from benchmarks.workloads import WORKLOADS, Workload
 from hushfed.data.clients import Clients, Indices
+from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.rounds.client import ClientHalf
 from hushfed.rounds.fleet import Train, at_once
-from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.simulation import runner
 from hushfed.simulation.cluster.crew import WORKER_THREADS
 from hushfed.simulation.cluster.driver import ray_workers
@@ -31,7 +31,7 @@ from hushfed.simulation.cluster.session import session
 from hushfed.simulation.cluster.tree import FAN_OUT, Children
 from hushfed.simulation.threads import thread_workers
 from hushfed.spec.schema import Run
-from hushfed.updates.bounding import Tally
+from hushfed.updates.clipping import Tally
 
 NODES = 100
 CORES = 16  # of a node

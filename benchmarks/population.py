@@ -17,7 +17,7 @@ import hushfed
 from benchmarks.machine import cpu_model
 from benchmarks.workloads import WORKLOADS
 from hushfed.leakage.unrecorded import next_state
-from hushfed.rounds.torch_settings import own_torch_settings
+from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.simulation.runner import open_fleet
 from hushfed.simulation.setup import set_up
 

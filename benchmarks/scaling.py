@@ -91,7 +91,7 @@ def simulate(spec: Path) -> None:
     sys.stdin.readline()
     began, seconds = time.perf_counter(), []
     from hushfed import load_spec
-    from hushfed.coordination.figures import Progress
+    from hushfed.coordination.progress import Progress
     from hushfed.runs.folder import RunFolder
     from hushfed.simulation.api import train_in
 

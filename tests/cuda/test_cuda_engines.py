@@ -6,7 +6,7 @@ import torch
 from learning.problems import LOSSES, Problem, assert_one_client_moves_the_sum_by_the_clip
 from torch import nn
 
-from hushfed.rounds.torch_settings import own_torch_settings
+from hushfed.learning.torch_settings import own_torch_settings
 
 ENGINES = ["loop", "batched", "fused", "factored", "auto"]
 
@@ -80,6 +80,6 @@ def test_the_clip_holds_where_the_caller_allows_tf32(engine):
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     with own_torch_settings():
         choice = problem.choose(engine, "cuda", batch_size=8)
-        sums = [problem.tally(choice, 1e-3, [client])[1].total for client in range(24)]
+        sums = [problem.partial_sum(choice, 1e-3, [client])[1].total for client in range(24)]
     norms = np.array([total.double().norm() for total in sums]) / 16e-3
     assert 1 - 1e-4 < norms.min() <= norms.max() <= 1 + 1e-6

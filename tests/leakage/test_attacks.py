@@ -190,7 +190,7 @@ def test_the_observed_noise_is_the_plans(trust, secure):
     scene = Scene(dense(), settings)
     (noised, _), (exact, _) = (scene.see(8, secure, cohort=4, noise=n) for n in (True, False))
     mechanism = scene.path.plan.mechanism
-    summed = mechanism.multiplier * mechanism.bound.sensitivity * (1 if secure else 2)
+    summed = mechanism.multiplier * mechanism.clipper.sensitivity * (1 if secure else 2)
     assert noised.deviation == pytest.approx(summed / 4)
     # Four clients add shares that three of them would complete.
     real = summed / 4 * (4 / 3 if secure else 1) ** 0.5

@@ -17,7 +17,7 @@ from hushfed.privacy import mechanism
 from hushfed.privacy.noise import add_noise
 from hushfed.rounds import client, dp_sgd, secure
 from hushfed.simulation.setup import set_up
-from hushfed.updates.bounding import Bound
+from hushfed.updates.clipping import Clipper
 
 SAMPLED = {"training.rounds": 10, "training.cohort": 200}
 
@@ -47,8 +47,8 @@ def test_the_estimate_is_the_exact_epsilon_of_a_gaussian_release(epsilon):
 @pytest.mark.parametrize(("epsilon", "settings"), [(1.0, {}), (8.0, {}), (4.0, SAMPLED)])
 def test_a_planted_fault_is_flagged(fault, epsilon, settings, monkeypatch):
     if fault == "no clip":
-        tally = Bound.tally
-        monkeypatch.setattr(Bound, "tally", lambda b, *rest: tally(replace(b, clip=None), *rest))
+        tally = Clipper.tally
+        monkeypatch.setattr(Clipper, "tally", lambda b, *rest: tally(replace(b, clip=None), *rest))
     else:
         weaken_noise(monkeypatch, 0.1 if "tenth" in fault else 0)
     found = canaries(epsilon, settings, effort=0.1)

@@ -10,7 +10,7 @@ from hushfed.learning.choice import choose_engine
 from hushfed.learning.inspection import inspect_model
 from hushfed.learning.losses import Loss, make_loss
 from hushfed.spec.schema import Training
-from hushfed.updates.bounding import Bound
+from hushfed.updates.clipping import Clipper
 
 LOSSES = {name: make_loss(name, None) for name in ("cross_entropy", "mse", "mae")}
 # Its value for one row depends on the others in the batch, so padding would change it.
@@ -41,14 +41,14 @@ class Problem:
         block = choice.feeding(self.block).select(clients)
         params = self.learner.layout.read(self.learner.module)
         updates = choice.engine.train(params, block, clients.astype(np.uint64) + np.uint64(2**63))
-        return updates.norms().cpu(), Bound(clip=clip, weighting="examples").tally(
+        return updates.norms().cpu(), Clipper(clip=clip, weighting="examples").partial_sum(
             updates, block.sizes
         )
 
     def check(self, engine, device="cpu", slack=0.0, **training):
         choice = self.choose(engine, device, **training)
-        norms, tally = self.tally(choice, clip=0.1)
-        expected_norms, expected = self.tally(self.choose("loop", **training), clip=0.1)
+        norms, tally = self.partial_sum(choice, clip=0.1)
+        expected_norms, expected = self.partial_sum(self.choose("loop", **training), clip=0.1)
         tolerance = 1e-8 if self.learner.layout.dtype == torch.float64 else 1e-4
         assert (norms - expected_norms).norm() <= tolerance * expected_norms.norm() + slack
         assert (tally.total - expected.total).norm() <= tolerance * expected.total.norm() + slack
@@ -69,8 +69,8 @@ def assert_one_client_moves_the_sum_by_the_clip(engine, hostile, scale, device="
     choice = problem.choose(engine, device, batch_size=2, lr=20.0)
     assert engine in ("auto", choice.engine.name)
     clip = 0.01
-    with_it = problem.tally(choice, clip)[1].total / 4
-    without = problem.tally(choice, clip, clients=[0, 2, 3])[1].total / 4
+    with_it = problem.partial_sum(choice, clip)[1].total / 4
+    without = problem.partial_sum(choice, clip, clients=[0, 2, 3])[1].total / 4
     assert without.norm() > clip
     assert (with_it - without).norm() <= clip * (1 + 1e-5)
 

@@ -116,7 +116,7 @@ def test_fedprox_is_the_penalty_in_the_loss(engine, training):
         (functional.mse_loss(module(x), y) + 3 / 2 * drift.square().sum()).backward()
         optimizer.step()
     choice = problem.choose(engine, batch_size="full", local_epochs=4, proximal=3.0, **training)
-    torch.testing.assert_close(problem.tally(choice)[1].total / 12, flat(module) - start)
+    torch.testing.assert_close(problem.partial_sum(choice)[1].total / 12, flat(module) - start)
 
 
 def pooled():

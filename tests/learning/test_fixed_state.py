@@ -81,10 +81,10 @@ def test_training_and_scoring_find_it_also_in_a_copy_for_a_ray_worker(travels):
     if travels:
         choice = cloudpickle.loads(cloudpickle.dumps(choice))
     learner = choice.engine.learner
-    assert problem.tally(choice)[0].isfinite().all()
+    assert problem.partial_sum(choice)[0].isfinite().all()
     problem.block.x[-1, 0] = RARE
     with pytest.raises(StateChangedError):
-        problem.tally(choice)
+        problem.partial_sum(choice)
     with pytest.raises(StateChangedError):
         score_clients(learner, learner.layout.read(learner.module), problem.block)
 
@@ -134,8 +134,10 @@ def test_an_attribute_that_each_pass_sets_stays_with_its_client():
     problem = Problem(Echo(4, 3), [4], 3)
     choice = problem.choose("auto")
     assert "sets the attribute 'last'" in choice.reason
-    together = problem.tally(choice)[0]
-    assert together.tolist() == [problem.tally(choice, clients=[i])[0].item() for i in range(4)]
+    together = problem.partial_sum(choice)[0]
+    assert together.tolist() == [
+        problem.partial_sum(choice, clients=[i])[0].item() for i in range(4)
+    ]
     assert not hasattr(problem.learner.module, "last")
 
 

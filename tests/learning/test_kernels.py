@@ -24,7 +24,7 @@ from hushfed.data.placement import DiskClients
 from hushfed.kernels.sharing import helped_by
 from hushfed.kernels.training import BlockTraining, InFile, Layer
 from hushfed.learning.stack.compiled import CompiledEngine
-from hushfed.updates.bounding import Bound
+from hushfed.updates.clipping import Clipper
 from hushfed.updates.updates import DenseUpdates, JoinedUpdates, PendingUpdates
 
 RUNNABLE = {"AVX512": ["avx2", "avx512"], "AVX2": ["avx2"]}
@@ -168,12 +168,12 @@ def test_the_factors_clipped_sum_is_that_of_the_written_rows(
 ):
     problem = wide_problem(clients)
     choice = problem.choose("factored", batch_size=batch, local_epochs=epochs)
-    bound, sizes = Bound(clip=clip, weighting=weighting), problem.block.sizes
-    clean = bound.tally(pending(problem, choice), sizes)
+    bound, sizes = Clipper(clip=clip, weighting=weighting), problem.block.sizes
+    clean = bound.partial_sum(pending(problem, choice), sizes)
     problem.block.x[problem.block.groups.starts[0]] *= poison
     updates = pending(problem, choice)
-    found = bound.tally(updates, sizes)
-    expected = bound.tally(DenseUpdates(updates.matrix().double()), sizes)
+    found = bound.partial_sum(updates, sizes)
+    expected = bound.partial_sum(DenseUpdates(updates.matrix().double()), sizes)
     assert isinstance(updates, PendingUpdates) and found.included == expected.included
     np.testing.assert_array_equal(found.norms[1:], clean.norms[1:])
     np.testing.assert_allclose(found.norms, expected.norms, rtol=1e-4)
@@ -332,8 +332,8 @@ def test_the_kernels_clipped_sum_is_that_of_the_written_rows(clients, clip, weig
     problem = problem_of([nn.Linear(20, 3)], [20], 3, sizes=np.arange(clients) % 4 + 1)
     problem.block.x[0] *= poison
     updates, sizes = pending(problem, problem.choose("auto")), problem.block.sizes
-    bound, rows = Bound(clip=clip, weighting=weighting, cap=3), updates.matrix()
-    found, expected = (bound.tally(u, sizes) for u in (updates, DenseUpdates(rows.double())))
+    bound, rows = Clipper(clip=clip, weighting=weighting, cap=3), updates.matrix()
+    found, expected = (bound.partial_sum(u, sizes) for u in (updates, DenseUpdates(rows.double())))
     assert isinstance(updates, PendingUpdates)
     np.testing.assert_allclose(found.norms, expected.norms, rtol=1e-12)
     for figure in ("weight", "included", "clipped", "squares"):
@@ -348,7 +348,7 @@ def test_a_factor_that_rounds_coarsely_never_lifts_an_update_over_the_clip():
     problem.block.x[0] *= 1e19
     updates = pending(problem, problem.choose("auto"))
     for clip in np.linspace(2, 4, 20) * 1e-45 * float(updates.norms()):
-        total = Bound(clip=clip).tally(updates, problem.block.sizes).total
+        total = Clipper(clip=clip).partial_sum(updates, problem.block.sizes).total
         assert 0.4 * clip < total.double().norm() <= clip * (1 + 1e-6)
 
 
@@ -370,7 +370,7 @@ def test_helpers_change_no_bit(engine):
     choice, (left, right) = problem.choose(engine), torch.rand(2, 700, 700)
 
     def results():
-        tally = Bound(clip=0.1).tally(pending(problem, choice), problem.block.sizes)
+        tally = Clipper(clip=0.1).partial_sum(pending(problem, choice), problem.block.sizes)
         return tally.total, changes(problem, choice), kernels.product(left, right)
 
     alone = results()
@@ -405,7 +405,7 @@ def test_clients_in_a_file_train_as_in_memory_until_it_is_cut_short(build, asked
             os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
     os.ftruncate(file, rows.offset + block.x.nbytes - 4)
     with pytest.raises(RunError, match="cut short"):
-        Bound().tally(train()(params), block.sizes[members])
+        Clipper().partial_sum(train()(params), block.sizes[members])
 
 
 LAYOUTS = [

@@ -7,19 +7,20 @@ from privacy.specs import run
 from privacy.watching import Sender, Spy
 from toys import flat, round_log, send
 
-from hushfed.privacy.events import PoissonGaussian
+from hushfed.privacy.events import PoissonGaussian, Receipt
 from hushfed.privacy.mechanism import CentralGaussian, multiplier_beside
-from hushfed.privacy.receipt import Receipt
 from hushfed.privacy.sampling import Poisson
 from hushfed.randomness import Randomness
-from hushfed.updates.bounding import Bound, Tally
+from hushfed.updates.clipping import Clipper, PartialSum
 
 ADAPTIVE = {"seed": 0, "aggregation.clip": "adaptive"}
 
 
 def counting(z, cohort, quantile=0.5):
     sampler = Poisson(1000, cohort)
-    return CentralGaussian(sampler=sampler, bound=Bound(clip=1.0), multiplier=z, quantile=quantile)
+    return CentralGaussian(
+        sampler=sampler, bound=Clipper(clip=1.0), multiplier=z, quantile=quantile
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_a_small_cohort_takes_the_counts_noise_from_z(cohort):
 @pytest.mark.parametrize("quantile", [0.1, 0.5, 0.9])
 def test_the_noised_share_is_unbiased(quantile):
     mechanism, stream = counting(1.0, 100, quantile), Randomness(0).stream("")
-    tally = Tally(total=torch.zeros(1), included=100, clipped=30)
+    tally = PartialSum(total=torch.zeros(1), included=100, clipped=30)
     shares = [
         mechanism.release(tally, Receipt(mechanism.event), stream).unclipped for _ in "x" * 400
     ]

@@ -10,7 +10,7 @@ from privacy.watching import HUGE, Crash, Spy, gaussian_mu
 import hushfed
 from hushfed.privacy import mechanism
 from hushfed.privacy.blt import squared_sensitivity
-from hushfed.privacy.recount import recount_known
+from hushfed.privacy.second_accountant import recount_known
 from hushfed.runs.ledger import read_chain
 
 

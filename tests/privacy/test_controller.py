@@ -8,7 +8,7 @@ from privacy.watching import Crash, Spy
 
 import hushfed
 from hushfed.privacy.claim import RenyiFilter
-from hushfed.privacy.controller import Controller
+from hushfed.privacy.steering import Controller
 from hushfed.rounds.plan import Plan
 from hushfed.runs.ledger import read_chain
 

@@ -4,12 +4,12 @@ import torch
 from privacy.watching import CONTROLLED, Spy
 from toys import round_log, send
 
-from hushfed.privacy.controller import Controller
+from hushfed.privacy.events import Receipt
 from hushfed.privacy.mechanism import CentralGaussian
-from hushfed.privacy.receipt import Receipt
 from hushfed.privacy.sampling import Poisson
+from hushfed.privacy.steering import Controller
 from hushfed.randomness import Randomness
-from hushfed.updates.bounding import Bound
+from hushfed.updates.clipping import Clipper
 from hushfed.updates.updates import DenseUpdates
 
 
@@ -36,13 +36,13 @@ def test_the_private_estimates_are_unbiased(answering, quantile):
     rows *= np.minimum(1, 1.8 / np.linalg.norm(rows, axis=1, keepdims=True))
     mechanism = CentralGaussian(
         sampler=Poisson(400, 40),
-        bound=Bound(clip=1.8),
+        bound=Clipper(clip=1.8),
         multiplier=2.0,
         quantile=quantile,
         sums_squares=True,
         answering=answering,
     )
-    tally = mechanism.bound.tally(DenseUpdates(torch.tensor(rows)), np.ones(len(rows), int))
+    tally = mechanism.clipper.partial_sum(DenseUpdates(torch.tensor(rows)), np.ones(len(rows), int))
     receipt, stream = Receipt(mechanism.event), Randomness(0).stream("")
     draws = np.array([mechanism.release(tally, receipt, stream).disagreement for _ in range(1500)])
     truth = np.array([rows.var(axis=0).mean(), np.square(rows.mean(axis=0)).mean()])

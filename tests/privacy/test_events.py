@@ -10,8 +10,7 @@ from privacy.specs import planned
 from privacy.watching import CONTROLLED, HUGE, MECHANISMS, OVERFLOWING, Spy
 from scipy import stats
 
-from hushfed.privacy.adaptive_clip import Clip
-from hushfed.privacy.controller import Controller
+from hushfed.privacy.steering import Clip, Controller
 from hushfed.randomness import Randomness
 from hushfed.runs.ledger import read_chain
 from hushfed.updates.updates import DenseUpdates
@@ -141,7 +140,9 @@ def test_three_of_ten_answer_and_one_claims_a_billion_examples(name, monkeypatch
     def release(answers):
         rows = torch.zeros(answers, len(seen.tally.total))
         rows[:, 0] = 50.0
-        tally = seen.mechanism.bound.tally(DenseUpdates(rows), np.array([1, 2, 10**9][:answers]))
+        tally = seen.mechanism.clipper.partial_sum(
+            DenseUpdates(rows), np.array([1, 2, 10**9][:answers])
+        )
         return seen.mechanism.release(tally, seen.receipt, Randomness(0).stream("")).update
 
     assert (release(3) - release(2)).norm() == pytest.approx(0.3 / 10, rel=1e-4)

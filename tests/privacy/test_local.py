@@ -6,8 +6,8 @@ from privacy.watching import HUGE, MECHANISMS, OVERFLOWING, Spy
 from toys import blobs, round_log
 
 import hushfed
+from hushfed.algorithms.local_training import client_half
 from hushfed.rounds.fleet import Train
-from hushfed.rounds.halves import client_half
 from hushfed.simulation.setup import set_up
 
 LOCAL = MECHANISMS["local"]

@@ -9,13 +9,12 @@ from torch import nn
 from toys import Constant, blobs, flat, senders
 
 import hushfed
-from hushfed.privacy.events import UnsampledGaussian
+from hushfed.privacy.events import Receipt, UnsampledGaussian
 from hushfed.privacy.mechanism import CentralGaussian
 from hushfed.privacy.noise import DrawnAhead, add_noise
-from hushfed.privacy.receipt import Receipt
 from hushfed.privacy.sampling import Everyone
 from hushfed.randomness import Randomness, Stream
-from hushfed.updates.bounding import Bound, Tally
+from hushfed.updates.clipping import Clipper, PartialSum
 from hushfed.updates.updates import DenseUpdates
 
 # The deviation of so many draws is within 1% but for a chance below 1e-9.
@@ -104,7 +103,7 @@ def test_a_non_finite_update_counts_as_zero_and_never_aborts_a_round(poison):
 @pytest.mark.parametrize("weight", [10**9, -1])
 def test_a_claimed_weight_cannot_lift_the_bound(weight):
     update = DenseUpdates(torch.tensor([[50.0]]))
-    tally = Bound(clip=2.0, weighting="capped", cap=10).tally(update, np.array([weight]))
+    tally = Clipper(clip=2.0, weighting="capped", cap=10).partial_sum(update, np.array([weight]))
     assert 0 <= tally.total <= 2
 
 
@@ -134,9 +133,9 @@ def test_unseeded_runs_differ_even_where_client_code_reseeds_everything():
 
 @pytest.mark.parametrize("receipt", [None, Receipt(UnsampledGaussian(multiplier=2.0))])
 def test_nothing_is_released_without_its_own_receipt(receipt):
-    mechanism = CentralGaussian(sampler=Everyone(3, 3), bound=Bound(clip=1.0), multiplier=1.0)
+    mechanism = CentralGaussian(sampler=Everyone(3, 3), bound=Clipper(clip=1.0), multiplier=1.0)
     with pytest.raises(ValueError, match="receipt"):
-        mechanism.release(Tally(total=torch.zeros(2)), receipt, Randomness(0).stream("noise"))
+        mechanism.release(PartialSum(total=torch.zeros(2)), receipt, Randomness(0).stream("noise"))
 
 
 def test_noise_drawn_ahead_is_the_streams_own_and_is_used_once():

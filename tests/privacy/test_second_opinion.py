@@ -3,7 +3,7 @@ from privacy.figures import FIXED, UNSAMPLED
 
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.events import FixedGaussian, PoissonGaussian, UnsampledGaussian
-from hushfed.privacy.second_opinion import second_opinion
+from hushfed.privacy.second_accountant import second_opinion
 
 
 @pytest.mark.parametrize(("z", "rounds", "delta", "exact"), UNSAMPLED)

@@ -14,7 +14,7 @@ import hushfed
 from hushfed.privacy.accounting import divergences, epsilon_of
 from hushfed.privacy.costs import Gaussian, Sampled, Skellam
 from hushfed.privacy.events import LEAST_SKELLAM_STEPS, PoissonGaussian
-from hushfed.privacy.second_opinion import opinion_of
+from hushfed.privacy.second_accountant import opinion_of
 
 DISTRIBUTED = MECHANISMS["distributed"]
 # Variance, L2 and L1 sensitivity, rounds; then one round's divergence at order 2, and ε at 1e-5.

@@ -5,9 +5,8 @@ from torch import nn
 from toys import blobs, flat, send
 
 import hushfed
-from hushfed.rounds.compressing import codec_for
+from hushfed.algorithms.local_training import client_half, codec_for
 from hushfed.rounds.fleet import Train
-from hushfed.rounds.halves import client_half
 from hushfed.simulation.setup import set_up
 
 TARGETS = np.random.default_rng(0).normal(size=(3, 8))

@@ -7,7 +7,7 @@ from torch import nn
 from toys import blobs, flat, round_log, send
 
 import hushfed
-from hushfed.simulation.gossip_graph import among, links_of, mixed
+from hushfed.simulation.gossip import among, links_of, mixed
 
 NOISE = {"privacy.delta": 1e-5, "privacy.noise_multiplier": 0.5, "aggregation.clip": 0.5}
 LOCAL = NOISE | {"privacy.trust": "local"}

@@ -8,9 +8,9 @@ from torch import nn
 from toys import Constant, blobs, senders
 
 import hushfed
+from hushfed.algorithms.local_training import client_half
+from hushfed.algorithms.personalisation import personal_model
 from hushfed.rounds.fleet import Train
-from hushfed.rounds.halves import client_half
-from hushfed.rounds.personal import personal_model
 from hushfed.simulation.setup import set_up
 
 SPEC = {

@@ -11,7 +11,7 @@ from toys import Constant, flat, round_log, send
 import hushfed
 from hushfed.spec.schema import Aggregation
 from hushfed.updates import robust
-from hushfed.updates.bounding import Bound
+from hushfed.updates.clipping import Clipper
 from hushfed.updates.updates import DenseUpdates
 
 MEDIAN, TRIMMED = {"aggregation.rule": "median"}, {"aggregation.rule": "trimmed_mean"}
@@ -20,12 +20,12 @@ BUCKETS = {"secure_aggregation": {"max_dropout": 0.5}, "aggregation.buckets": 3}
 
 def centre(rows, blocks=1, **options):
     parts = [
-        Bound(weighting="examples").uploads(
+        Clipper(weighting="examples").uploads(
             np.arange(len(r)), DenseUpdates(r), 1 + np.arange(len(r))
         )
         for r in torch.from_numpy(rows).chunk(blocks)
     ]
-    tally = robust.robust_tally(Aggregation(**options), rows.shape[1], parts)
+    tally = robust.robust_sum(Aggregation(**options), rows.shape[1], parts)
     return (tally.total / tally.weight).numpy()
 
 
@@ -100,7 +100,7 @@ def test_under_local_noise_the_median_is_of_the_noised_updates():
 
 def test_a_claimed_weight_changes_nothing():
     rows = torch.tensor([[1.0], [2.0], [9.0]])
-    uploads = Bound().uploads(np.arange(3), DenseUpdates(rows), np.ones(3))
+    uploads = Clipper().uploads(np.arange(3), DenseUpdates(rows), np.ones(3))
     claimed = replace(uploads, weights=np.array([1, 1, 1e300]))
-    tally = robust.robust_tally(Aggregation(rule="median"), 1, [claimed])
+    tally = robust.robust_sum(Aggregation(rule="median"), 1, [claimed])
     assert (tally.total.item(), tally.weight) == (6, 3)

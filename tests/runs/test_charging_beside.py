@@ -10,12 +10,12 @@ from toys import round_log
 
 from hushfed import RunError
 from hushfed.privacy import mechanism
-from hushfed.rounds.client import ClientHalf
+from hushfed.rounds.client import ClientSide
 from hushfed.runs.chain import Charged
 from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.ledger import Ledger
 from hushfed.simulation.fleet import SimulatedFleet
-from hushfed.updates.bounding import Bound
+from hushfed.updates.clipping import Clipper
 
 
 @pytest.fixture(params=["loop", "fused"])
@@ -28,7 +28,7 @@ def beside(request):
 def slow_ledger(monkeypatch):
     """Each charge is held back until the round has trained, or has failed to."""
 
-    def call(before_writing=lambda: None, training=ClientHalf.train):
+    def call(before_writing=lambda: None, training=ClientSide.train):
         append, trained, events = Ledger.append, threading.Event(), []
 
         def appending(ledger, entry):
@@ -45,7 +45,7 @@ def slow_ledger(monkeypatch):
 
         add_noise = mechanism.add_noise
         monkeypatch.setattr(Ledger, "append", appending)
-        monkeypatch.setattr(ClientHalf, "train", noting)
+        monkeypatch.setattr(ClientSide, "train", noting)
         monkeypatch.setattr(
             mechanism, "add_noise", lambda *a: events.append("noise") or add_noise(*a)
         )
@@ -68,7 +68,7 @@ def test_each_release_waits_for_its_charge(slow_ledger, beside, tmp_path):
 
 
 def test_the_charge_is_written_while_the_round_trains(beside, tmp_path, monkeypatch):
-    append, tally, written = Ledger.append, Bound.tally, threading.Semaphore(0)
+    append, tally, written = Ledger.append, Clipper.tally, threading.Semaphore(0)
 
     def appending(ledger, entry):
         append(ledger, entry)
@@ -81,7 +81,7 @@ def test_the_charge_is_written_while_the_round_trains(beside, tmp_path, monkeypa
         return found
 
     monkeypatch.setattr(Ledger, "append", appending)
-    monkeypatch.setattr(Bound, "tally", outlasting_the_charge)
+    monkeypatch.setattr(Clipper, "tally", outlasting_the_charge)
     monkeypatch.setattr(SimulatedFleet, "blocks", lambda _, members: [members])
     assert train(tmp_path, beside)["privacy"]["charges"] == 3
 

@@ -25,7 +25,7 @@ from hushfed.privacy import mechanism
 from hushfed.privacy.accounting import divergences, epsilon_of
 from hushfed.privacy.costs import Gaussian, Sampled
 from hushfed.privacy.events import FixedGaussian, PoissonGaussian
-from hushfed.privacy.second_opinion import renyi_divergence
+from hushfed.privacy.second_accountant import renyi_divergence
 from hushfed.runs import reserving
 from hushfed.runs.population import create_population, read_population
 

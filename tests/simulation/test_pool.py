@@ -2,7 +2,6 @@ import threading
 from contextlib import closing
 
 import pytest
-
 from hushfed.simulation.pool import Pool
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import hushfed
-from hushfed.privacy.second_opinion import gaussian_epsilon
+from hushfed.privacy.second_accountant import gaussian_epsilon
 from hushfed.runs.population import create_population, read_population
 
 CHARGED = {

@@ -8,7 +8,7 @@ from toys import blobs
 
 import hushfed
 from hushfed.privacy.mechanism import CentralGaussian
-from hushfed.privacy.second_opinion import gaussian_epsilon
+from hushfed.privacy.second_accountant import gaussian_epsilon
 from hushfed.runs.folder import RunFolder
 from hushfed.simulation.api import train_in
 from hushfed.studies import pricing, trials

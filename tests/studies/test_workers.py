@@ -16,7 +16,7 @@ import psutil
 import pytest
 from toys import blobs
 
-from hushfed.privacy.second_opinion import gaussian_epsilon
+from hushfed.privacy.second_accountant import gaussian_epsilon
 from hushfed.studies.journal import Journal
 
 sys.path.append(str(Path(__file__).parents[2]))

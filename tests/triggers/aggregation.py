@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from triggers import EXAMPLE, FIXED, LOCAL, PRIVATE
 from triggers.deployment import SERVED
 
@@ -6,7 +8,9 @@ BITS, GOSSIP = {"compression.bits": 4}, {"gossip": {}}
 OWN_ROWS = {"data.holdout": 0.3, "data.holdout_by": "rows"}
 LAYERS = OWN_ROWS | {"model.hidden": [3], "personalisation.layers": [-1]}
 
+MEAN = Path(__file__).parents[1] / "rounds/column_mean.py"
 TRIGGERS = {
+    "section-needs-fedavg": {"training.algorithm": f"{MEAN}:ColumnMean", "compression.bits": 4},
     "capped-needs-cap": {"aggregation.weighting": "capped"},
     "robust-has-no-bound": MEDIAN | PRIVATE,
     "robust-needs-rows": MEDIAN | SECURE,

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hushfed.updates.bounding import Bound
+from hushfed.updates.clipping import Clipper
 from hushfed.updates.factored import FactoredUpdates
 from hushfed.updates.updates import DenseUpdates
 
@@ -15,7 +15,9 @@ def factors(seed, clients=5, rows=6):
 
 
 def clipped_sum(left, right, clip=1.0):
-    return Bound(clip=clip).tally(FactoredUpdates(left, right), np.ones(len(left), dtype=np.int64))
+    return Clipper(clip=clip).partial_sum(
+        FactoredUpdates(left, right), np.ones(len(left), dtype=np.int64)
+    )
 
 
 def test_norms_bound_the_exact_ones_tightly():

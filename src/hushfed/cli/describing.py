@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from hushfed.privacy.hiding import SecureFigures
+from hushfed.privacy.claim import SecureFigures
 from hushfed.privacy.statement import Statement, rounded_up
 from hushfed.report.remedy_lines import remedy_lines
 from hushfed.report.wording import (

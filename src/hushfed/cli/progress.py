@@ -12,7 +12,7 @@ from hushfed.privacy.statement import rounded_up
 from hushfed.report.wording import headline_quality
 
 if TYPE_CHECKING:
-    from hushfed.simulation.runner import Observer, Progress
+    from hushfed.coordination.progress import Observer, Progress
 
 PIPED_LINES = 5
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hushfed.privacy.mechanism import PlainMean
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.state import State
+from hushfed.rounds.round import RoundState
 from hushfed.runs.summary import Summary
 from hushfed.spec.privacy_rules import delta_exposes_a_unit
 from hushfed.spec.schema import Spec
@@ -15,7 +14,7 @@ from hushfed.spec.schema import Spec
 def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
     spec, population = plan.spec, plan.mechanism.sampler.population
     yield from _without_effect(spec)
-    weighted = spec.aggregation.weighting != "equal" and isinstance(plan.mechanism, PlainMean)
+    weighted = spec.aggregation.weighting != "equal" and not plan.mechanism.public_divisor
     if spec.secure_aggregation and weighted:
         yield (
             "Each secure sum includes its clients' total weight, and totals over different "
@@ -40,13 +39,13 @@ def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
         )
 
 
-def outcome_notes(spec: Spec, state: State, summary: Summary) -> Iterator[str]:
+def outcome_notes(spec: Spec, state: RoundState, summary: Summary) -> Iterator[str]:
     if summary.stopped == "early" and summary.privacy:
         yield "When to stop followed the data, so ε includes the rounds that were not run."
     elif summary.stopped == "interrupted" and summary.privacy:
         yield "The run was cut short, so ε is that of all its planned rounds."
-    elif state.lost:
-        yield f"{state.lost:,} rounds were charged and then lost; ε includes them."
+    elif lost := state.mechanism.lost:
+        yield f"{lost:,} rounds were charged and then lost; ε includes them."
     if spec.secure_aggregation and state.aborted:
         yield (
             f"{state.aborted:,} rounds aborted; rounds.jsonl says why. Raise "

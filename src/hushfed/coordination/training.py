@@ -1,102 +1,202 @@
-"""A run's rounds, from its checkpoint to its last charge."""
+"""A run from its folder's opening to its summary, over any fleet."""
 
 import math
+import os
+import signal
+import threading
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from threading import Event
-from typing import Protocol
+from typing import Any, Protocol
 
-from hushfed.coordination.figures import Figures, Observer
-from hushfed.coordination.saving import Checkpoints, Save, Saved
-from hushfed.coordination.subject import Subject
-from hushfed.errors import RunError
-from hushfed.rounds.correlation import past_lost_rounds
-from hushfed.rounds.draws import Draws
-from hushfed.rounds.fleet import Fleet, Foresight
-from hushfed.rounds.server import RoundCounts, run_round
-from hushfed.rounds.server_optimizer import ServerOptimizer
-from hushfed.rounds.state import State
+from msgspec.structs import replace as replace_field
+from torch import nn
+
+from hushfed.coordination.checkpoints import Checkpoints, Saved, seal_model
+from hushfed.coordination.notes import outcome_notes
+from hushfed.coordination.progress import Figures, Observer
+from hushfed.coordination.setup import Setup
+from hushfed.coordination.warm_start import with_own_noise
+from hushfed.errors import RunError, SpecError
+from hushfed.privacy.events import Budget
+from hushfed.privacy.statement import state as state_claim
+from hushfed.rounds.algorithm import Algorithm
+from hushfed.rounds.fleet import Fleet
+from hushfed.rounds.plan import Plan
+from hushfed.rounds.round import RoundCounts, RoundState, run_round
+from hushfed.rounds.secure_sum import secure_figures
 from hushfed.runs.budget import LedgerBudget
+from hushfed.runs.caveats import caveats
 from hushfed.runs.chain import Chain
 from hushfed.runs.checkpoint import Arrays
-from hushfed.runs.ledger import Ledger
-from hushfed.runs.reserving import Reservation
+from hushfed.runs.folder import RunFolder
+from hushfed.runs.ledger import Ledger, began_in_format_1
+from hushfed.runs.opening import Opening, open_run
+from hushfed.runs.reserving import Reservation, allowance, population_of, reserved
 from hushfed.runs.round_log import RoundLog
-from hushfed.runs.summary import Cost, Stopped, Summary
+from hushfed.runs.summary import Cost, Rounds, Stopped, Summary, write_summary
 
-# Waits, before a round is charged, until the fleet is ready or the event is set.
-Pause = Callable[[Event], None]
 CHECKPOINT_SECONDS = 1.0
+Round = Callable[[Algorithm, RoundState, Any, Budget], tuple[RoundState, RoundCounts]]
 
 
 class RunFleet(Fleet, Protocol):
     """A fleet over a whole run."""
 
-    @property
-    def foresight(self) -> Foresight | None: ...
-
-    def begin(self, state: State, kept: Arrays, books: Callable[[], Chain]) -> None:
+    def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
         """Before the first charge. `kept` is what it gave the checkpoint, if there is one."""
+
+    def wait_until_ready(self, interrupted: Event) -> None:
+        """Before each charge. It gives up when the event is set."""
 
     def kept(self) -> Arrays:
         """What it needs to go on from here. They are written later, so they must not change."""
 
-    def conclude(self, summary: Summary, state: State) -> Summary:
+    def conclude(self, summary: Summary, state: RoundState) -> Summary:
         """With its own figures added. The model is sealed by now."""
 
 
-class Training:
+def run_training(
+    setup: Setup,
+    folder: RunFolder,
+    resume: bool,
+    open_fleet: Callable[[Plan], AbstractContextManager[RunFleet]],
+    observe: Observer | None = None,
+    one_round: Round = run_round,
+) -> tuple[nn.Module, Summary]:
+    """Write all of a run's folder but the report. The fleet gets the plan that really runs."""
+    spec, ledger = setup.plan.spec, None
+    hidden = secure_figures(
+        setup.plan, setup.answer_length, began_in_format_1(folder)
+    )  # Or a refusal.
+    opening = open_run(folder, _opening(setup), resume)
+    setup = replace(setup, plan=with_own_noise(setup.plan, setup.start))
+    with ExitStack() as stack:
+        checkpoints = Checkpoints(folder, setup)
+        _require_resumable(checkpoints, spec.training.rounds)  # Before the folder is touched.
+        if folder.ledger.exists():
+            ledger = stack.enter_context(opening)
+            if claim := ledger.chain.opened.claim:
+                setup = replace(setup, plan=setup.plan.continuing(claim))
+        elif (claim := setup.plan.claim) and (population := population_of(spec)):
+            allowance(
+                population, claim, setup.plan.affordable(spec.training.rounds)
+            )  # Or a refusal.
+        # A new run's folder comes after its fleet, so that a cluster that fails leaves none.
+        fleet = stack.enter_context(open_fleet(setup.plan))
+        ledger = ledger or stack.enter_context(opening)
+        stack.callback(checkpoints.close)  # While the ledger's lock is still held.
+        loop = _Loop(setup, fleet, ledger, checkpoints, one_round)
+        with (
+            deferred_interrupts() as interrupted,
+            reserved(spec, folder, ledger, loop.wanted) as reservation,
+        ):
+            stopped = loop.run(reservation, interrupted, observe or (lambda _: None))
+            module = setup.result(loop.state.server)
+            seal_model(folder, ledger, module, setup.interface, loop.state.round)
+            summary = _summary(setup, loop, ledger.chain, stopped, reservation.allowed.notes)
+            summary = fleet.conclude(replace_field(summary, secure_aggregation=hidden), loop.state)
+            write_summary(folder.summary, summary)
+    return module, summary
+
+
+class _Loop:
+    """A run's rounds, from its checkpoint to its last charge."""
+
     def __init__(
         self,
-        subject: Subject,
+        setup: Setup,
         fleet: RunFleet,
         ledger: Ledger,
         checkpoints: Checkpoints,
-        saved: Saved | None,
+        one_round: Round,
     ) -> None:
         self._fleet, self._ledger, self._checkpoints = fleet, ledger, checkpoints
-        self._plan, self._spec = subject.plan, subject.plan.spec
-        layout, rounds = subject.learner.layout, self._spec.training.rounds
-        self._optimizer = ServerOptimizer(self._spec.server, rounds, layout.trainable_size)
-        first = layout.read(subject.learner.module)
-        start = saved or Saved(self._plan.first_state(first, fleet.roster), Cost(), {})
-        state, self.cost, self._kept = start.state, start.cost, start.kept
+        self._algorithm, self._one_round, self._spec = setup.algorithm, one_round, setup.plan.spec
+        saved, claim = checkpoints.load(setup.plan.mechanism), setup.plan.claim
+        start = saved or Saved(setup.first_state(fleet.roster), Cost(), {})
+        self.state, self.cost, self._kept, self._best = (
+            start.state,
+            start.cost,
+            start.kept,
+            start.best,
+        )
         # A seeded round can be replayed. Any other round that was charged must not be lost.
-        self._charges_are_final = self._plan.claim is not None and self._spec.seed is None
-        lost = ledger.chain.charges - state.round if self._charges_are_final else 0
-        self.state = state
-        if self._is_stale():  # Format 1 charged the rounds after an early stop.
-            lost = 0
-        if lost and state.correlation and not saved:
+        self._charges_are_final = claim is not None and self._spec.seed is None
+        # Format 1 charged the rounds after an early stop.
+        unsaved = self._charges_are_final and not self._is_stale()
+        lost, mechanism = (
+            ledger.chain.charges - self.state.round if unsaved else 0,
+            self.state.mechanism,
+        )
+        if lost and mechanism.replays_cohorts and not saved:
             raise RunError(
                 "Correlated noise goes on from the checkpoint, which is missing. "
                 "Restore it, or choose another --out."
             )
-        self.state = past_lost_rounds(self._plan, replace(state, lost=lost))
-        self.figures, self._draws = Figures(subject), Draws(self._plan, fleet, fleet.foresight)
-        self._withholds_statistics = subject.real and self._plan.claim is not None
+        self.state = replace(self.state, mechanism=mechanism.after_lost_rounds(lost))
+        self.figures, self._withholds_statistics = (
+            Figures(setup),
+            setup.is_real and claim is not None,
+        )
         # The charges, in all, that the run's own budget pays for.
-        self.wanted = self._plan.affordable(self._spec.training.rounds + lost)
+        self.wanted = setup.plan.affordable(self._spec.training.rounds + lost)
         self._allow(self.wanted)
 
-    def run(
-        self, reservation: Reservation, interrupted: Event, observe: Observer, pause: Pause | None
-    ) -> Stopped:
+    def run(self, reservation: Reservation, interrupted: Event, observe: Observer) -> Stopped:
         """Until the reserved charges are made. The last state is on disk when it returns."""
         self._allow(reservation.allowed.charges)
-        self._reservation = reservation
-        self._fleet.begin(self.state, self._kept, lambda: self._ledger.chain)
-        stopped = self._rounds(interrupted, observe, pause)
-        started = time.perf_counter()
-        self._save(self._checkpoints.save)
-        self._add_cost(seconds=time.perf_counter() - started)
-        return stopped
+        self._fleet.begin(self._kept, lambda: self._ledger.chain)
+        with closing(RoundLog(self._checkpoints.folder.rounds, self.state.round)) as log:
+            self._save(wait=True)
+            observe(self.figures.progress(self.state, self._last_round))
+            while self._can_go_on():
+                self._fleet.wait_until_ready(interrupted)
+                if interrupted.is_set():
+                    break
+                line = self._round(log, reservation)
+                observe(self.figures.progress(self.state, self._last_round, line))
+        with self._timed():
+            self._save(wait=True)
+        if self._can_go_on():
+            return "interrupted"
+        if self._is_stale() and self.state.round < self._last_round:
+            return "early"
+        return "rounds" if self.state.round == self._spec.training.rounds else "budget"
+
+    def _round(self, log: RoundLog, reservation: Reservation) -> dict[str, object]:
+        with self._timed():
+            self._admit_new_clients()
+            self.state, counts = self._one_round(
+                self._algorithm, self.state, self._fleet, self._budget
+            )
+            if counts.aborted and not reservation.enter_abort():
+                self._last_round = self.state.round
+            if self._withholds_statistics:
+                self.state = replace(self.state, rejected=0)
+        self.cost = replace_field(
+            self.cost,
+            client_updates=self.cost.client_updates + counts.completing,
+            bytes_up=self.cost.bytes_up + counts.bytes_up,
+            bytes_down=self.cost.bytes_down + counts.bytes_down,
+        )
+        if self._spec.early_stopping:
+            loss = self.figures.watched_loss(self.state)
+            if loss < (self._best[1] if self._best else math.inf):
+                self._best = (self.state.round, loss)
+        figures = self.figures.for_log(self.state, self._last_round, not self._can_go_on())
+        with self._timed():
+            line = counts.line_without_statistics() if self._withholds_statistics else counts.line()
+            log.append(line := line | figures)
+            if self._charges_are_final or time.perf_counter() - self._saved_at > CHECKPOINT_SECONDS:
+                self._save()
+        return line
 
     def _allow(self, charges: int) -> None:
         self._budget = LedgerBudget(self._ledger, charges)
-        self._last_round = max(charges - self.state.lost, self.state.round)
+        self._last_round = max(charges - self.state.mechanism.lost, self.state.round)
         sealed = self._ledger.chain.sealed
         if self._charges_are_final and sealed and sealed.rounds > self._last_round:
             raise RunError(
@@ -104,77 +204,108 @@ class Training:
                 f"back to the saved model's round {sealed.rounds}. Restore the newer checkpoint."
             )
 
-    def _rounds(self, interrupted: Event, observe: Observer, pause: Pause | None) -> Stopped:
-        with (
-            closing(RoundLog(self._checkpoints.folder.rounds, self.state.round)) as log,
-            self._checkpoints.in_background(self._fleet) as save,
-        ):
-            self._save(self._checkpoints.save)
-            observe(self.figures.progress(self.state, self._last_round))
-            while self._can_go_on():
-                if pause:
-                    pause(interrupted)
-                if interrupted.is_set():
-                    return "interrupted"
-                line = self._round(log, save)
-                observe(self.figures.progress(self.state, self._last_round, line))
-        if self._is_stale() and self.state.round < self._last_round:
-            return "early"
-        return "rounds" if self.state.round == self._spec.training.rounds else "budget"
-
     def _is_stale(self) -> bool:
-        stopping, best = self._spec.early_stopping, self.state.best
+        stopping, best = self._spec.early_stopping, self._best
         return bool(stopping and best and self.state.round - best[0] >= stopping.patience)
 
     def _can_go_on(self) -> bool:
-        number, event = self.state.round + 1, self._plan.mechanism_for(self.state).event
+        number, event = self.state.round + 1, self.state.mechanism.event
         return (
             not self._is_stale()
             and number <= self._last_round
             and (not event or self._budget.covers(number, event))
         )
 
-    def _round(self, log: RoundLog, save: Save) -> dict[str, object]:
-        started = time.perf_counter()
-        self._admit_new_clients(save)
-        self.state, counts = run_round(
-            self._plan, self._optimizer, self.state, self._fleet, self._budget, self._draws
-        )
-        if counts.aborted and not self._reservation.enter_abort():
-            self._last_round = self.state.round
-        if self._withholds_statistics:
-            self.state = replace(self.state, rejected=0)
-        self._add_cost(counts, time.perf_counter() - started)
-        if self._spec.early_stopping:
-            loss, best = self.figures.watched_loss(self.state), self.state.best
-            if loss < (best[1] if best else math.inf):
-                self.state = replace(self.state, best=(self.state.round, loss))
-        figures = self.figures.for_log(self.state, self._last_round, not self._can_go_on())
-        started = time.perf_counter()
-        line = counts.line_without_statistics() if self._withholds_statistics else counts.line()
-        line |= figures
-        log.append(line)
-        if self._charges_are_final or started - self._saved_at > CHECKPOINT_SECONDS:
-            self._save(save)
-        self._add_cost(seconds=time.perf_counter() - started)
-        return line
+    def _admit_new_clients(self) -> None:
+        mechanism = self.state.mechanism
+        if (grown := mechanism.with_roster(self._fleet.roster)) is not mechanism:
+            self.state = replace(self.state, mechanism=grown)
+            if mechanism.replays_cohorts:  # From the checkpoint, so that needs this roster.
+                self._save(wait=True)
 
-    def _admit_new_clients(self, save: Save) -> None:
-        before, self.state = self.state, self.state.grown_to(self._fleet.roster)
-        # A lost round's cohort is worked out again from the checkpoint, so that needs this roster.
-        if self.state is not before and self.state.correlation:
-            self._save(save)
+    def _save(self, wait: bool = False) -> None:
+        saved = Saved(self.state, self.cost, self._fleet.kept(), self._best)
+        self._checkpoints.save(saved, self._ledger.chain.head)
+        if wait:
             self._checkpoints.wait()
+        self._saved_at = time.perf_counter()
 
-    def _add_cost(self, counts: RoundCounts | None = None, seconds: float = 0.0) -> None:
-        cost = self.cost
-        self.cost = Cost(
-            client_updates=cost.client_updates + (counts.completing if counts else 0),
-            train_seconds=cost.train_seconds + seconds,
-            bytes_up=cost.bytes_up + (counts.bytes_up if counts else 0),
-            bytes_down=cost.bytes_down + (counts.bytes_down if counts else 0),
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        seconds = self.cost.train_seconds + time.perf_counter() - started
+        self.cost = replace_field(self.cost, train_seconds=seconds)
+
+
+def _opening(setup: Setup) -> Opening:
+    return Opening(
+        spec=setup.plan.spec,
+        claim=setup.plan.claim,
+        code={role: user_code.source for role, user_code in setup.code.items()},
+        start=setup.start,
+        clients=setup.clients.training,
+    )
+
+
+def _require_resumable(checkpoints: Checkpoints, rounds: int) -> None:
+    if (found := checkpoints.read()) and found[0].round > rounds:
+        raise SpecError(
+            f"The run in {checkpoints.folder.path} is at round {found[0].round}, past "
+            f"training.rounds = {rounds}. Raise that, or choose another --out."
         )
 
-    def _save(self, save: Save) -> None:
-        save(Saved(self.state, self.cost, self._fleet.kept()), self._ledger.chain.head)
-        self._saved_at = time.perf_counter()
+
+def _summary(
+    setup: Setup, loop: _Loop, chain: Chain, stopped: Stopped, notes: tuple[str, ...]
+) -> Summary:
+    spec, state, privacy = setup.plan.spec, loop.state, None
+    if claim := chain.claim:
+        # Any client may have been in each round that was charged and is not in the state.
+        joined = int(state.mechanism.invitations.max(initial=0)) + chain.priced - state.round
+        privacy = state_claim(claim, chain.priced, chain.opened.rehearsal, joined)
+    summary = Summary(
+        name=spec.name,
+        stopped=stopped,
+        engine=setup.engine[0],
+        engine_reason=setup.engine[1],
+        rounds=Rounds(completed=state.round - state.aborted, aborted=state.aborted),
+        clients=setup.clients,
+        quality=loop.figures.quality(state, by_segment=True),
+        client_quality=loop.figures.client_quality(state),
+        privacy=privacy,
+        cost=loop.cost,
+        notes=(),
+        ledger_head=chain.head,
+    )
+    notes = (*setup.notes, *notes, *outcome_notes(spec, state, summary))
+    return replace_field(summary, notes=(*notes, *(caveat.text for caveat in caveats(chain, spec))))
+
+
+STOPPING = b"Stopping after this round. Press Ctrl-C again to stop at once.\n"
+CLEAR_LINE = b"\r\x1b[K"
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[threading.Event]:
+    """The event is set by the first signal. A second one interrupts at once."""
+    asked = threading.Event()
+
+    def handle(*_: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+        # Not through sys.stderr, which the interrupted code may be in the middle of writing to.
+        with suppress(OSError):
+            os.write(2, (CLEAR_LINE if os.isatty(2) else b"") + STOPPING)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    # An ignored signal stays ignored, and a handler from outside Python could not be put back.
+    ours = [number for number in signals if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    before = {number: signal.signal(number, handle) for number in ours}
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -17,9 +17,9 @@ from hushfed.leakage.campaign import Tell, attack_updates
 from hushfed.leakage.gallery import private_page
 from hushfed.leakage.release import audit_release
 from hushfed.leakage.subject import audited
+from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.report.audit import audit_page
 from hushfed.report.page import write_report
-from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.audit_record import LEAST_EFFORT, MOST_EFFORT, Audit, AuditFiles
 from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.records import write_record

@@ -129,7 +129,7 @@ class Campaign:
 
     def _truths(self, path: ClientPath, setting: Setting, trials: int) -> list[Truth]:
         """A seeded audit attacks the same rows with noise and without."""
-        purpose = f"audit/{audit_wording.setting(setting)}"
+        purpose = f"audit/{setting.batch}/{setting.steps}/{setting.cohort}/{setting.epochs}"
         return self.victims.trials(
             setting, trials, Randomness(path.plan.spec.seed).generator(purpose)
         )

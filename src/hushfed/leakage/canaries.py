@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from msgspec.structs import replace as replace_key
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.leakage import canary_bounds
 from hushfed.leakage.canary_bounds import Scores
 from hushfed.leakage.canary_clients import with_canaries
 from hushfed.leakage.unrecorded import next_state, seeds, undisturbed
-from hushfed.privacy.mechanism import ExampleLevel, LocalNoise
+from hushfed.rounds.algorithm import PARAMS
 from hushfed.rounds.plan import Plan
 from hushfed.runs.release_record import Canaries
 from hushfed.simulation.runner import open_fleet
-from hushfed.simulation.setup import Setup
 from hushfed.spec.schema import Aggregation, Server
 
 CANARIES, CONTROLS = 10_000, 2_000_000
@@ -30,11 +30,13 @@ class _Design:
     runs: int
 
 
-def audit_canaries(setup: Setup, effort: float) -> Canaries | None:
+def audit_canaries(setup: LocalSetup, effort: float) -> Canaries | None:
     if (claim := setup.plan.claim) is None:
         return None
-    plan = _bare(setup.plan)
-    by_rows = isinstance(plan.mechanism, LocalNoise) or plan.spec.secure_aggregation is not None
+    mechanism = (plan := _bare(setup.plan)).mechanism
+    by_rows = (
+        mechanism.noises_uploads and not mechanism.dp_sgd
+    ) or plan.spec.secure_aggregation is not None
     design = _design(plan, by_rows, effort)
     width = design.canaries + design.controls
     setup = with_canaries(replace(setup, plan=plan), design.canaries, width, by_rows)
@@ -60,11 +62,26 @@ def _bare(plan: Plan) -> Plan:
     """The mechanism alone: whatever comes before the clip or after the noise can only hide more."""
     spec, options = plan.spec, plan.spec.aggregation
     training = replace_key(
-        spec.training, optimizer="sgd", lr=1.0, momentum=0.0, proximal=0.0, min_examples=1
+        spec.training,
+        algorithm=None,
+        optimizer="sgd",
+        lr=1.0,
+        momentum=0.0,
+        proximal=0.0,
+        min_examples=1,
     )
     sections = dict.fromkeys(("evaluation", "compression", "personalisation"))
-    if isinstance(plan.mechanism, ExampleLevel):  # One client holds them all, in every round.
-        training = replace_key(training, sampling="all", min_cohort=0)
+    if plan.mechanism.dp_sgd:  # One client holds them all, in every round.
+        batch = spec.training.batch_size if spec.trains_by_fedavg else "full"
+        epochs = spec.training.local_epochs if spec.trains_by_fedavg else 1
+        training = replace_key(
+            training,
+            sampling="all",
+            min_cohort=0,
+            batch_size=batch,
+            local_epochs=epochs,
+            min_examples=spec.training.min_examples,
+        )
         plan, sections["secure_aggregation"] = replace(plan, population=1), None
     return undisturbed(
         plan,
@@ -84,8 +101,8 @@ def _design(plan: Plan, by_rows: bool, effort: float) -> _Design:
     """Half of the work goes to rounds and runs, and half to more controls."""
     mechanism, half = plan.mechanism, WORK * effort / 2
     canaries, passes, overhead = min(plan.population, CANARIES), 1, ROUND
-    if isinstance(mechanism, ExampleLevel):
-        canaries, passes, overhead = CANARIES, mechanism.steps, ROUND * mechanism.steps
+    if dp_sgd := mechanism.dp_sgd:
+        canaries, passes, overhead = CANARIES, dp_sgd.steps, ROUND * dp_sgd.steps
     elif by_rows:
         canaries, passes = min(canaries, CANARIES // 10), mechanism.sampler.cohort
         overhead += UPLOAD * passes
@@ -96,15 +113,21 @@ def _design(plan: Plan, by_rows: bool, effort: float) -> _Design:
     return _Design(canaries, max(controls, canaries), rounds, runs)
 
 
-def _released(setup: Setup, plan: Plan, rounds: int) -> Scores:
+def _released(setup: LocalSetup, plan: Plan, rounds: int) -> Scores:
     """The sum of one run's releases, each in units of its own clip."""
     zeros = torch.zeros(setup.learner.layout.size)
-    state, total = plan.first_state(zeros, plan.population), np.zeros(len(zeros))
-    with open_fleet(replace(setup, plan=plan), plan) as fleet:
+    setup, total = replace(setup, plan=plan), np.zeros(len(zeros))
+    state = setup.first_state(plan.population)
+    with open_fleet(setup, plan) as fleet:
         for _ in range(rounds):
-            mechanism = plan.mechanism_for(state)
-            if (after := next_state(plan, fleet, state, len(zeros))) is None:
+            mechanism, state = (
+                state.mechanism,
+                replace(state, server=state.server | {PARAMS: zeros}),
+            )
+            if (after := next_state(setup, fleet, state)) is None:
                 break
-            total += after.params.numpy() * (mechanism.sampler.cohort / (mechanism.bound.clip or 1))
-            state = replace(after, params=zeros)
+            total += after.params.numpy() * (
+                mechanism.sampler.cohort / (mechanism.clipper.clip or 1)
+            )
+            state = after
     return total

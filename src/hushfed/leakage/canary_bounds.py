@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv
 
-from hushfed.privacy.second_opinion import gaussian_epsilon
+from hushfed.privacy.second_accountant import gaussian_epsilon
 
 Scores = NDArray[np.float64]
 RISK = 0.025  # For each of the two rates, so a bound is wrong at most once in twenty.

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Block, Groups
 from hushfed.data.dataset import Dataset
 from hushfed.learning.choice import Choice
@@ -13,7 +14,6 @@ from hushfed.learning.inspection import inspect_model
 from hushfed.learning.learner import Learner
 from hushfed.learning.losses import make_loss
 from hushfed.randomness import Words
-from hushfed.simulation.setup import Setup
 from hushfed.spec.schema import Data
 from hushfed.updates.updates import Updates
 
@@ -57,7 +57,7 @@ class _CanaryEngine:
         return _Spikes(torch.from_numpy(places[:, 0]), torch.from_numpy(values[:, 0]), len(params))
 
 
-def with_canaries(setup: Setup, canaries: int, width: int, by_rows: bool) -> Setup:
+def with_canaries(setup: LocalSetup, canaries: int, width: int, by_rows: bool) -> LocalSetup:
     """Canary i owns weight i of `width`, and the rest of the population sends zeros.
 
     `by_rows` says that the plan needs each client's update written out.
@@ -73,4 +73,6 @@ def with_canaries(setup: Setup, canaries: int, width: int, by_rows: bool) -> Set
     learner = inspect_model(module, make_loss("mse", None), x, x.repeat(width, 1), None, 0)
     engine = _CanaryEngine(learner, max(ROW_VALUES // width, 1) if by_rows else len(rows))
     dataset = Dataset(options=Data(), clients=clients, test=None, notes=())
-    return replace(setup, dataset=dataset, learner=learner, choice=Choice(engine, "canaries"))
+    return replace(
+        setup, code={}, dataset=dataset, learner=learner, choice=Choice(engine, "canaries")
+    )

@@ -6,24 +6,23 @@ import numpy as np
 from msgspec.structs import replace as replace_key
 from torch import Tensor, cosine_similarity
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Indices
 from hushfed.leakage.unrecorded import undisturbed
 from hushfed.privacy.calibration import with_multiplier
-from hushfed.privacy.receipt import Receipt
+from hushfed.privacy.events import Receipt
 from hushfed.randomness import Randomness
-from hushfed.rounds.collecting import collect
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.algorithm import Request
 from hushfed.rounds.plan import Plan
 from hushfed.runs.release_record import Difference
 from hushfed.simulation.runner import open_fleet
-from hushfed.simulation.setup import Setup
 from hushfed.spec.schema import SecureAggregation
 
 COHORT, TRIALS = 8, 5
 FAINT = 1e-9  # Noise that no float32 shows.
 
 
-def audit_differences(setup: Setup, params: Tensor) -> tuple[Difference, ...]:
+def audit_differences(setup: LocalSetup, params: Tensor) -> tuple[Difference, ...]:
     """Without the spec's noise, and with it. Empty where there are too few clients."""
     spec = setup.plan.spec
     eligible = np.flatnonzero(setup.dataset.clients.sizes >= spec.training.min_examples)
@@ -36,7 +35,9 @@ def audit_differences(setup: Setup, params: Tensor) -> tuple[Difference, ...]:
     scores: dict[bool, list[tuple[float, float]]] = {noise: [] for noise in plans}
     for trial in range(TRIALS):
         group = rng.choice(eligible, cohort, replace=False)
-        first, second = (Train(2 * trial + i, params, bytes([trial]) * 32) for i in (1, 2))
+        first, second = (
+            Request.to_train(2 * trial + i, params, bytes([trial]) * 32) for i in (1, 2)
+        )
         for noise, plan in plans.items():
             others = _sum(setup, plan, second, group[1:])
             guess = _sum(setup, plan, first, group) - others
@@ -71,18 +72,16 @@ def _summing(plan: Plan, cohort: int) -> Plan:
     )
 
 
-def _sum(setup: Setup, plan: Plan, request: Train, group: Indices) -> Tensor:
+def _sum(setup: LocalSetup, plan: Plan, request: Request, group: Indices) -> Tensor:
     """As it is released, times the divisor, which the coordinator knows."""
-    mechanism = plan.mechanism
+    mechanism = plan.mechanism.at_charge(request.round)
     with open_fleet(replace(setup, plan=plan), plan) as fleet:
-        tally = collect(plan, request, fleet.call(request, np.sort(group))).tally
-    receipt = Receipt(mechanism.event) if mechanism.event else None
-    noise = Randomness(plan.spec.seed).stream("noise", request.round)
-    update = mechanism.release(tally, receipt, noise).update
-    return tally.total if update is None else update * mechanism.denominator(tally)
+        total = fleet.sum(request, np.sort(group), receipt := Receipt(mechanism.event)).total
+    release, _ = mechanism.release(total, receipt)
+    return total.total if release is None else release.mean * release.count
 
 
-def _own_update(setup: Setup, plan: Plan, request: Train, client: Indices) -> Tensor:
+def _own_update(setup: LocalSetup, plan: Plan, request: Request, client: Indices) -> Tensor:
     """The truth, which only the score sees."""
     with open_fleet(replace(setup, plan=plan), plan) as fleet:
-        return fleet.call(request, client).tally().total
+        return fleet.call(request, client).plain_sum().total

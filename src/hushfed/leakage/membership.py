@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Array, Block, Clients, Groups, Indices
 from hushfed.leakage.unrecorded import next_state, undisturbed
 from hushfed.learning.metrics import area_under_curve
@@ -13,7 +14,6 @@ from hushfed.learning.scores import score_clients
 from hushfed.randomness import Randomness
 from hushfed.runs.release_record import Membership
 from hushfed.simulation.runner import open_fleet
-from hushfed.simulation.setup import Setup
 
 FEWEST, MOST = 3, 1_000  # Clients on each side.
 LEFT_OUT = 1 / 3
@@ -36,7 +36,7 @@ class _Without:
 
 
 def audit_membership(
-    setup: Setup, trained: tuple[Tensor, int] | None, effort: float
+    setup: LocalSetup, trained: tuple[Tensor, int] | None, effort: float
 ) -> Membership | None:
     """None where there are too few clients to tell."""
     spec, clients = setup.plan.spec, setup.dataset.clients
@@ -74,7 +74,7 @@ def audit_membership(
     )
 
 
-def _held_out(setup: Setup) -> Block | None:
+def _held_out(setup: LocalSetup) -> Block | None:
     """Whole clients that the run drew at random. A test file's may differ in other ways."""
     test, options = setup.dataset.test, setup.dataset.options
     if (
@@ -89,19 +89,19 @@ def _held_out(setup: Setup) -> Block | None:
     return block.select(slice(MOST)) if len(names) >= FEWEST else None
 
 
-def _train(setup: Setup, effort: float) -> tuple[Tensor, int]:
-    plan, layout = undisturbed(setup.plan), setup.learner.layout
+def _train(setup: LocalSetup, effort: float) -> tuple[Tensor, int]:
+    plan = undisturbed(setup.plan)
     training, sizes = plan.spec.training, setup.dataset.clients.sizes
     weights = sum(p.numel() for p in setup.learner.module.parameters())
     each = CLIENT + sizes.mean() * training.local_epochs * weights
     affordable = int(WORK * effort / (ROUND + each * plan.mechanism.sampler.rate * len(sizes)))
-    state = plan.first_state(layout.read(setup.learner.module), len(sizes))
-    with open_fleet(replace(setup, plan=plan), plan) as fleet:
+    state = (setup := replace(setup, plan=plan)).first_state(len(sizes))
+    with open_fleet(setup, plan) as fleet:
         for _ in range(min(max(affordable, 1), plan.affordable(training.rounds))):
-            state = next_state(plan, fleet, state, layout.trainable_size) or state
+            state = next_state(setup, fleet, state) or state
     return state.params, state.round
 
 
-def _losses(setup: Setup, params: Tensor, block: Block) -> Array:
+def _losses(setup: LocalSetup, params: Tensor, block: Block) -> Array:
     scores = score_clients(setup.learner, params, block, ceiling=1e30)
     return np.asarray(scores.loss / scores.rows)

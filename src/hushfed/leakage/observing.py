@@ -1,91 +1,100 @@
 """What the coordinator sees of some rows, from the code that real clients run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from msgspec.structs import replace as replace_key
 
-from hushfed.data.clients import Clients, Indices
+from hushfed.coordination.setup import LocalSetup, with_rows
 from hushfed.data.dataset import Dataset
 from hushfed.data.tags import NUMBERS
 from hushfed.leakage.knowledge import Observed
 from hushfed.leakage.victims import Truth
 from hushfed.learning.batches import step_seed
-from hushfed.learning.choice import choose_engine
 from hushfed.learning.learner import Learner
-from hushfed.privacy.mechanism import ExampleLevel, LocalNoise, SharedSkellam
 from hushfed.privacy.noise import add_noise
-from hushfed.randomness import Randomness, client_words
-from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Train
-from hushfed.rounds.halves import client_half, engine_training, own_starts
+from hushfed.randomness import client_words
+from hushfed.rounds.algorithm import Request
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.secure import SCORES, secure_sum
+from hushfed.rounds.secure_sum import secure_sum
 from hushfed.runs.audit_record import Setting
 from hushfed.secagg.messages import Invite
 from hushfed.secagg.outcome import Summed
-from hushfed.spec.schema import Aggregation, Spec, Training
-from hushfed.updates.bounding import Tally
+from hushfed.spec.schema import Spec, Training
+from hushfed.updates.clipping import SCORES, PartialSum, Uploads
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ClientPath:
-    plan: Plan
-    dataset: Dataset
-    learner: Learner  # Its module has the weights under audit.
-    whole: Learner  # With the layers that stay on a client.
+    setup: LocalSetup  # Its module has the weights under audit.
+
+    @property
+    def plan(self) -> Plan:
+        return self.setup.plan
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.setup.dataset
+
+    @property
+    def learner(self) -> Learner:
+        return self.setup.learner
+
+    @property
+    def whole(self) -> Learner:
+        return self.setup.whole
 
     @property
     def noises_in_time(self) -> bool:
         """Whether the spec's noise is there before the coordinator looks. Central noise is not."""
-        return isinstance(self.plan.mechanism, LocalNoise | SharedSkellam | ExampleLevel)
+        return self.plan.mechanism.noises_uploads or self.plan.mechanism.shared_multiplier > 0
 
     def bare(self) -> "ClientPath":
         """Plain SGD, with nothing between a gradient and the coordinator."""
+        own = self.plan.spec
         spec = Spec(
-            seed=self.plan.spec.seed,
+            seed=own.seed,
             training=Training(lr=1.0),
-            aggregation=Aggregation(),
-            personalisation=self.plan.spec.personalisation,
-            run=self.plan.spec.run,
+            personalisation=own.personalisation,
+            run=own.run,
         )
-        return replace(self, plan=replace(self.plan, spec=spec, claim=None))
+        return ClientPath(replace(self.setup, plan=replace(self.plan, spec=spec, claim=None)))
 
     def observe(self, setting: Setting, truths: list[Truth], secure: bool = False) -> Observed:
         """Unless it is `secure`, a cohort's sum is taken without the protocol's rounding."""
-        plan, dataset = self._plan_for(setting), replace(self.dataset, devices=None, tags=NUMBERS)
-        training, mechanism = engine_training(plan.spec), plan.mechanism
-        sizes = np.array([setting.client_rows if training is plan.spec.training else 1])
-        choice = choose_engine(
-            self.whole,
-            training,
-            plan.spec.run.engine,
-            *dataset.sample(),
-            sizes,
-            own_starts=own_starts(plan.spec),
-        )
-        randomness, members = Randomness(plan.spec.seed), np.arange(setting.cohort)
-        key, means = randomness.key("audit"), []
-        params, deviation = self.learner.layout.read(self.learner.module), 0.0
-        if isinstance(mechanism, LocalNoise | SharedSkellam):
-            noises = setting.cohort if isinstance(mechanism, LocalNoise) else 1
-            deviation = mechanism.multiplier * mechanism.bound.sensitivity * noises**0.5
+        plan, members = self._plan_for(setting), np.arange(setting.cohort)
+        mechanism, params = plan.mechanism, self.learner.layout.read(self.learner.module)
+        dataset = replace(self.dataset, devices=None, tags=NUMBERS, own_test_rows=None)
+        setup = with_rows(replace(self.setup, plan=plan), dataset, setting.client_rows)
+        key, means, deviation = mechanism.randomness.key("audit"), [], 0.0
+        if not mechanism.sends_counts:
+            deviation = mechanism.noise_on_sum(setting.cohort) * mechanism.clipper.sensitivity
         for trial, truth in enumerate(truths):
             # Each trial of each setting is a round of its own, and so has noise of its own.
             number = 1 + hash((trial, setting.batch, setting.steps, setting.cohort)) % 2**31
-            request, clients = Train(number, params, key), choice.feeding(truth.block())
-            half = client_half(plan, choice.engine, dataset)
-            blocks = np.split(members, members[:: half.block_size(setting.client_rows)][1:])
+            request, clients = (
+                Request.to_train(number, params, key),
+                setup.choice.feeding(truth.block()),
+            )
+            side = setup.client_side()
+            size = side.block_size(setting.client_rows, len(params))
+            blocks = np.split(members, members[::size][1:])
             if secure:
-                tally = _secure_tally(plan, half, request, clients, blocks)
+                uploads = (side.uploads(request, clients, block) for block in blocks)
+                summed = _secure_sum(plan, request, tuple(members.tolist()), uploads)
             else:
-                tally = Tally.sum(len(params), (half.train(request, clients, b) for b in blocks))
-            total = tally.total
-            if isinstance(mechanism, SharedSkellam) and not secure:
+                summed = PartialSum.of(
+                    len(params), (side.partial_sum(request, clients, b) for b in blocks)
+                )
+            total = summed.total
+            if mechanism.shared_multiplier and not secure:
                 # The least noise that the clients' shares put on any sum that they unmask.
-                total = add_noise(total, deviation, randomness.stream("audit-noise", number))
-            means.append((total / (tally.weight or 1)).to(params.dtype))
+                total = add_noise(
+                    total, deviation, mechanism.randomness.stream("audit-noise", number)
+                )
+            means.append((total / (summed.weight or 1)).to(params.dtype))
         return Observed(
             setting=setting,
             updates=torch.stack(means),
@@ -101,27 +110,25 @@ class ClientPath:
             local_epochs=setting.epochs,
             min_examples=setting.client_rows,
         )
-        plan = replace(
-            self.plan,
-            spec=replace_key(spec, training=training),
-        )
+        spec = replace_key(spec, training=training, run=replace_key(spec.run, device="cpu"))
         if setting.noise:
-            return plan
-        return replace(plan, spec=replace_key(plan.spec, privacy=None), claim=None)
+            return replace(self.plan, spec=spec)
+        return replace(self.plan, spec=replace_key(spec, privacy=None), claim=None)
 
 
-def _secure_tally(
-    plan: Plan, half: ClientHalf, request: Train, clients: Clients, blocks: list[Indices]
-) -> Tally:
+def _secure_sum(
+    plan: Plan, request: Request, members: tuple[int, ...], blocks: Iterable[Uploads]
+) -> PartialSum:
     """The masks cancel in the sum, so they are left out."""
-    members = tuple(np.concatenate(blocks).tolist())
     hidden = secure_sum(plan, request, Invite(0, members, bytes(32)))
     total = hidden.terms.shape.zeros()
-    for block in blocks:
-        uploads = half.uploads(request, clients, block)
-        if hidden.bound.score_share:  # Scores take their room in the vector, and are not attacked.
-            uploads = replace(uploads, scores=torch.zeros(len(block), SCORES, dtype=torch.float64))
-        for place in range(len(block)):
+    for uploads in blocks:
+        count = len(uploads.members)
+        if (
+            hidden.clipper.score_share
+        ):  # Scores take their room in the vector, and are not attacked.
+            uploads = replace(uploads, scores=torch.zeros(count, SCORES, dtype=torch.float64))
+        for place in range(count):
             if (vector := hidden.vector(uploads, place)) is not None:
                 total.add(vector)
-    return hidden.tally(Summed(total, members, {}))
+    return hidden.decoded(Summed(total, members, {}))

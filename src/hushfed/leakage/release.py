@@ -2,14 +2,16 @@
 
 from torch import Tensor
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.leakage.canaries import audit_canaries
 from hushfed.leakage.differencing import audit_differences
 from hushfed.leakage.membership import audit_membership
 from hushfed.runs.release_record import ReleaseAudit
-from hushfed.simulation.setup import Setup
 
 
-def audit_release(setup: Setup, trained: tuple[Tensor, int] | None, effort: float) -> ReleaseAudit:
+def audit_release(
+    setup: LocalSetup, trained: tuple[Tensor, int] | None, effort: float
+) -> ReleaseAudit:
     """`trained` is a checkpoint's weights and rounds."""
     claim, notes = setup.plan.claim, []
     params = trained[0] if trained else setup.learner.layout.read(setup.learner.module)

@@ -7,10 +7,12 @@ import torch
 from msgspec.structs import replace as replace_key
 from torch import Tensor, nn
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.coordination.warm_start import load_weights, require_same_encoding
 from hushfed.data.federation import Federation
 from hushfed.errors import InputError, ModelError, SpecError
 from hushfed.leakage.observing import ClientPath
+from hushfed.privacy.steering import AdaptiveClip
 from hushfed.runs.chain import Parent, Sealed
 from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.folder import RunFolder
@@ -20,14 +22,14 @@ from hushfed.runs.model_file import read_model_record
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
-from hushfed.simulation.setup import Setup, set_up
+from hushfed.simulation.setup import set_up
 from hushfed.spec.loading import dump_spec
 from hushfed.spec.schema import Spec
 
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    setup: Setup  # With the first weights.
+    setup: LocalSetup  # With the first weights.
     path: ClientPath
     spec_hash: str
     rounds: int | None = None
@@ -45,10 +47,15 @@ def audited(
     """An audit that `joins` the run's own report must be of the run's own spec and data."""
     setup = set_up(spec, module, data, run if joins else None)
     spec, plan = setup.plan.spec, setup.plan
+    if not spec.trains_by_fedavg:
+        raise SpecError(
+            "The audit attacks the updates of FedAvg, and this spec has another algorithm. "
+            "Audit a spec that trains a network by FedAvg."
+        )
     learner = replace(setup.learner, module=copy.deepcopy(setup.learner.module))
     whole = replace(learner, layout=setup.choice.engine.learner.layout)
     if run is None:
-        path = ClientPath(plan=plan, dataset=setup.dataset, learner=learner, whole=whole)
+        path = ClientPath(replace(setup, learner=learner, whole=whole))
         return Subject(setup=setup, path=path, spec_hash=_hash(spec))
     stored, chain = read_stored_spec(run.spec), read_chain(run.ledger)
     position, arrays = read_checkpoint(run.checkpoint) if run.checkpoint.exists() else (None, {})
@@ -83,20 +90,22 @@ def audited(
     elif position is None:
         raise InputError(f"The run in {run.path} has no weights yet. Continue it with --resume.")
     if position and (position.round > rounds or not run.model.exists()):
-        if len(arrays["params"]) != learner.layout.size or not {"model", "data"}.isdisjoint(
+        if len(arrays["server/params"]) != learner.layout.size or not {"model", "data"}.isdisjoint(
             changes
         ):
             raise ModelError(
                 f"The checkpoint in {run.path} is of another [model] or [data]. Give the run's own."
             )
-        learner.layout.write(learner.module, torch.tensor(arrays["params"]))
+        learner.layout.write(learner.module, torch.tensor(arrays["server/params"]))
         rounds = position.round
     if not changes and chain.opened.claim:
         setup = replace(setup, plan=(plan := plan.continuing(chain.opened.claim)))
-    if position and position.clip:
-        aggregation = replace_key(spec.aggregation, initial_clip=position.clip.value)
+    if "mechanism/clip" in arrays:
+        aggregation = replace_key(
+            spec.aggregation, initial_clip=AdaptiveClip.of(arrays["mechanism/clip"]).value
+        )
         plan = replace(plan, spec=replace_key(spec, aggregation=aggregation))
-    path = ClientPath(plan=plan, dataset=setup.dataset, learner=learner, whole=whole)
+    path = ClientPath(replace(setup, plan=plan, learner=learner, whole=whole))
     return Subject(
         setup=setup,
         path=path,

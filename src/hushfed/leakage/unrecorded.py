@@ -6,19 +6,16 @@ from typing import Any
 
 from msgspec.structs import replace as replace_key
 
-from hushfed.privacy.events import Event
-from hushfed.privacy.receipt import Receipt
-from hushfed.rounds.draws import Draws
+from hushfed.coordination.setup import Setup
+from hushfed.privacy.events import Event, Receipt
 from hushfed.rounds.fleet import Fleet
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.server import run_round
-from hushfed.rounds.server_optimizer import ServerOptimizer
-from hushfed.rounds.state import State
+from hushfed.rounds.round import RoundState, run_round
 from hushfed.spec.schema import Population, Run
 
 
 class _NoBudget:
-    def charge(self, round_number: int, event: Event) -> Receipt:
+    def charge(self, round_number: int, event: Event | None) -> Receipt:
         return Receipt(event)
 
 
@@ -35,13 +32,11 @@ def undisturbed(plan: Plan, **sections: Any) -> Plan:
     return replace(plan, spec=replace_key(plan.spec, **(plain | sections)))
 
 
-def next_state(plan: Plan, fleet: Fleet, state: State, trainable: int) -> State | None:
+def next_state(setup: Setup, fleet: Fleet, state: RoundState) -> RoundState | None:
     """None where a controller's budget is spent."""
-    event, claim = plan.mechanism_for(state).event, plan.claim
-    if event and claim and claim.filter and state.spent + claim.filter.share(event) > 1:
-        return None
-    optimizer = ServerOptimizer(plan.spec.server, plan.spec.training.rounds, trainable)
-    return run_round(plan, optimizer, state, fleet, _NoBudget(), Draws(plan, fleet))[0]
+    return (
+        run_round(setup.algorithm, state, fleet, _NoBudget())[0] if state.mechanism.fits else None
+    )
 
 
 def seeds(seed: int | None, count: int) -> Iterator[int | None]:

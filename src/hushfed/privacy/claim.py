@@ -1,6 +1,7 @@
 """The guarantee that a run makes, as public terms from which every ε follows."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -29,8 +30,88 @@ from hushfed.privacy.events import (
     SkellamSum,
     StoredExampleGaussian,
 )
-from hushfed.privacy.hiding import Hiding
 from hushfed.spec.schema import Spec
+
+
+class Hiding(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    max_dropout: float
+    max_corrupt: float
+    signed: bool
+    masks: bool  # False where a simulation skipped them.
+    # Runs of format 1 store no such field. In them, a share of less than one client was none.
+    rounds_down: bool = True
+
+    @staticmethod
+    def of(spec: Spec, rounds_down: bool = False) -> "Hiding | None":
+        if (options := spec.secure_aggregation) is None:
+            return None
+        return Hiding(
+            max_dropout=options.max_dropout,
+            max_corrupt=options.max_corrupt,
+            signed=options.signed,
+            masks=options.masks,
+            rounds_down=rounds_down,
+        )
+
+    @property
+    def collusion(self) -> str:
+        """Who may side with the coordinator, in a group of any size."""
+        if not self.max_corrupt:
+            return "no client"
+        clients = "the clients" if self.signed else "a round's clients"
+        share = f"at most {100 * self.max_corrupt:g}% of {clients}"
+        for_one = math.ceil(1 / max(self.max_corrupt, 1e-12) - 1e-9)
+        few = "none" if self.rounds_down else "one, or none where a sum may hold only two"
+        return f"{share} (of fewer than {for_one:,} that is {few})"
+
+    @property
+    def assumption(self) -> str:
+        helped = f"is helped by {self.collusion}"
+        if self.signed:
+            return f"it {helped}, and the clients' identities are genuine"
+        return f"it follows the protocol, and {helped}"
+
+
+class SecureFigures(Hiding, frozen=True, kw_only=True):
+    """For a group of the planned size. Another size gets its own neighbours and threshold."""
+
+    clients: int
+    neighbours: int
+    threshold: int
+    corrupt: int
+    dropouts: int
+    bits: int | None
+    step: float | None  # Each value is rounded to a multiple of this, at the first round's clip.
+    client_bytes_up: int | None
+    client_bytes_down: int | None  # Beside the model.
+
+    @property
+    def collusion(self) -> str:
+        return super().collusion if self.corrupt else "no client"
+
+    @property
+    def withstood(self) -> str:
+        colluding, dropping = (f"{n:,}" if n else "none" for n in (self.corrupt, self.dropouts))
+        return f"{colluding} colluding and {dropping} dropping out"
+
+    def sentences(self) -> Iterator[str]:
+        if self.masks:
+            yield f"The coordinator sees sums and no single update, as long as {self.assumption}."
+            yield (
+                "It may still single a client out, by comparing sums or by the model that it "
+                "sends. Only noise that the clients add limits that."
+            )
+        else:
+            yield (
+                "The masks are skipped, so no update is hidden. Sums, aborts and bytes are those "
+                "of the real protocol."
+            )
+        yield (
+            f"In a group of {self.clients:,}, each client has {self.neighbours:,} neighbours and a "
+            f"threshold of {self.threshold:,}, which withstands {self.withstood}."
+        )
+        yield "It gives no ε by itself, and the coordinator cannot check that a client clipped."
+
 
 Count = Annotated[int, Meta(ge=1)]
 Trust = Literal["central", "distributed", "local"]
@@ -116,6 +197,20 @@ class Claim(_Terms, frozen=True, kw_only=True):
         always_gaussian = self.trust == "local" and self.unit != "example"
         return self.inherited is None or always_gaussian or fixed_order(self.before) is not None
 
+    @property
+    def separation(self) -> int:
+        """The fewest charges from one of a client's rounds to its next."""
+        return self.event.separation if isinstance(self.event, BltGaussian) else 1
+
+    def admits(self, charge: int, event: Event) -> bool:
+        """Whether that is what the claim says of this charge."""
+        if self.filter and isinstance(event, PoissonGaussian):  # Only the rate is free.
+            return (
+                replace(event, rate=self.event.rate) == self.event
+                and charge <= self.filter.most_charges
+            )
+        return event == self.event_at(charge)
+
     def event_at(self, charge: int) -> Event:
         """Under a filter, only the first charge's rate is known in advance."""
         return next((p.event for p in self.phases[::-1] if p.first_charge <= charge), self.event)
@@ -185,8 +280,7 @@ class Claim(_Terms, frozen=True, kw_only=True):
         """The public bound on the rounds that any client joined."""
         if self.filter and charges:  # How long the run lasts follows the data too.
             return self.filter.most_charges
-        if isinstance(self.event, BltGaussian):
-            charges = -(-charges // self.event.separation)
+        charges = -(-charges // self.separation)
         return min(charges, self.max_participations or charges)
 
     def participations(self, charges: int, counted: int | None) -> int:

@@ -3,7 +3,9 @@
 `multiplier` is the deviation of the noise on the sum, divided by the clip.
 """
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal, Protocol
 
 from msgspec import Meta, Struct
 
@@ -118,3 +120,15 @@ Event = (
     | StoredExampleGaussian
     | SkellamSum
 )
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """For a charge. Nothing that follows from its round may get out before `wait` has returned."""
+
+    event: Event | None
+    wait: Callable[[], object] = lambda: None
+
+
+class Budget(Protocol):
+    def charge(self, round_number: int, event: Event | None) -> Receipt: ...

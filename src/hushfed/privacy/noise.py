@@ -13,15 +13,6 @@ CHUNK_PAIRS = 8192  # Keeps the transform's temporaries in the cache.
 COARSE_BELOW = 2.0**40  # A word this small has few bits of its own left.
 
 
-class DrawnAhead(Stream):
-    """Gives what `Stream(key)` would, if `count` normal values are the first thing drawn."""
-
-    def __init__(self, key: bytes, count: int) -> None:
-        super().__init__(key)
-        self.unused: list[Tensor] = []
-        self.unused.append(standard_normal(count, self))
-
-
 def add_noise(total: Tensor, deviation: float, stream: Stream) -> Tensor:
     """`total` plus N(0, deviation²), on the grid."""
     return on_grid(total, standard_normal(len(total), stream), deviation)
@@ -39,8 +30,6 @@ def on_grid(total: Tensor, noise: Tensor, deviation: float) -> Tensor:
 
 def standard_normal(count: int, stream: Stream) -> Tensor:
     """Box–Muller. With up to 127 bits behind the radius, values reach 13 deviations."""
-    if isinstance(stream, DrawnAhead) and stream.unused:
-        return stream.unused.pop().view(count)
     values = torch.empty(count + count % 2, dtype=torch.float64)
     for chunk in values.split(2 * CHUNK_PAIRS):
         # Signed, since processors widen those far faster.

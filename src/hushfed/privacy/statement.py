@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from hushfed.privacy.accounting import epsilon_of
-from hushfed.privacy.claim import Claim
+from hushfed.privacy.claim import Claim, Hiding
 from hushfed.privacy.events import Adjacency, BltGaussian
-from hushfed.privacy.hiding import Hiding
 
 CLIENTS_KNOW_COHORTS = "Under secure aggregation, a round's own clients know its cohort."
 

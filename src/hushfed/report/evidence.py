@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from hushfed.errors import RunError
-from hushfed.privacy.hiding import Hiding
+from hushfed.privacy.claim import Hiding
 from hushfed.privacy.statement import Statement
 from hushfed.runs.audit_record import Audit, AuditFiles
 from hushfed.runs.caveats import ABORTED

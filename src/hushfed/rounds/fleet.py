@@ -1,57 +1,38 @@
-"""The one transport port: a request goes out, and the clients who take it up are heard."""
+"""Fleets: a request goes to a cohort, and the sum of the clipped answers comes back."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from torch import Tensor
+import numpy as np
 
+from hushfed.privacy.events import Receipt
 from hushfed.privacy.sampling import Cohort
-from hushfed.secagg.outcome import Outcome
-from hushfed.updates.bounding import Tally, Uploads
-
-if TYPE_CHECKING:
-    from hushfed.rounds.secure import SecureSum
-
-Done = TypeVar("Done")
-
-
-@dataclass(frozen=True)
-class Train:
-    round: int
-    params: Tensor
-    key: bytes  # Seeds each client's batch order and dropout layers.
-    clip: float | None = None  # This round's, where the clip adapts.
+from hushfed.rounds.algorithm import Request
+from hushfed.rounds.plan import Plan
+from hushfed.rounds.secure_sum import SecureSum, secure_sum
+from hushfed.secagg.messages import Invite, PeerError
+from hushfed.secagg.outcome import Aborted, Outcome, Summed
+from hushfed.updates.clipping import PartialSum, Uploads
+from hushfed.updates.robust import robust_sum
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attendance:
     """Exact figures of one round, for the operator alone."""
 
-    completing: int  # The participating clients whose update arrived.
+    participating: int  # Those of the invited who were eligible and took the request up.
+    completing: int  # Those whose answer arrived.
     bytes_up: int
     bytes_down: int
     details: Mapping[str, object] = field(default_factory=dict)  # More for the round's log line.
 
 
-class Call(Protocol):
-    """One round's clients. They are heard once, in one of these ways."""
-
-    @property
-    def participating(self) -> Cohort:
-        """Those of the invited who are eligible and took the request up, in rising order."""
-
-    def tally(self) -> Tally:
-        """The sum of the updates that arrive."""
-
-    def uploads(self) -> Iterator[Uploads]:
-        """Each update that arrives, some at a time."""
-
-    def hidden(self, sums: Sequence["SecureSum"]) -> list[Outcome]:
-        """Runs secure aggregation for each of these groups of the participating clients."""
-
-    def close(self) -> Attendance:
-        """Whatever arrives later counts for nothing."""
+@dataclass(frozen=True, kw_only=True)
+class Aggregate(Attendance):
+    total: PartialSum
+    summed: int  # The answers that arrived, less those in a secure sum that failed.
+    failed: bool = False  # No secure sum could be unmasked.
 
 
 class Fleet(Protocol):
@@ -59,25 +40,59 @@ class Fleet(Protocol):
     def roster(self) -> int:
         """How many clients can be invited. They are numbered from 0, and their count may grow."""
 
-    def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        """Does `work` before anything of the next call leaves this process.
-
-        The function that it gives waits for the result.
-        """
-
-    def call(self, request: Train, invited: Cohort) -> Call: ...
+    def sum(self, request: Request, invited: Cohort, receipt: Receipt) -> Aggregate:
+        """It waits for the receipt before anything leaves this process."""
 
 
-class Foresight(Protocol):
-    """Of a fleet with a fixed roster, and threads that can get one round ready during another."""
+class Call(Protocol):
+    """A fleet's line to one round's clients. Their answers are taken once, in one of three ways."""
 
-    def expect(self, number: int, key: bytes, invited: Cohort) -> None:
-        """The call after the present one will be this, if the run goes on. No client learns it."""
+    @property
+    def participating(self) -> Cohort:
+        """In rising order."""
 
-    def meanwhile(self, work: Callable[[], Done], long: bool) -> Callable[[], Done]:
-        """As `prepare`, for the next call. Work is `long` if most of it frees Python's lock."""
+    def plain_sum(self) -> PartialSum: ...
+
+    def uploads(self) -> Iterator[Uploads]:
+        """Each answer that arrives, some at a time."""
+
+    def secure_sums(self, sums: Sequence[SecureSum]) -> list[Outcome]:
+        """Runs secure aggregation for each of these groups of the participating clients."""
+
+    def close(self) -> Attendance:
+        """Whatever arrives later counts for nothing."""
 
 
-def at_once(work: Callable[[], Done]) -> Callable[[], Done]:
-    done = work()
-    return lambda: done
+def aggregate(plan: Plan, request: Request, call: Call) -> Aggregate:
+    """The answers, taken in the way that the plan asks for."""
+    if plan.spec.secure_aggregation:
+        return _securely(plan, request, call)
+    options, length = plan.spec.aggregation, request.query.length
+    total = robust_sum(options, length, call.uploads()) if options.robust else call.plain_sum()
+    attendance = call.close()
+    return Aggregate(**vars(attendance), total=total, summed=attendance.completing)
+
+
+def _securely(plan: Plan, request: Request, call: Call) -> Aggregate:
+    options, randomness = plan.spec.aggregation, plan.mechanism.randomness
+    order = np.argsort(randomness.stream("buckets", request.round).words(len(call.participating)))
+    groups = np.array_split(call.participating[order], options.buckets or 1)
+    ring = randomness.key("ring", request.round)
+    invites = [Invite(i, tuple(sorted(group.tolist())), ring) for i, group in enumerate(groups)]
+    try:
+        sums, reasons = [secure_sum(plan, request, invite) for invite in invites], []
+    except PeerError as error:
+        sums, reasons = [], [str(error)]
+    outcomes = call.secure_sums(sums)
+    reasons += [outcome.reason for outcome in outcomes if isinstance(outcome, Aborted)]
+    summed = [(s, o) for s, o in zip(sums, outcomes, strict=True) if isinstance(o, Summed)]
+    parts, length = [secure.decoded(outcome) for secure, outcome in summed], request.query.length
+    total = robust_sum(options, length, parts) if options.robust else PartialSum.of(length, parts)
+    attendance = call.close()
+    attendance = replace(attendance, details={**attendance.details, "secure_aborts": reasons})
+    return Aggregate(
+        **vars(attendance),
+        total=total,
+        summed=sum(len(o.included) for _, o in summed) if reasons else attendance.completing,
+        failed=not summed,
+    )

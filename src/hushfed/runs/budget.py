@@ -1,11 +1,7 @@
 """Charges a run's ledger, and only on the terms that the run was opened with."""
 
-from msgspec.structs import replace
-
 from hushfed.errors import RunError
-from hushfed.privacy.claim import Claim
-from hushfed.privacy.events import Event, PoissonGaussian
-from hushfed.privacy.receipt import Receipt
+from hushfed.privacy.events import Event, Receipt
 from hushfed.runs.chain import Charged
 from hushfed.runs.ledger import Ledger
 
@@ -24,20 +20,23 @@ class LedgerBudget:
             return True
         return len(self._events) < self._allowed and self._spent + self._share(event) <= 1
 
-    def charge(self, round_number: int, event: Event) -> Receipt:
-        if self._replays(round_number):
+    def charge(self, round_number: int, event: Event | None) -> Receipt:
+        """The entry is written while the round trains."""
+        if event is None:
+            return Receipt(None)
+        if replays := self._replays(round_number):
             on_terms = event == self._events[round_number - 1]
         else:
-            on_terms = bool(self._claim and is_on_terms(self._claim, len(self._events) + 1, event))
+            on_terms = bool(self._claim and self._claim.admits(len(self._events) + 1, event))
         if not on_terms:
             raise RunError(f"Round {round_number} is not on the run's terms, and was not released.")
         if not self.covers(round_number, event):
             raise RunError(f"Round {round_number} would pass the budget, and was not released.")
-        if not self._replays(round_number):
-            self._ledger.append(Charged(round=round_number, event=event))
-            self._events.append(event)
-            self._spent += self._share(event)
-        return Receipt(event)
+        if replays:
+            return Receipt(event)
+        self._events.append(event)
+        self._spent += self._share(event)
+        return Receipt(event, self._ledger.begin_append(Charged(round=round_number, event=event)))
 
     def _share(self, event: Event) -> float:
         return self._claim.filter.share(event) if self._claim and self._claim.filter else 0.0
@@ -45,10 +44,3 @@ class LedgerBudget:
     def _replays(self, round_number: int) -> bool:
         """A seeded round repeats its release exactly, so its charge stands for the repeat."""
         return self._rehearsal and round_number <= len(self._events)
-
-
-def is_on_terms(claim: Claim, charge: int, event: Event) -> bool:
-    if claim.filter and isinstance(event, PoissonGaussian):  # Only the rate is free.
-        event = replace(event, rate=claim.event.rate)
-        return event == claim.event and charge <= claim.filter.most_charges
-    return event == claim.event_at(charge)

@@ -133,7 +133,7 @@ def _may_hold_frozen_values(folder: RunFolder) -> bool:
         return True
     with safetensors.safe_open(folder.model, framework="numpy") as file:
         saved = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
-    return bool(saved != read_checkpoint(folder.checkpoint)[1]["params"].size)
+    return bool(saved != read_checkpoint(folder.checkpoint)[1]["server/params"].size)
 
 
 def _longer_plan(chain: Chain, claim: Claim, spec: Spec, folder: RunFolder) -> float | None:

@@ -12,12 +12,13 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from hushfed.errors import RunError, first_line
-from hushfed.privacy.adaptive_clip import Clip
-from hushfed.privacy.controller import Controller
-from hushfed.runs.folder import FORMAT, require_known_format, write_atomically
+from hushfed.runs.folder import require_known_format, write_atomically
 from hushfed.runs.summary import Cost
 
+FORMAT = 2
 Arrays = dict[str, NDArray[Any]]
+# Whose each array is: the algorithm's, the mechanism's or the fleet's.
+SERVER, MECHANISM, FLEET = "server/", "mechanism/", "fleet/"
 
 
 class Position(Struct, frozen=True, kw_only=True):
@@ -25,11 +26,6 @@ class Position(Struct, frozen=True, kw_only=True):
     aborted: int
     steps: int
     rejected: int = 0
-    clip: Clip | None = None
-    controller: Controller | None = None
-    spent: float = 0.0
-    noise_position: int = 0
-    scores: tuple[tuple[float, ...], ...] = ()
     best: tuple[int, float] | None = None
     cost: Cost
     ledger_head: str
@@ -42,6 +38,14 @@ def write_checkpoint(path: Path, position: Position, arrays: Arrays) -> None:
     text = msgspec.json.encode(position).decode()
     metadata = {"format": str(FORMAT), "position": text, "checksum": checksum_of(arrays, text)}
     write_atomically(path, safetensors.numpy.save(arrays, metadata), secret=True)
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+
+
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {prefix + name: array for name, array in arrays.items()}
 
 
 def checksum_of(arrays: Arrays, text: str = "") -> str:
@@ -57,13 +61,16 @@ def read_checkpoint(path: Path) -> tuple[Position, Arrays]:
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
-        require_known_format(path, metadata.get("format"))
+        require_known_format(path, metadata.get("format"), FORMAT)
         position = msgspec.json.decode(metadata.get("position", ""), type=Position)
         arrays = safetensors.numpy.load(path.read_bytes())
         found = checksum_of(arrays, metadata["position"])
-        if metadata.get("checksum", found) != found:  # Format 1 began without one.
+        old = metadata["format"] == "1"
+        if metadata.get("checksum", found if old else None) != found or (
+            old and "params" not in arrays
+        ):
             raise ValueError("its checksum shows that it is damaged")
-        return position, arrays
+        return position, _from_format_1(metadata["position"], arrays) if old else arrays
     except (
         OSError,
         ValueError,
@@ -75,3 +82,18 @@ def read_checkpoint(path: Path) -> tuple[Position, Arrays]:
             f"{path.name} cannot be read ({first_line(error)}). Restore it, or remove it to train "
             "from the start; what was charged stays charged."
         ) from None
+
+
+def _from_format_1(position: str, arrays: Arrays) -> Arrays:
+    """It knew FedAvg alone, and kept the small parts of a state beside the position."""
+    old, rest = msgspec.json.decode(position), {n: a for n, a in arrays.items() if "/" not in n}
+    server: Arrays = {
+        name: rest.pop(name) for name in ("params", "moment0", "moment1") if name in rest
+    }
+    server |= {"steps": np.array([old["steps"]])}
+    server |= {"scores": np.array(old["scores"])} if old["scores"] else {}
+    rest |= {name: np.array([old[name]]) for name in ("spent", "noise_position")}
+    rest |= {n: np.array([*old[n].values()], float) for n in ("clip", "controller") if old[n]}
+    return (
+        prefixed(SERVER, server) | prefixed(MECHANISM, rest) | prefixed(FLEET, under(FLEET, arrays))
+    )

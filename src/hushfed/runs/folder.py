@@ -84,9 +84,9 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def require_known_format(path: Path, found: object) -> None:
-    if str(found) != str(FORMAT):
+def require_known_format(path: Path, found: object, latest: int = FORMAT) -> None:
+    if str(found) not in map(str, range(1, latest + 1)):
         raise RunError(
-            f"{path.name} has format {found!r}, and this hushfed reads format {FORMAT}. "
+            f"{path.name} has format {found!r}, and this hushfed reads format {latest}. "
             "Upgrade hushfed, or restore the file."
         )

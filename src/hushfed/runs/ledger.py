@@ -1,7 +1,9 @@
-"""The chain in SQLite: one writer, and each entry on disk before the call returns."""
+"""A run's ledger: a hash chain in SQLite, with one writer, that pays for each release."""
 
 import shutil
 import sqlite3
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +22,8 @@ class Ledger:
     """Holds SQLite's exclusive lock from opening to closing. A killed process lets go of it."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._writer = path, ThreadPoolExecutor(1, "hushfed-ledger")
+        self._pending: list[Future[None]] = []
         self._connection = connection = _connect(path, "rwc")
         try:
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -28,7 +31,7 @@ class Ledger:
             if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
                 create_table(connection)
             connection.execute("COMMIT")
-            self.chain = _read(connection, path)
+            self._chain = _read(connection, path)
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA synchronous = FULL")
             # A short log is soon written over, which syncs faster than a file that grows.
@@ -39,6 +42,17 @@ class Ledger:
                 raise _explained(path, error) from None
             raise
 
+    @property
+    def chain(self) -> Chain:
+        """What is on disk, once any entry that is on its way has arrived or failed."""
+        wait(self._pending)
+        return self._chain
+
+    def begin_append(self, entry: Entry) -> Callable[[], None]:
+        """Writes on another thread, since a sync is slow. Gives what waits for it, or raises."""
+        self._pending = [self._writer.submit(self._write, entry)]
+        return self._pending[0].result
+
     def append(self, entry: Entry) -> None:
         """A seal is given the ε that holds, and is not entered twice in a row."""
         if isinstance(entry, Sealed):
@@ -46,16 +60,21 @@ class Ledger:
                 entry = replace(entry, epsilon=claim.epsilon(self.chain.priced))
             if entry == self.chain.entries[-1]:
                 return
-        row = self.chain.row_for(entry)
+        wait(self._pending)
+        self._write(entry)
+
+    def _write(self, entry: Entry) -> None:
+        row = self._chain.row_for(entry)
         try:
             self._connection.execute(INSERT, row)
         except sqlite3.Error as error:
             raise RunError(
                 f"Cannot write to {self._path} ({error}). Free some space, then use --resume."
             ) from None
-        self.chain.add(entry, row)
+        self._chain.add(entry, row)
 
     def close(self) -> None:
+        self._writer.shutdown()
         # Every entry is durable already, so a full disk here loses nothing.
         with closing(self._connection), suppress(sqlite3.Error):
             # Folds the write-ahead log in, which leaves one file that opens on read-only media.

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hushfed.errors import HushfedError, RunError, SpecError
+from hushfed.privacy.calibration import order_for_lineage
 from hushfed.privacy.claim import Inherited
 from hushfed.privacy.costs import fixed_order
-from hushfed.privacy.filtering import order_for_lineage
 from hushfed.runs.caveats import caveats, inherited_caveats
 from hushfed.runs.chain import Parent
 from hushfed.runs.folder import RunFolder

@@ -18,7 +18,7 @@ from hushfed.runs.reserving import account_of, population_of
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import Summary, read_summary
 from hushfed.spec.loading import as_raw, dump_spec
-from hushfed.spec.schema import Spec
+from hushfed.spec.schema import CODE_KEYS, Spec
 
 # Files are compared by their content, so they may move.
 MAY_CHANGE = ("training.rounds", "run.", "deployment.", "data.path", "data.test_path")
@@ -190,7 +190,7 @@ def _settings(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         key = prefix + name
         if isinstance(value, dict):
             settings |= _settings(value, f"{key}.")
-        elif key in ("model.factory", "model.loss"):
+        elif tuple(key.split(".")) in CODE_KEYS.values():
             settings[key] = value.rpartition(":")[2]
         elif key in ("model.init", "privacy.ledger"):
             settings[key] = "set"

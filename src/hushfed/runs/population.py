@@ -14,10 +14,10 @@ from msgspec import Meta, Struct
 
 from hushfed.errors import InputError, RunError, SpecError, suggestion
 from hushfed.privacy.accounting import epsilon_of, filter_aborts
+from hushfed.privacy.calibration import order_for_cap
 from hushfed.privacy.claim import Unit
 from hushfed.privacy.costs import Cost, FixedOrder, filtered, gathered, is_gaussian
 from hushfed.privacy.events import Adjacency
-from hushfed.privacy.filtering import order_for_cap
 from hushfed.runs.database import connect
 from hushfed.runs.folder import require_known_format
 from hushfed.runs.hashed_rows import INSERT, SELECT, Row, create_table, decoded, next_row

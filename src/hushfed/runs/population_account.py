@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.events import Adjacency
-from hushfed.privacy.second_opinion import NoAnswerError, opinion_of
+from hushfed.privacy.second_accountant import NoAnswerError, opinion_of
 from hushfed.privacy.statement import adjacency_in_words, rounded_up
 from hushfed.runs.adjacency import composes
 from hushfed.runs.folder import FORMAT

@@ -8,7 +8,7 @@ import msgspec
 
 from hushfed.errors import RunError, first_line
 from hushfed.runs.folder import digest, require_known_format
-from hushfed.spec.schema import Spec
+from hushfed.spec.schema import CODE_KEYS, Spec
 
 # Keys that name a place on the operator's machine or network, by section.
 PLACES = {
@@ -18,6 +18,7 @@ PLACES = {
     b"[population]": (b"trace",),
     b"[run]": (b"address",),
 }
+_ROLES = {(f"[{t}]".encode(), key.encode()): role.encode() for role, (t, key) in CODE_KEYS.items()}
 _TEXT = re.compile(rb'(\w+) = "((?:[^"\\]|\\.)*)"')
 
 
@@ -48,6 +49,6 @@ def without_paths(stored: bytes) -> bytes:
             key, (file, _, function) = found[1], found[2].rpartition(b":")
             if key in PLACES.get(section, ()):
                 lines[i] = b'%s = "withheld"' % key
-            elif section == b"[model]" and key in (b"factory", b"loss") and file:
-                lines[i] = b'%s = "stored-code/%s.py:%s"' % (key, key, function)
+            elif file and (role := _ROLES.get((section, key))):
+                lines[i] = b'%s = "stored-code/%s.py:%s"' % (key, role, function)
     return b"\n".join(lines)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from hushfed.errors import RunError
-from hushfed.privacy.hiding import SecureFigures
+from hushfed.privacy.claim import SecureFigures
 from hushfed.privacy.statement import Statement
 from hushfed.runs.folder import FORMAT
 from hushfed.runs.records import read_record, write_record

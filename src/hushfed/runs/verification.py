@@ -9,7 +9,8 @@ from typing import Literal, TypeVar
 
 from hushfed.errors import RunError
 from hushfed.privacy.claim import Claim
-from hushfed.privacy.second_opinion import (
+from hushfed.privacy.conformance import follows_spec
+from hushfed.privacy.second_accountant import (
     NoAnswerError,
     Opinion,
     cohort_known_opinion,
@@ -19,7 +20,6 @@ from hushfed.privacy.second_opinion import (
 )
 from hushfed.privacy.statement import Statement, stated_terms
 from hushfed.runs.adjacency import composes
-from hushfed.runs.budget import is_on_terms
 from hushfed.runs.caveats import Caveat, caveats
 from hushfed.runs.chain import Chain, Charged, Opened, Planned, Reserving, Sealed
 from hushfed.runs.folder import RunFolder, digest
@@ -29,7 +29,7 @@ from hushfed.runs.published import Published, read_published
 from hushfed.runs.receipt import Receipt, read_receipt, receipt_problems
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import Summary, read_summary
-from hushfed.runs.terms import follows_spec
+from hushfed.spec.schema import Spec
 
 Record = TypeVar("Record")
 
@@ -152,12 +152,22 @@ def _spec_problems(path: Path, chain: Chain) -> Iterator[str]:
         spec = read_stored_spec(path)
     except RunError:
         spec = None
-    if spec is None or not follows_spec(chain.opened, spec):
+    if spec is None or not _opens(chain.opened, spec):
         yield "The ledger's privacy terms are not those of spec.toml."
     elif spec.privacy and spec.privacy.ledger and spec.seed is None:
         first = next((e for e in chain.entries if isinstance(e, Reserving | Charged)), None)
         if isinstance(first, Charged):
             yield "The ledger has a charge that was not reserved in privacy.ledger."
+
+
+def _opens(opened: Opened, spec: Spec) -> bool:
+    claim, parent = opened.claim, opened.parent
+    if (opened.rehearsal, parent is None) != (spec.seed is not None, spec.model.init is None):
+        return False
+    if claim is None:
+        return spec.privacy is None
+    descends = (claim.inherited and claim.inherited.ledger_head) == (parent and parent.ledger_head)
+    return descends and follows_spec(claim, spec, opened.format == 1)
 
 
 def _parent_problems(run: RunFolder, opened: Opened) -> Iterator[str]:
@@ -182,7 +192,7 @@ def _charge_problems(chain: Chain) -> Iterator[str]:
         yield "The ledger has a charge before it says how long the run is planned to be."
     charges = [entry for entry in chain.entries if isinstance(entry, Charged)]
     numbered = enumerate(chain.events, start=1)
-    if not all(claim and is_on_terms(claim, number, event) for number, event in numbered):
+    if not all(claim and claim.admits(number, event) for number, event in numbered):
         yield "The ledger has a charge that differs from the run's privacy terms."
     elif claim and (bound := claim.filter):
         spent = sum(renyi_divergence(e, bound.order) * n for e, n in Counter(chain.events).items())

@@ -9,7 +9,7 @@ from hushfed.runs.folder import RunFolder
 from hushfed.runs.model_file import ModelRecord, read_model_record
 from hushfed.runs.stored_spec import read_stored_spec
 from hushfed.runs.verification import verify_with_chain
-from hushfed.spec.schema import Spec
+from hushfed.spec.schema import CODE_KEYS, Spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,5 +39,5 @@ def read_verified(run: RunFolder) -> VerifiedRun:
 
 
 def _contents(run: RunFolder) -> dict[Path, bytes]:
-    files = (run.spec, run.model, run.code("factory"), run.code("loss"))
+    files = (run.spec, run.model, *map(run.code, CODE_KEYS))
     return {file: file.read_bytes() for file in files if file.is_file()}

@@ -12,17 +12,17 @@ import msgspec
 import polars as pl
 from torch import nn
 
-from hushfed.coordination.watching import flattened, with_tensorboard
+from hushfed.coordination.progress import Observer, Progress, flattened, with_tensorboard
 from hushfed.data.federation import Federation
 from hushfed.errors import InputError
+from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.report.page import write_report
-from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.opening import refuse_overwrite
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
 from hushfed.simulation.planning import forecast
-from hushfed.simulation.runner import Observer, Progress, run_simulation
+from hushfed.simulation.runner import run_simulation
 from hushfed.simulation.setup import set_up
 from hushfed.spec.loading import SpecSource, load_spec
 from hushfed.spec.schema import Spec

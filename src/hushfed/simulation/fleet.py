@@ -4,140 +4,118 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from threading import Event
 from typing import Protocol
 
 import numpy as np
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Array, Indices
+from hushfed.privacy.events import Receipt
 from hushfed.privacy.sampling import Cohort
-from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Attendance, Done, Foresight, Train
-from hushfed.rounds.secure import SecureSum
-from hushfed.rounds.state import State
+from hushfed.rounds.algorithm import PARAMS, Request
+from hushfed.rounds.client import ClientSide
+from hushfed.rounds.fleet import Aggregate, Attendance, aggregate
+from hushfed.rounds.round import RoundState
+from hushfed.rounds.secure_sum import SecureSum
 from hushfed.runs.chain import Chain
-from hushfed.runs.checkpoint import Arrays
+from hushfed.runs.checkpoint import Arrays, prefixed, under
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
 from hushfed.secagg.local import Drops
 from hushfed.secagg.messages import Phase
 from hushfed.secagg.outcome import Outcome, Summed
+from hushfed.simulation.extensions import with_extensions
 from hushfed.simulation.population.figures import with_population
 from hushfed.simulation.population.totals import Totals
 from hushfed.simulation.population.turnout import DONE, DOWNLOAD, Clock, Turnout
 from hushfed.simulation.secure import before_upload, hidden_sums, traffic_of
-from hushfed.simulation.setup import Setup
-from hushfed.updates.bounding import KnownNorms, Tally, Uploads
+from hushfed.updates.clipping import KnownNorms, PartialSum, Uploads
 
-
-class SpareThreads(Protocol):
-    def expect(self, key: bytes, block: Indices) -> None:
-        """The next request will have this key, and this will be its first block."""
-
-    def meanwhile(self, work: Callable[[], Done], long: bool) -> Callable[[], Done]:
-        """As a fleet's foresight."""
+MEMORY = "memory/"
 
 
 class Workers(Protocol):
     @property
-    def spare(self) -> SpareThreads | None: ...
+    def in_process(self) -> bool: ...
 
-    def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        """As a fleet's."""
+    def sum(self, request: Request, blocks: list[Indices]) -> PartialSum: ...
 
-    def train(self, request: Train, blocks: list[Indices]) -> Tally:
-        """The sum of the blocks' tallies."""
-
-    def uploads(self, request: Train, blocks: list[Indices]) -> Iterator[Uploads]:
+    def uploads(self, request: Request, blocks: list[Indices]) -> Iterator[Uploads]:
         """Each block's, in order."""
-
-
-@dataclass(frozen=True)
-class Lineup:
-    """What follows from a round's invitations alone."""
-
-    invited: Cohort
-    turnout: Turnout
-    blocks: list[Indices]  # Of those who complete.
-    next_start: float  # On the simulated clock.
 
 
 class SimulatedFleet:
     def __init__(
-        self, setup: Setup, clock: Clock, half: ClientHalf, workers: Workers, log: Path | None
+        self, setup: LocalSetup, clock: Clock, side: ClientSide, workers: Workers, log: Path | None
     ) -> None:
-        self.spec, self.sizes, self.half, self.workers = clock.spec, clock.sizes, half, workers
-        self._setup, self._clock, self._log = setup, clock, log
+        self.setup, self.spec, self.sizes = setup, clock.spec, clock.sizes
+        self.side, self.workers, self._clock, self._log = side, workers, clock, log
         self._now, self._totals = clock.start, Totals.empty(setup.dataset.segments)
-        self._called: Lineup | None = None
-        self._expected: Lineup | None = None
-
-    @property
-    def foresight(self) -> Foresight | None:
-        return self if self.workers.spare else None
 
     @property
     def roster(self) -> int:
         return len(self.sizes)
 
-    def begin(self, state: State, kept: Arrays, books: Callable[[], Chain]) -> None:
+    def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
+        self.side.memory.restore(under(MEMORY, kept))
         if "clock" in kept:
             self._now = float(kept["clock"][0])
         if "totals" in kept and kept["totals"].shape == self._totals.sums.shape:
             self._totals = replace(self._totals, sums=kept["totals"])
 
+    def wait_until_ready(self, interrupted: Event) -> None:
+        pass
+
     def kept(self) -> Arrays:
-        return {"clock": np.array([self._now]), "totals": self._totals.sums}
+        own = {"clock": np.array([self._now]), "totals": self._totals.sums}
+        return own | prefixed(MEMORY, self.side.memory.arrays())
 
-    def conclude(self, summary: Summary, state: State) -> Summary:
-        log = read_round_log(self._log) if self._log else []
-        return with_population(summary, self._setup, state.params, self._totals, log)
+    def conclude(self, summary: Summary, state: RoundState) -> Summary:
+        log, params = read_round_log(self._log) if self._log else [], state.server.get(PARAMS)
+        summary = with_population(summary, self.setup, params, self._totals, log)
+        return with_extensions(summary, self.setup, self.side.memory, state)
 
-    def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        return self.workers.prepare(work)
+    def sum(self, request: Request, invited: Cohort, receipt: Receipt) -> Aggregate:
+        if not self.workers.in_process:
+            receipt.wait()
+        return aggregate(self.setup.plan, request, self.call(request, invited))
 
-    def meanwhile(self, work: Callable[[], Done], long: bool) -> Callable[[], Done]:
-        assert self.workers.spare
-        return self.workers.spare.meanwhile(work, long)
-
-    def expect(self, number: int, key: bytes, invited: Cohort) -> None:
-        assert self._called and self.workers.spare
-        self._expected = self._lineup(number, invited, self._called.next_start)
-        if self._expected.blocks:
-            self.workers.spare.expect(key, self._expected.blocks[0])
-
-    def call(self, request: Train, invited: Cohort) -> "SimulatedCall":
-        lineup, self._expected = self._expected, None
-        if lineup is None or lineup.invited is not invited:
-            lineup = self._lineup(request.round, invited, self._now)
-        self._called = lineup
-        return SimulatedCall(self, request, lineup)
+    def call(self, request: Request, invited: Cohort) -> "SimulatedCall":
+        return SimulatedCall(
+            self, request, invited, self._clock.turnout(request.round, invited, self._now)
+        )
 
     def close(self, call: "SimulatedCall") -> Attendance:
         """Enter the round in the totals, and move the clock on."""
-        turnout, (included, norms) = call.turnout, call.included()
+        turnout, (included, norms), query = call.turnout, call.included(), call.request.query
         arrived = call.completing if self.spec.privacy else included
         if len(arrived) < self.spec.training.min_cohort:  # The round is aborted.
             included, norms = included[:0], norms[:0]
-        details = turnout.details(self._now)
-        invited, self._now = call.lineup.invited, call.lineup.next_start
-        self._totals = self._totals.after(invited, turnout, included, norms, call.request.clip)
-        down, up = turnout.downloads * call.request.params.nbytes, turnout.uploads * self._clock.up
+        details, self._now = turnout.details(self._now), self._clock.after(self._now, turnout)
+        clip = self.side.mechanism.with_clip(query.clip).clipper.clip
+        self._totals = self._totals.after(call.invited, turnout, included, norms, clip)
+        answer = (
+            self._clock.up if self.spec.trains_by_fedavg else query.length * query.dtype.itemsize
+        )
+        down, up = turnout.downloads * call.request.nbytes, turnout.uploads * answer
         if self.spec.secure_aggregation:  # The protocol counts its own messages.
             traffic = traffic_of(call.outcomes)
             down, up = down + traffic.down, traffic.up
         return Attendance(
+            participating=len(call.participating),
             completing=len(call.completing),
             bytes_up=round(up),
             bytes_down=round(down),
             details=details,
         )
 
-    def blocks(self, members: Indices) -> Iterator[Indices]:
+    def blocks(self, members: Indices, length: int) -> Iterator[Indices]:
         """Clients of like size together. The blocks do not depend on who trains them."""
         members = members[np.argsort(-self.sizes[members], kind="stable")]
         made = 0
         while len(members):
-            needed = len(members) / self.half.block_size(int(self.sizes[members[0]]))
+            needed = len(members) / self.side.block_size(int(self.sizes[members[0]]), length)
             blocks_left = math.ceil(needed)
             if needed > 0.5:  # An even number of blocks keeps a pair of cores busy to the end.
                 blocks_left += (made + blocks_left) % 2
@@ -145,23 +123,15 @@ class SimulatedFleet:
             yield members[:count]
             members, made = members[count:], made + 1
 
-    def _lineup(self, number: int, invited: Cohort, now: float) -> Lineup:
-        turnout = self._clock.turnout(number, invited, now)
-        blocks = list(self.blocks(turnout.completing))
-        return Lineup(invited, turnout, blocks, self._clock.after(now, turnout))
-
 
 @dataclass(frozen=True)
 class SimulatedCall:
     fleet: SimulatedFleet
-    request: Train
-    lineup: Lineup
+    request: Request
+    invited: Cohort
+    turnout: Turnout
     outcomes: list[Outcome] = field(default_factory=list)
     _known: KnownNorms = field(default_factory=KnownNorms)
-
-    @property
-    def turnout(self) -> Turnout:
-        return self.lineup.turnout
 
     @property
     def participating(self) -> Cohort:
@@ -171,16 +141,16 @@ class SimulatedCall:
     def completing(self) -> Cohort:
         return self.turnout.completing
 
-    def tally(self) -> Tally:
-        tally = self.fleet.workers.train(self.request, self.lineup.blocks)
-        if len(tally.norms):
-            self._known.add(tally.members, tally.norms)
-        return tally
+    def plain_sum(self) -> PartialSum:
+        total = self.fleet.workers.sum(self.request, self._blocks(self.completing))
+        if len(total.norms):
+            self._known.add(total.members, total.norms)
+        return total
 
     def uploads(self) -> Iterator[Uploads]:
         return self._uploads_of(self.completing)
 
-    def hidden(self, sums: Sequence[SecureSum]) -> list[Outcome]:
+    def secure_sums(self, sums: Sequence[SecureSum]) -> list[Outcome]:
         self.outcomes.extend(hidden_sums(sums, self._uploads_of, self._drops()))
         return self.outcomes
 
@@ -197,8 +167,11 @@ class SimulatedCall:
             counted &= np.isin(members, summed)
         return members[counted], norms[counted[: len(norms)]]
 
+    def _blocks(self, members: Indices) -> list[Indices]:
+        return list(self.fleet.blocks(members, self.request.query.length))
+
     def _uploads_of(self, members: Indices) -> Iterator[Uploads]:
-        for uploads in self.fleet.workers.uploads(self.request, list(self.fleet.blocks(members))):
+        for uploads in self.fleet.workers.uploads(self.request, self._blocks(members)):
             if uploads.norms is not None:
                 self._known.add(uploads.members, uploads.norms)
             yield uploads

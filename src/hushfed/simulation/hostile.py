@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from hushfed.data.clients import Block, Clients, Groups, Indices
+from hushfed.privacy.mechanism import Mechanism
 from hushfed.randomness import Randomness
-from hushfed.rounds.client import ClientHalf, LocallyNoised, Trainer
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.algorithm import ClientWork, Request
+from hushfed.rounds.client import ClientSide
 from hushfed.spec.aggregation_rules import nobody_checks_the_clip
 from hushfed.spec.schema import Hostile, Spec
-from hushfed.updates.bounding import Bound, Flags, Tally, Uploads
+from hushfed.updates.clipping import Clipper, Flags, PartialSum, Uploads
 from hushfed.updates.updates import DenseUpdates, Updates
 
 HUGE = 100.0
@@ -40,44 +41,41 @@ def middle_of_targets(spec: Spec, clients: Clients) -> float:
 
 
 def with_hostile(
-    spec: Spec, half: ClientHalf, hostile: Flags, classes: int | None, middle: float
-) -> ClientHalf:
+    spec: Spec, half: ClientSide, hostile: Flags, classes: int | None, middle: float
+) -> ClientSide:
     """Hostile clients do not clip themselves. A coordinator that sees their updates does."""
     assert spec.hostile
-    trainer = Spoiling(half.trainer, spec.hostile, hostile, classes, middle)
+    side = replace(half, work=Spoiling(half.work, spec.hostile, hostile, classes, middle))
     if not nobody_checks_the_clip(spec):
-        return replace(half, trainer=trainer)
-    bound = Bound() if isinstance(half, LocallyNoised) else replace(half.bound, clip=None)
-    return PartlyHonest(
-        trainer=trainer,
-        bound=bound,
-        scorer=half.scorer,
-        memory=half.memory,
-        honest=half,
-        hostile=hostile,
+        return side
+    honest = half.mechanism
+    clipper = Clipper() if honest.noises_uploads and honest.public_divisor else honest.clipper
+    bare = Mechanism(
+        sampler=honest.sampler, clipper=replace(clipper, clip=None), randomness=honest.randomness
     )
+    return PartlyHonest(**vars(replace(side, mechanism=bare)), honest=half, hostile=hostile)
 
 
 @dataclass(frozen=True)
 class Spoiling:
-    trainer: Trainer
+    work: ClientWork
     options: Hostile
     hostile: Flags
     classes: int | None
     middle: float
 
     def block_size(self, longest: int) -> int:
-        return self.trainer.block_size(longest)
+        return self.work.block_size(longest)
 
     def updates(
-        self, request: Train, clients: Clients, members: Indices
+        self, request: Request, clients: Clients, members: Indices
     ) -> tuple[Updates, Indices]:
         attack, hostile = self.options.attack, self.hostile[members]
         if not hostile.any():
-            return self.trainer.updates(request, clients, members)
+            return self.work.updates(request, clients, members)
         if attack == "flipped_labels":
             clients = Relabelled(clients, self.hostile, self.classes, self.middle)
-        updates, examples = self.trainer.updates(request, clients, members)
+        updates, examples = self.work.updates(request, clients, members)
         factor = self.options.scale or (HUGE if attack == "huge" else 1.0)
         factor *= {"flipped_sign": -1.0, "non_finite": math.nan}.get(attack, 1.0)
         rows = updates.matrix()
@@ -112,23 +110,28 @@ class Relabelled:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PartlyHonest(ClientHalf):
-    """Its own trainer and bound are those of the hostile, who neither clip nor add local noise."""
+class PartlyHonest(ClientSide):
+    """Its own work and mechanism are those of the hostile, who neither clip nor add local noise."""
 
-    honest: ClientHalf
+    honest: ClientSide
     hostile: Flags
 
-    def train(self, request: Train, clients: Clients, members: Indices) -> Tally:
-        return self.uploads(request, clients, members).tally()
+    def partial_sum(self, request: Request, clients: Clients, members: Indices) -> PartialSum:
+        return self.uploads(request, clients, members).partial_sum()
 
-    def uploads(self, request: Train, clients: Clients, members: Indices) -> Uploads:
+    def uploads(self, request: Request, clients: Clients, members: Indices) -> Uploads:
         hostile = self.hostile[members]
-        sides = (self.honest.uploads, ~hostile), (super().uploads, hostile)
-        parts = [send(request, clients, members[side]) for send, side in sides if side.any()]
+        unclipped = replace(request, query=replace(request.query, clip=None))
+        sides = (self.honest.uploads, request, ~hostile), (super().uploads, unclipped, hostile)
+        parts = [send(asked, clients, members[who]) for send, asked, who in sides if who.any()]
         back = np.argsort(np.argsort(hostile, kind="stable"))
         lines = {f.name: [getattr(part, f.name) for part in parts] for f in fields(Uploads)}
         uploads = Uploads(**{name: _joined(pieces, back) for name, pieces in lines.items()})
-        return replace(uploads, norms=None) if isinstance(self.honest, LocallyNoised) else uploads
+        return (
+            replace(uploads, norms=None)
+            if self.honest.mechanism.noises_uploads and self.honest.mechanism.public_divisor
+            else uploads
+        )
 
 
 def _joined(pieces: list[Any], order: Indices) -> Any:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from hushfed.coordination.notes import plan_notes
+from hushfed.coordination.setup import LocalSetup
 from hushfed.simulation.remedy_notes import remedy_notes
-from hushfed.simulation.setup import Setup
 
 
-def setup_notes(setup: Setup) -> Iterator[str]:
+def setup_notes(setup: LocalSetup) -> Iterator[str]:
     spec, clients = setup.plan.spec, setup.clients
     yield from setup.dataset.notes
     if skipped := clients.training - (clients.eligible or 0):
@@ -28,7 +28,7 @@ def setup_notes(setup: Setup) -> Iterator[str]:
     yield from plan_notes(setup.plan, clients.examples)
 
 
-def _outside_the_guarantee(setup: Setup) -> Iterator[str]:
+def _outside_the_guarantee(setup: LocalSetup) -> Iterator[str]:
     spec, encoding = setup.plan.spec, setup.dataset.encoding
     if encoding.is_derived:
         yield (

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from hushfed.algorithms.personalisation import OwnLayers, Tuner
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Array, Indices
 from hushfed.learning.scores import score_clients
 from hushfed.randomness import Randomness
 from hushfed.rounds.memory import Memory
-from hushfed.rounds.personal import OwnLayers, Tuner
-from hushfed.simulation.setup import Setup
 
 MOST_JUDGED = 1000
 LEAST_ALONE_EPOCHS = 10
 
 
 def personal_figures(
-    setup: Setup, memory: Memory, params: Tensor, clients: Indices, updates: int
+    setup: LocalSetup, memory: Memory, params: Tensor, clients: Indices, updates: int
 ) -> dict[str, Any] | None:
     """For a run in which `clients` were honest and so many updates arrived. All are exact."""
     spec, dataset, held = setup.plan.spec, setup.dataset, setup.dataset.own_test

@@ -9,21 +9,21 @@ from msgspec import Struct
 from torch import nn
 
 from hushfed.coordination.notes import plan_notes
+from hushfed.coordination.setup import LocalSetup
 from hushfed.coordination.warm_start import plan_from
 from hushfed.data.federation import Federation
-from hushfed.privacy.hiding import SecureFigures
-from hushfed.privacy.mechanism import CentralGaussian, LocalNoise, PlainMean
+from hushfed.learning.torch_settings import own_torch_settings
+from hushfed.privacy.claim import SecureFigures
 from hushfed.privacy.statement import Statement, state
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.secure_forecast import secure_figures
-from hushfed.rounds.torch_settings import own_torch_settings
+from hushfed.rounds.secure_sum import secure_figures
 from hushfed.runs.folder import FORMAT
 from hushfed.runs.lineage import start_of
 from hushfed.runs.reserving import allowance, population_of
 from hushfed.runs.summary import Clients
 from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.population.outlook import outlook
-from hushfed.simulation.setup import Setup, set_up
+from hushfed.simulation.setup import set_up
 from hushfed.simulation.traffic import PlannedCost, planned_cost
 from hushfed.spec.facts import Facts
 from hushfed.spec.schema import Spec
@@ -90,7 +90,7 @@ def _plans_without_data(spec: Spec) -> bool:
     return spec.population.size is not None and not Path(spec.data.path or "").exists()
 
 
-def _forecast(plan: Plan, setup: Setup | None, notes: Iterable[str]) -> Forecast:
+def _forecast(plan: Plan, setup: LocalSetup | None, notes: Iterable[str]) -> Forecast:
     spec, sampler = plan.spec, plan.mechanism.sampler
     rounds, budget = plan.affordable(spec.training.rounds), None
     if plan.claim and (books := population_of(spec)):
@@ -104,7 +104,7 @@ def _forecast(plan: Plan, setup: Setup | None, notes: Iterable[str]) -> Forecast
             rounds_left=rounds,
         )
     layout = setup.learner.layout if setup else None
-    hidden = secure_figures(plan, layout.size if layout else None)
+    hidden = secure_figures(plan, setup.answer_length if setup else None)
     turnout, modelled = outlook(setup, rounds) if setup and rounds else (None, [])
     return Forecast(
         name=spec.name,
@@ -118,7 +118,7 @@ def _forecast(plan: Plan, setup: Setup | None, notes: Iterable[str]) -> Forecast
         privacy=state(plan.claim, rounds, spec.seed is not None, None) if plan.claim else None,
         budget=budget,
         secure_aggregation=hidden,
-        noise=_noise_level(plan, layout.size) if layout else None,
+        noise=_noise_level(plan, setup.answer_length) if setup else None,
         turnout=turnout,
         cost=planned_cost(plan, setup, rounds, hidden, turnout),
         notes=(*notes, *modelled),
@@ -126,17 +126,12 @@ def _forecast(plan: Plan, setup: Setup | None, notes: Iterable[str]) -> Forecast
 
 
 def _noise_level(plan: Plan, parameters: int) -> NoiseLevel | None:
-    if isinstance(mechanism := plan.mechanism, PlainMean):
+    mechanism, answering = plan.mechanism, 1 - plan.spec.population.expected_dropout
+    if not (mechanism.public_divisor and answering):
         return None
-    sampler, multiplier = mechanism.sampler, mechanism.multiplier
-    if isinstance(mechanism, CentralGaussian):
-        multiplier = mechanism.update_multiplier
     # The noise on the sum has this norm, in clips; under local trust, each client's noise has.
-    norm, answering = multiplier * math.sqrt(parameters), 1 - plan.spec.population.expected_dropout
-    if not answering:
-        return None
-    local = isinstance(mechanism, LocalNoise)
-    needed = math.ceil((norm**2 if local else norm) / answering)
+    norm, local = mechanism.noise_on_sum(1) * math.sqrt(parameters), mechanism.noises_uploads
+    sampler, needed = mechanism.sampler, math.ceil((norm**2 if local else norm) / answering)
     return NoiseLevel(
         noise_to_signal=norm / (sampler.cohort * answering) ** (0.5 if local else 1),
         cohort_needed=needed,

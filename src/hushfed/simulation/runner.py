@@ -3,65 +3,67 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from torch import nn
 
-from hushfed.coordination.conducting import conduct
-from hushfed.coordination.figures import Observer, Progress
-from hushfed.coordination.subject import Subject
-from hushfed.coordination.training import RunFleet
-from hushfed.rounds.halves import client_half
+from hushfed.coordination.progress import Observer
+from hushfed.coordination.setup import LocalSetup
+from hushfed.coordination.training import Round, run_training
+from hushfed.data.clients import Clients
+from hushfed.rounds.client import ClientSide
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.scoring import scorer_for
+from hushfed.rounds.round import run_round
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.summary import Summary
-from hushfed.simulation.backends import open_workers
-from hushfed.simulation.fleet import SimulatedFleet
+from hushfed.simulation.cluster.environment import variables
+from hushfed.simulation.extensions import simulated_side
+from hushfed.simulation.fleet import SimulatedFleet, Workers
+from hushfed.simulation.gossip import Network, gossip_round
 from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.population.outlook import device_notes, fingerprint_of, populated
 from hushfed.simulation.population.turnout import Clock
-from hushfed.simulation.remedies import simulated_half, with_remedies
-from hushfed.simulation.setup import Setup
-
-__all__ = ["Observer", "Progress", "open_fleet", "run_simulation"]
+from hushfed.simulation.threads import thread_workers
+from hushfed.spec.extras import require_extra
+from hushfed.spec.schema import Spec
 
 
 def run_simulation(
-    setup: Setup, folder: RunFolder, resume: bool, observe: Observer | None = None
+    setup: LocalSetup, folder: RunFolder, resume: bool, observe: Observer | None = None
 ) -> tuple[nn.Module, Summary]:
     setup, clock = populated(setup)
+    notes = (*setup_notes(setup), *device_notes(clock))
+    setup = replace(setup, data_fingerprint=fingerprint_of(setup, clock), notes=notes)
     opening = partial(_fleet, setup, clock, folder.rounds)
-    return conduct(_subject(setup, clock), folder, resume, opening, observe)
+    one_round = _gossip() if setup.plan.spec.gossip else run_round
+    return run_training(setup, folder, resume, opening, observe, one_round)
 
 
-def open_fleet(setup: Setup, plan: Plan) -> AbstractContextManager[RunFleet]:
+def open_fleet(setup: LocalSetup, plan: Plan) -> AbstractContextManager[SimulatedFleet]:
     """For rounds outside a run's folder."""
     return _fleet(*populated(setup), None, plan)
 
 
 @contextmanager
-def _fleet(setup: Setup, clock: Clock, log: Path | None, plan: Plan) -> Iterator[RunFleet]:
-    clients = setup.choice.feeding(setup.dataset.clients)
-    half = client_half(plan, setup.choice.engine, setup.dataset)
-    half = replace(half, scorer=scorer_for(plan, setup.learner, setup.dataset.own_test))
-    half = simulated_half(setup, plan, half)
-    with open_workers(plan.spec, half, clients) as workers:
-        yield with_remedies(setup, plan, half, SimulatedFleet(setup, clock, half, workers, log))
+def _fleet(
+    setup: LocalSetup, clock: Clock, log: Path | None, plan: Plan
+) -> Iterator[SimulatedFleet]:
+    setup = replace(setup, plan=plan)
+    side = simulated_side(setup)
+    with open_workers(plan.spec, side, setup.choice.feeding(setup.dataset.clients)) as workers:
+        yield SimulatedFleet(setup, clock, side, workers, log)
 
 
-def _subject(setup: Setup, clock: Clock) -> Subject:
-    return Subject(
-        plan=setup.plan,
-        learner=setup.learner,
-        interface=setup.interface,
-        code=setup.code,
-        start=setup.start,
-        test=setup.dataset.test,
-        clients=setup.clients,
-        data_fingerprint=fingerprint_of(setup, clock),
-        engine=setup.choice.engine.name,
-        engine_reason=setup.choice.reason,
-        notes=(*setup_notes(setup), *device_notes(clock)),
-    )
+def _gossip() -> Round:
+    network = cache(lambda fleet: Network.of(fleet.setup, fleet.side.memory))
+    return lambda _, state, fleet, budget: gossip_round(network(fleet), fleet.call, state, budget)
+
+
+def open_workers(spec: Spec, side: ClientSide, clients: Clients) -> AbstractContextManager[Workers]:
+    if spec.run.backend == "local":
+        return thread_workers(side, clients, spec.run.threads)
+    require_extra("ray", 'run.backend = "ray"')
+    with variables():  # Importing Ray sets some.
+        from hushfed.simulation.cluster.driver import ray_workers
+    return ray_workers(side, clients, spec.run)

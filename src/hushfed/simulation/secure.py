@@ -7,13 +7,13 @@ import numpy as np
 
 from hushfed.data.clients import Indices
 from hushfed.randomness import Randomness, client_words
-from hushfed.rounds.secure import SecureSum
+from hushfed.rounds.secure_sum import SecureSum
 from hushfed.secagg.local import Drops, aggregate_locally
 from hushfed.secagg.messages import Phase
 from hushfed.secagg.outcome import Bytes, Outcome
 from hushfed.secagg.twin import aggregate_unmasked
 from hushfed.secagg.vectors import Vector
-from hushfed.updates.bounding import Uploads
+from hushfed.updates.clipping import Uploads
 
 Training = Callable[[Indices], Iterator[Uploads]]
 

@@ -3,74 +3,51 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from typing import TypeVar
 
 import torch
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.kernels.sharing import helped_by
-from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Done, Train, at_once
-from hushfed.simulation.pool import Pool
-from hushfed.updates.bounding import Tally, Uploads
+from hushfed.rounds.algorithm import Request
+from hushfed.rounds.client import ClientSide
+from hushfed.updates.clipping import PartialSum, Uploads
 
-Work = Callable[[Train, Clients, Indices], Done]
+Done = TypeVar("Done")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ThreadWorkers:
-    """Each block runs on one thread, which idle ones help. Tallies add in the blocks' order."""
+    """Each block runs on one thread, which idle ones help. Sums add in the blocks' order."""
 
-    half: ClientHalf
+    side: ClientSide
     clients: Clients
-    pool: Pool
+    pool: ThreadPoolExecutor
     threads: int
+    in_process = True
 
-    @property
-    def spare(self) -> "ThreadWorkers | None":
-        return self if self.threads > 1 else None
-
-    def prepare(self, work: Callable[[], Done]) -> Callable[[], Done]:
-        return at_once(work) if self.threads == 1 else self._held(work, first=False)
-
-    def meanwhile(self, work: Callable[[], Done], long: bool) -> Callable[[], Done]:
-        """Long work fills the wait for the server's step.
-
-        The rest goes before the checkpoint, whose thread would contend with it for Python's lock.
-        """
-        return (
-            self.pool.in_lull(work)
-            if long and self.half.trains_in_kernel
-            else self._held(work, first=True)
-        )
-
-    def expect(self, key: bytes, block: Indices) -> None:
-        self.half = self.half.readied(key, self.clients, block)
-
-    def train(self, request: Train, blocks: list[Indices]) -> Tally:
-        tallies = self._each(self.half.train, request, blocks)
+    def sum(self, request: Request, blocks: list[Indices]) -> PartialSum:
+        parts = self._each(self.side.partial_sum, request, blocks)
         if len(blocks) == 1:
-            tallies = iter(only := list(tallies))
+            parts = iter(only := list(parts))
             if only[0].total.dtype == torch.float64:  # It is its own sum.
                 return only[0]
-        return Tally.sum(len(request.params), tallies)
+        return PartialSum.of(request.query.length, parts)
 
-    def uploads(self, request: Train, blocks: list[Indices]) -> Iterator[Uploads]:
-        return self._each(self.half.uploads, request, blocks)
+    def uploads(self, request: Request, blocks: list[Indices]) -> Iterator[Uploads]:
+        return self._each(self.side.uploads, request, blocks)
 
-    def _held(self, work: Callable[[], Done], first: bool) -> Callable[[], Done]:
-        """A kernel leaves Python's lock free. Begun before it, `work` would delay it."""
-        result = self.pool.hold(work, first)
-        if not self.half.trains_in_kernel:
-            self.pool.start_held()
-        return result
-
-    def _each(self, work: Work[Done], request: Train, blocks: list[Indices]) -> Iterator[Done]:
+    def _each(
+        self,
+        work: Callable[[Request, Clients, Indices], Done],
+        request: Request,
+        blocks: list[Indices],
+    ) -> Iterator[Done]:
         def helped(block: Indices) -> Done:
-            with helped_by(partial(self.pool.submit, last=block is blocks[-1]), self.threads - 1):
+            with helped_by(self.pool.submit, self.threads - 1):
                 return work(request, self.clients, block)
 
         if self.threads == 1 or len(blocks) == 1:
@@ -78,20 +55,23 @@ class ThreadWorkers:
             return
         pending: deque[Future[Done]] = deque()
         for block in blocks:
-            pending.append(self.pool.submit(partial(helped, block), last=block is blocks[-1]))
+            pending.append(self.pool.submit(helped, block))
             if len(pending) > 3 * self.threads:  # Memory follows the threads, not the cohort.
-                yield self.pool.work_until(pending.popleft())
+                yield pending.popleft().result()
         while pending:
-            yield self.pool.work_until(pending.popleft())
+            yield pending.popleft().result()
 
 
 @contextmanager
 def thread_workers(
-    half: ClientHalf, clients: Clients, threads: int | None
+    side: ClientSide, clients: Clients, threads: int | None
 ) -> Iterator[ThreadWorkers]:
     threads = threads or usable_cores()
-    with closing(Pool(threads)) as pool:
-        yield ThreadWorkers(half, clients, pool, threads)
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield ThreadWorkers(side, clients, pool, threads)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def usable_cores() -> int:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from hushfed.privacy.hiding import SecureFigures
+from hushfed.coordination.setup import LocalSetup
+from hushfed.privacy.claim import SecureFigures
 from hushfed.rounds.plan import Plan
 from hushfed.simulation.remedy_notes import client_traffic
-from hushfed.simulation.setup import Setup
 
 
 class PlannedCost(Struct, frozen=True, kw_only=True):
@@ -23,7 +23,7 @@ class PlannedCost(Struct, frozen=True, kw_only=True):
 
 def planned_cost(
     plan: Plan,
-    setup: Setup | None,
+    setup: LocalSetup | None,
     rounds: int,
     hidden: SecureFigures | None,
     turnout: dict[str, Any] | None,
@@ -31,7 +31,10 @@ def planned_cost(
     spec = plan.spec
     phases = spec.schedule.from_round if spec.schedule else ()
     edges = [1, *(first for first in phases if first <= rounds), rounds + 1]
-    joined = sum(plan.sampler_at(first).rate * (end - first) for first, end in pairwise(edges))
+    joined = sum(
+        plan.mechanism.at_charge(first).sampler.rate * (end - first)
+        for first, end in pairwise(edges)
+    )
     joined = min(joined, spec.training.max_participations or rounds)
     sent = round(((setup and setup.clients.eligible) or plan.population) * joined)
     received = round(sent * (1 - spec.population.expected_dropout))
@@ -49,7 +52,7 @@ def planned_cost(
     )
 
 
-def _data_bytes(setup: Setup) -> int:
+def _data_bytes(setup: LocalSetup) -> int:
     x, y = setup.dataset.sample()
     row = x[:1].nbytes + y[:1].nbytes
     if window := setup.plan.spec.data.window:  # Windows overlap, and each reading would go once.

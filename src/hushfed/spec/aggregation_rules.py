@@ -14,7 +14,7 @@ def feeds_errors_back(spec: Spec) -> bool:
 
 def clients_remember(spec: Spec) -> bool:
     """Whether a client's update depends on the rounds that it joined before."""
-    return has_personal_layers(spec) or feeds_errors_back(spec)
+    return has_personal_layers(spec) or feeds_errors_back(spec) or bool(spec.training.algorithm)
 
 
 def nobody_checks_the_clip(spec: Spec) -> bool:
@@ -106,8 +106,9 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
             and spec.privacy.amplification
             and spec.training.sampling == "fixed"
         ),
-        why="Error feedback and personal layers remember a client's earlier rounds. In a cohort of "
-        "fixed size these depend on the other clients', which the amplified ε does not allow for.",
+        why="Error feedback, personal layers and your own algorithm can remember a client's "
+        "earlier rounds. In a cohort of fixed size these depend on the other clients', which the "
+        "amplified ε does not allow for.",
         fix='Set training.sampling = "poisson", or privacy.amplification = false.',
     ),
     Rule(
@@ -187,6 +188,16 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
         fix="Remove [compression] and [personalisation], or [gossip].",
     ),
     Rule(
+        code="section-needs-fedavg",
+        applies=lambda spec, _: (
+            not spec.trains_by_fedavg
+            and any((spec.compression, spec.personalisation, spec.gossip, spec.evaluation))
+        ),
+        why="[compression], [personalisation], [gossip] and [evaluation] are parts of FedAvg, and "
+        "this run has another algorithm.",
+        fix="Remove those sections.",
+    ),
+    Rule(
         code="only-in-simulation",
         applies=lambda spec, facts: facts.serving and (spec.hostile or spec.gossip),
         why="[hostile] and [gossip] describe simulated clients.",
@@ -199,7 +210,8 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
             and (spec.aggregation.robust or spec.gossip or clients_remember(spec))
         ),
         why="Ray's workers return sums and keep nothing between rounds. Robust rules need single "
-        "updates; gossip, error feedback and personal layers need each client's past.",
+        "updates; gossip, error feedback, personal layers and your own algorithm need each "
+        "client's past.",
         fix='Set run.backend = "local".',
     ),
 )

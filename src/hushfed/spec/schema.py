@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from hushfed.spec.sections.aggregation import Aggregation
 from hushfed.spec.sections.data import Data, Encoding, Partition
 from hushfed.spec.sections.deployment import Deployment
@@ -13,6 +15,7 @@ from hushfed.spec.sections.remedies import Compression, Gossip, Hostile, Persona
 from hushfed.spec.sections.training import Controller, Run, Schedule, Server, Training
 
 __all__ = [
+    "CODE_KEYS",
     "Aggregation",
     "Compression",
     "Controller",
@@ -38,6 +41,14 @@ __all__ = [
     "Task",
     "Training",
 ]
+
+
+# The keys that can name Python code, by the role under which a run stores its file.
+CODE_KEYS = {
+    "factory": ("model", "factory"),
+    "loss": ("model", "loss"),
+    "algorithm": ("training", "algorithm"),
+}
 
 
 class Spec(Section, frozen=True, kw_only=True):
@@ -86,6 +97,22 @@ class Spec(Section, frozen=True, kw_only=True):
     def setup_seed(self) -> int:
         """Seeds what is public and must outlast a restart: holdout, partition, first weights."""
         return self.seed or 0
+
+    @property
+    def code(self) -> dict[str, str]:
+        """Each "file.py:name" that it holds, by role."""
+        values = {
+            role: getattr(getattr(self, table), key) for role, (table, key) in CODE_KEYS.items()
+        }
+        return {role: value for role, value in values.items() if value and ":" in value}
+
+    def with_code(self, role: str, reference: str) -> "Spec":
+        table, key = CODE_KEYS[role]
+        return replace(self, **{table: replace(getattr(self, table), **{key: reference})})
+
+    @property
+    def trains_by_fedavg(self) -> bool:
+        return self.training.algorithm is None
 
     @property
     def has_bounded_uploads(self) -> bool:

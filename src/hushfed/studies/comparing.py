@@ -9,14 +9,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hushfed.coordination.modelling import in_own_units
+from hushfed.coordination.setup import LocalSetup, in_own_units
 from hushfed.data.clients import Array
 from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.units import OWNERS
 from hushfed.errors import DataError, SpecError
+from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.report.page import write_report
 from hushfed.report.wording import headline_quality
-from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE, SPEC, Comparison
 from hushfed.runs.folder import RunFolder
@@ -25,7 +25,6 @@ from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
 from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.population.worst import headline, worst_of
-from hushfed.simulation.setup import Setup
 from hushfed.spec.facts import Facts
 from hushfed.spec.loading import dump_spec, load_spec
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
@@ -50,7 +49,7 @@ class Contest:
     seeds: list[int]
     loaded: dict[bytes, Dataset] = field(default_factory=dict)
 
-    def set_up(self, spec: Spec, seed: int) -> Setup:
+    def set_up(self, spec: Spec, seed: int) -> LocalSetup:
         """A seed makes it a rehearsal. Specs that read the data alike share one copy."""
         spec = replace(spec, seed=seed)
         if broken(spec, Facts(), SOURCE_RULES):

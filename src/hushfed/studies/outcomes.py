@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from msgspec.structs import replace
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Array, HeldOut
 from hushfed.errors import DivergedError
 from hushfed.learning.metrics import Quality
@@ -14,7 +15,6 @@ from hushfed.report.wording import METRICS
 from hushfed.runs.folder import RunFolder
 from hushfed.simulation.population.worst import headline, quality_by_client, worst_of
 from hushfed.simulation.runner import run_simulation
-from hushfed.simulation.setup import Setup
 from hushfed.studies import twins
 from hushfed.studies.comparison import (
     Outcome,
@@ -22,7 +22,7 @@ from hushfed.studies.comparison import (
 
 
 def outcome_of(
-    setup: Setup, unusual: Array | None, least: int | None
+    setup: LocalSetup, unusual: Array | None, least: int | None
 ) -> tuple[Outcome, Array | None]:
     """With each tested client's headline metric. `least` is the smallest group to report on."""
     spec, metric = setup.plan.spec, headline(setup.learner)
@@ -59,7 +59,7 @@ def outcome_of(
     return Outcome(figures=figures, segments=segments, epsilon=epsilon, notes=summary.notes), fit
 
 
-def outcome_alone(setup: Setup, test: HeldOut) -> Outcome:
+def outcome_alone(setup: LocalSetup, test: HeldOut) -> Outcome:
     if not (parts := twins.alone(setup, test)):
         return Outcome(failure="not run", notes=("No client that may train has held-out rows.",))
     figures, metric = twins.pooled_quality(parts), headline(setup.learner)

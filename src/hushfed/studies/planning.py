@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hushfed.coordination.modelling import in_own_units
+from hushfed.coordination.setup import in_own_units
 from hushfed.data.folds import Folds, load_folds
 from hushfed.errors import InputError, SpecError
 from hushfed.simulation.notes import setup_notes

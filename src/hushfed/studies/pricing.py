@@ -11,8 +11,13 @@ from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.costs import Aborts, Cost, gathered
 from hushfed.privacy.events import Adjacency
-from hushfed.privacy.recount import recount_aborts, recount_known, recount_secret
-from hushfed.privacy.second_opinion import NoAnswerError, opinion_of
+from hushfed.privacy.second_accountant import (
+    NoAnswerError,
+    opinion_of,
+    recount_aborts,
+    recount_known,
+    recount_secret,
+)
 from hushfed.privacy.statement import Statement, state
 from hushfed.report.wording import count
 from hushfed.studies.trials import Trial

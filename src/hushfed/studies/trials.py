@@ -8,17 +8,19 @@ from tempfile import TemporaryDirectory
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hushfed.coordination.progress import Observer
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.dataset import Dataset
 from hushfed.data.federation import Federation, GivenDataset
 from hushfed.data.folds import Folds
 from hushfed.errors import DivergedError, RunError
+from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.privacy.claim import Claim
 from hushfed.report.wording import METRICS
-from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.folder import RunFolder, digest
 from hushfed.simulation.notes import setup_notes
-from hushfed.simulation.runner import Observer, run_simulation
-from hushfed.simulation.setup import Setup, set_up
+from hushfed.simulation.runner import run_simulation
+from hushfed.simulation.setup import set_up
 from hushfed.spec.schema import Spec
 
 
@@ -30,7 +32,7 @@ class Terms(Struct, frozen=True, kw_only=True):
     code: tuple[str, ...]  # The hashes of the user's files.
 
     @staticmethod
-    def of(setup: Setup) -> "Terms":
+    def of(setup: LocalSetup) -> "Terms":
         return Terms(
             claim=setup.plan.claim,
             rounds=setup.plan.affordable(setup.plan.spec.training.rounds),
@@ -79,14 +81,14 @@ def for_a_fold(spec: Spec, units: int, folds: int) -> Spec:
     )
 
 
-def set_up_on(spec: Spec, dataset: Dataset) -> Setup:
+def set_up_on(spec: Spec, dataset: Dataset) -> LocalSetup:
     """Without the population's ledger, which is charged for the search as a whole."""
     spec = replace(spec, privacy=spec.privacy and replace(spec.privacy, ledger=None))
     with own_torch_settings():
         return set_up(spec, None, Federation(GivenDataset(dataset)))
 
 
-def prepare(trial: Trial, folds: Folds, threads: int) -> Setup:
+def prepare(trial: Trial, folds: Folds, threads: int) -> LocalSetup:
     spec = replace(trial.spec, run=replace(trial.spec.run, threads=threads))
     setup = set_up_on(spec, folds.training(trial.fold))
     if Terms.of(setup) != trial.terms:
@@ -98,7 +100,11 @@ def prepare(trial: Trial, folds: Folds, threads: int) -> Setup:
 
 
 def score(
-    setup: Setup, folds: Folds, fold: int, scratch: Path | None, observe: Observer | None = None
+    setup: LocalSetup,
+    folds: Folds,
+    fold: int,
+    scratch: Path | None,
+    observe: Observer | None = None,
 ) -> Score:
     """Only the score outlives the trial: its model and its log are deleted."""
     dataset = replace_field(folds.training(fold), test=folds.validation(fold))

@@ -7,13 +7,13 @@ from dataclasses import replace as replace_field
 import numpy as np
 from msgspec.structs import replace
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Block, Groups, HeldOut
 from hushfed.data.dataset import Dataset
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.randomness import Randomness
 from hushfed.report.wording import METRICS
 from hushfed.simulation.population.drift import sample_of, trained_alone, whole_learner
-from hushfed.simulation.setup import Setup
 from hushfed.spec.schema import Server, Spec, Training
 from hushfed.spec.sections.training import MAX_ROUNDS
 
@@ -22,7 +22,7 @@ MOST_ALONE_ON_SHARED_TEST = 20
 FEWEST_EPOCHS_ALONE = 10
 
 
-def non_private(setup: Setup) -> tuple[Spec, Dataset]:
+def non_private(setup: LocalSetup) -> tuple[Spec, Dataset]:
     """The same rounds, cohorts and weights, with no clip and no noise."""
     spec = setup.plan.spec
     schedule = spec.schedule if spec.schedule and spec.schedule.cohort else None
@@ -38,7 +38,7 @@ def non_private(setup: Setup) -> tuple[Spec, Dataset]:
     return twin, setup.dataset
 
 
-def shuffled(setup: Setup) -> tuple[Spec, Dataset]:
+def shuffled(setup: LocalSetup) -> tuple[Spec, Dataset]:
     """Each client has as many rows as before, drawn from everyone's."""
     spec, block = setup.plan.spec, _everyone(setup.dataset)
     rows = Randomness(spec.setup_seed).generator("shuffle").permutation(block.groups.rows())
@@ -46,7 +46,7 @@ def shuffled(setup: Setup) -> tuple[Spec, Dataset]:
     return spec, replace_field(setup.dataset, clients=clients)
 
 
-def centralized(setup: Setup, test: HeldOut) -> tuple[Spec, Dataset]:
+def centralized(setup: LocalSetup, test: HeldOut) -> tuple[Spec, Dataset]:
     """One client with all rows. With full batches it takes the spec's steps, and else its passes.
 
     A falling rate then stands in for the averaging that calms a federation's small batches.
@@ -69,7 +69,7 @@ def centralized(setup: Setup, test: HeldOut) -> tuple[Spec, Dataset]:
     return twin, Dataset(options=setup.dataset.options, clients=clients, test=test, notes=())
 
 
-def alone(setup: Setup, test: HeldOut) -> list[Quality]:
+def alone(setup: LocalSetup, test: HeldOut) -> list[Quality]:
     """Of each client's own model: on its own held-out rows where it has some, else on all."""
     spec, dataset, own = setup.plan.spec, setup.dataset, setup.dataset.own_test_rows
     chosen = sample_of(setup, len(dataset.clients.sizes))
@@ -102,17 +102,19 @@ def pooled_quality(parts: Sequence[Quality]) -> Quality:
     return pooled
 
 
-def epochs(setup: Setup) -> int:
+def epochs(setup: LocalSetup) -> int:
     """The passes that a row gets if all who are invited answer; with full batches, the steps."""
     training, rounds = setup.plan.spec.training, _rounds(setup)
     if training.batch_size == "full":
         return rounds * training.local_epochs
-    joined = sum(setup.plan.sampler_at(number + 1).rate for number in range(rounds))
+    joined = sum(
+        setup.plan.mechanism.at_charge(number + 1).sampler.rate for number in range(rounds)
+    )
     joined = min(joined, training.max_participations or rounds)
     return max(1, math.ceil(round(joined * training.local_epochs, 6)))
 
 
-def _rounds(setup: Setup) -> int:
+def _rounds(setup: LocalSetup) -> int:
     return setup.plan.affordable(setup.plan.spec.training.rounds)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from hushfed.coordination.modelling import in_own_units
+from hushfed.coordination.setup import in_own_units
 from hushfed.data.folds import Folds, load_folds
 from hushfed.errors import RunError
 from hushfed.simulation.cluster.environment import variables

@@ -9,36 +9,38 @@ import torch
 from torch import Tensor
 
 from hushfed.spec.schema import Aggregation
-from hushfed.updates.bounding import Tally, Uploads
+from hushfed.updates.clipping import PartialSum, Uploads
 
 SORTED_VALUES = 1 << 18  # At a time.
 
 
-def robust_tally(options: Aggregation, dimension: int, parts: Iterable[Uploads | Tally]) -> Tally:
-    """A tally whose mean is the rule's centre of the votes, which are all held in memory.
+def robust_sum(
+    options: Aggregation, dimension: int, parts: Iterable[Uploads | PartialSum]
+) -> PartialSum:
+    """A sum whose mean is the rule's centre of the votes, which are all held in memory.
 
-    Each counted upload is one vote, and so is the mean of each tally, which is a bucket's. No
+    Each counted upload is one vote, and so is the mean of each partial sum, which is a bucket's. No
     vote has a weight, since a hostile client could claim any.
     """
     votes: list[Tensor] = []
 
-    def tallies() -> Iterator[Tally]:
+    def sums() -> Iterator[PartialSum]:
         for part in parts:
             if isinstance(part, Uploads):
                 votes.append(part.rows[torch.from_numpy(part.counted)])
             elif part.weight > 0:
                 votes.append(part.total[None] / part.weight)
-            yield part.tally() if isinstance(part, Uploads) else part
+            yield part.partial_sum() if isinstance(part, Uploads) else part
 
-    tally = Tally.sum(dimension, tallies())
+    plain = PartialSum.of(dimension, sums())
     if not (count := sum(map(len, votes))):
-        return replace(tally, total=torch.zeros_like(tally.total), weight=0.0)
+        return replace(plain, total=torch.zeros_like(plain.total), weight=0.0)
     cut = (count - 1) // 2
     if options.rule == "trimmed_mean":  # 0.29 × 100 is just below 29 in floating point.
         cut = min(cut, math.floor(options.trim * count + 1e-9))
-    total = _middle(votes, count, cut) * tally.included
+    total = _middle(votes, count, cut) * plain.included
     # The variance between clients follows from `squares` and the plain mean, which is gone.
-    return replace(tally, total=total, weight=float(tally.included), squares=math.nan)
+    return replace(plain, total=total, weight=float(plain.included), squares=math.nan)
 
 
 def _middle(votes: list[Tensor], count: int, cut: int) -> Tensor:

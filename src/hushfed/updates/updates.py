@@ -51,7 +51,7 @@ class DenseUpdates:
         return self.rows
 
 
-# From weights and a clip: each client's norm, and the sum that `Bound.tally` would make.
+# From weights and a clip: each client's norm, and the sum that `Clipper.tally` would make.
 ClippedSum = Callable[[NDArray[np.float64], float], tuple[NDArray[np.float64], Tensor]]
 
 

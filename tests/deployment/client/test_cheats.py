@@ -20,7 +20,7 @@ from hushfed.deployment.client import membership
 from hushfed.deployment.client.membership import identity_line
 from hushfed.deployment.coordinator.certificates import made_certificate, server_context
 from hushfed.deployment.coordinator.registry import Registry
-from hushfed.deployment.coordinator.setup import subject_of
+from hushfed.deployment.coordinator.setup import set_up_coordinator
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.terms import terms_of
 from hushfed.privacy.calibration import with_multiplier
@@ -44,7 +44,7 @@ class Cheat(ThreadingHTTPServer):
         with closing(Registry(self.rig.out)) as registry:
             tls = server_context(*made_certificate(registry))
         self.socket = tls.wrap_socket(self.socket, server_side=True)
-        subject = subject_of(self.rig.spec, RunFolder(self.rig.out), rehearsal)
+        subject = set_up_coordinator(self.rig.spec, RunFolder(self.rig.out), rehearsal)
         self.terms, self.tasks, self.heard = terms_of(subject, subject.plan), [], []
         in_thread(self.serve_forever, 0.01)
 

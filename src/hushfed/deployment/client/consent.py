@@ -12,11 +12,11 @@ from hushfed.deployment.protocol.wire import CheatError
 from hushfed.errors import InputError, RunError, SpecError
 from hushfed.privacy.aborts import allows_for_aborts
 from hushfed.privacy.calibration import with_multiplier
-from hushfed.privacy.hiding import Hiding
+from hushfed.privacy.claim import Hiding
 from hushfed.privacy.statement import Statement, rounded_up, state
 from hushfed.report.wording import NO_GUARANTEE, count
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.secure_forecast import secure_figures
+from hushfed.rounds.secure_sum import secure_figures
 from hushfed.runs.folder import FORMAT
 from hushfed.secagg.groups import policy_of
 from hushfed.secagg.sizing import size_group

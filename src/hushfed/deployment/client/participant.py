@@ -1,6 +1,5 @@
 """A real client's rounds: it asks for work, checks it, charges itself, and only then answers."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,19 +13,17 @@ from hushfed.deployment.client.membership import identity_among
 from hushfed.deployment.client.state import WITHDRAWN, ClientLedger, ClientState, Entry
 from hushfed.deployment.client.trainer import LocalTrainer
 from hushfed.deployment.protocol import wire
-from hushfed.deployment.protocol.serializer import Serializer, tensor
+from hushfed.deployment.protocol.serializer import Serializer, tensor, unpacked_query
 from hushfed.deployment.protocol.wire import CheatError
-from hushfed.privacy.events import BltGaussian
-from hushfed.rounds.fleet import Train
-from hushfed.rounds.secure import SecureSum, secure_sum
-from hushfed.runs.budget import is_on_terms
+from hushfed.rounds.algorithm import Request
+from hushfed.rounds.secure_sum import SecureSum, secure_sum
 from hushfed.runs.chain import Charged
 from hushfed.runs.folder import digest, write_atomically
 from hushfed.runs.hashed_rows import next_row
 from hushfed.secagg import messages
 from hushfed.secagg.client import Client
 from hushfed.secagg.sizing import size_group
-from hushfed.updates.bounding import Uploads
+from hushfed.updates.clipping import Uploads
 
 BREATH = 0.01
 
@@ -39,7 +36,7 @@ class _Held:
 
     task: wire.Train
     head: str
-    request: Train
+    request: Request
     uploads: Uploads
     sum: SecureSum | None = None
     protocol: Client | None = None
@@ -67,7 +64,7 @@ class Participant:
 
     def run(self, link: Link) -> wire.Finished | None:
         """None if this client withdraws."""
-        past, most = self._ledger.entries, max(self._model_size, wire.MOST_EXTRA)
+        past, most = self._ledger.entries, self._trainer.longest_query
         after = wire.Turn(past[-1].start, past[-1].round, wire.LAST) if past else self._trained
         while not self._state.has(WITHDRAWN):
             task, payload = link.send(wire.Poll(after, bool(self._eligible())), most=most)
@@ -109,11 +106,10 @@ class Participant:
     def _train(self, task: wire.Train, payload: bytearray) -> Answer:
         self._trained, number = task.turn, task.turn.round
         head = checked_head(task, self._agreement, self._terms_hash)
-        params = self._model_in(payload)
+        request = self._request(task, payload)
         if reason := reason_to_sit_out(task, self._agreement, self._ledger.entries):
             self._tell(f"Sitting round {number:,} out: {reason}.")
             return wire.Decline(task.turn), b""
-        request = Train(number, params, task.key, task.clip)
         memory = self._state.recall(number if self._agreement.terms.is_rehearsal else wire.LAST)
         uploads = self._trainer.uploads(request, task.member, memory)
         if self._plan.spec.secure_aggregation:
@@ -121,6 +117,13 @@ class Participant:
             return wire.Accept(task.turn), b""
         self._charge(task, head)
         return Serializer(self._plan, request, self._trainer.codec).packed(task.turn, uploads)
+
+    def _request(self, task: wire.Train, payload: bytearray) -> Request:
+        if self._plan.spec.trains_by_fedavg:
+            return Request.to_train(task.turn.round, self._model_in(payload), task.key, task.clip)
+        if task.query is None or task.query.length > self._trainer.longest_answer:
+            raise CheatError("sends a query that the plan's algorithm does not make")
+        return Request(task.turn.round, unpacked_query(task.query, payload, task.clip), task.key)
 
     def _model_in(self, payload: bytearray) -> Tensor:
         if len(payload) != self._model_size:
@@ -193,8 +196,11 @@ def checked_head(task: wire.Train, agreement: Agreement, terms_hash: str) -> str
         raise CheatError("runs another plan than the one that this client pinned")
     if not 1 <= number <= agreement.rounds:
         raise CheatError(f"asks for round {number:,} of a plan with {agreement.rounds:,}")
-    clip, adapts = plan.mechanism.bound.clip, plan.spec.aggregation.clip == "adaptive"
-    if not (math.isfinite(task.clip or math.nan) if adapts else task.clip == clip):
+    # Whatever noise the client adds is a multiple of the clip that it is told.
+    varies = plan.spec.aggregation.clip == "adaptive" or not plan.spec.trains_by_fedavg
+    if task.clip != (clip := plan.mechanism.clip) and not (
+        varies and 1e-12 <= (task.clip or 0) <= 1e12
+    ):
         raise CheatError(f"announces the clip {task.clip}, and the plan has {clip}")
     if plan.claim is None:
         return task.head
@@ -206,7 +212,7 @@ def checked_head(task: wire.Train, agreement: Agreement, terms_hash: str) -> str
         raise CheatError("shows a row of its ledger that is no charge") from None
     if charged.round != number or charge.count < number:
         raise CheatError(f"shows another round's charge for round {number:,}")
-    if not is_on_terms(plan.claim, charge.count, charged.event):
+    if not plan.claim.admits(charge.count, charged.event):
         planned = plan.claim.event_at(charge.count)
         raise CheatError(f"announces {charged.event}, and the plan has {planned}")
     return next_row((charge.row - 1, "", task.head), charge.body)[2]
@@ -221,8 +227,7 @@ def reason_to_sit_out(task: wire.Train, agreement: Agreement, past: list[Entry])
     if claim and past and not agreement.terms.is_rehearsal:
         if charge <= past[-1].charge:
             raise CheatError(f"replays round {number:,} under a charge that was used already")
-        apart = claim.event.separation if isinstance(claim.event, BltGaussian) else 1
-        if charge - past[-1].charge < apart:
+        if charge - past[-1].charge < (apart := claim.separation):
             raise CheatError(f"invites this client again within {apart:,} rounds")
     if limit and len({entry.charge or entry.round for entry in past}) >= limit:
         if claim and not agreement.terms.is_rehearsal:

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from msgspec.structs import replace as replace_key
 from torch import Tensor, nn
 
-from hushfed.coordination.modelling import modelled
+from hushfed.algorithms.client_scores import scorer_for
+from hushfed.algorithms.local_training import codec_for
+from hushfed.algorithms.personalisation import personal_model
+from hushfed.coordination.setup import set_up_model, with_rows
 from hushfed.data.clients import Block, Clients, Indices
 from hushfed.data.federation import Federation
 from hushfed.data.files import READING_KEYS
@@ -23,19 +25,13 @@ from hushfed.deployment.client.consent import Agreement
 from hushfed.deployment.protocol.terms import Terms, layout_hash
 from hushfed.deployment.protocol.wire import MOST_EXTRA, CheatError
 from hushfed.errors import InputError, ModelError
-from hushfed.learning.choice import choose_engine
-from hushfed.rounds.compressing import codec_for
-from hushfed.rounds.fleet import Train
-from hushfed.rounds.halves import client_half, engine_training, own_starts
-from hushfed.rounds.personal import personal_model
-from hushfed.rounds.scoring import scorer_for
-from hushfed.rounds.torch_settings import own_torch_settings
+from hushfed.learning.torch_settings import own_torch_settings
+from hushfed.rounds.algorithm import Request
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import FORMAT, digest
 from hushfed.spec.loading import load_spec
-from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Spec
-from hushfed.updates.bounding import Uploads
+from hushfed.updates.clipping import Uploads
 
 # torch's generator and its tracing are the process's, so clients that share one take turns.
 _TORCH = RLock()
@@ -71,44 +67,45 @@ class LocalTrainer:
         terms, plan = agreement.terms, agreement.plan
         spec = _with_own_spelling(_with_own_code(terms, code), reading)
         dataset = load_own(spec, data, client, format_1=terms.run_format == 1)
-        sizes, (x, y) = dataset.clients.sizes, dataset.sample()
-        self.notes, self.has_enough_rows = dataset.notes, sizes[0] >= spec.training.min_examples
+        self.notes = dataset.notes
+        self.has_enough_rows = dataset.clients.sizes[0] >= spec.training.min_examples
         with _torch_to_itself():
-            model = modelled(spec, None, x, y, terms.facts, terms.run_format == 1)
-            refuse(spec, model.facts)
-            learner, self.layout = model.whole, model.learner.layout
+            shared = set_up_model(spec, dataset.sample(), terms.facts, plan=plan)
+            self.layout = shared.learner.layout
             if layout_hash(self.layout) != terms.layout:
                 raise ModelError(
                     "The model that is built here has other weights than the coordinator's. "
                     "Both sides need the same versions of hushfed and of what the model imports."
                 )
             if terms.start:
-                _load_start(learner.module, terms.start, fetch)
-            training = engine_training(spec)
-            trained = sizes if training is spec.training else np.ones(1)
-            choice = choose_engine(
-                learner, training, spec.run.engine, x, y, trained, own_starts=own_starts(spec)
+                _load_start(shared.whole.module, terms.start, fetch)
+            setup = with_rows(shared, dataset)
+            self._clients, side = (
+                _AnyNumber(setup.choice.feeding(dataset.clients)),
+                setup.client_side(),
             )
-            self._clients = _AnyNumber(choice.feeding(dataset.clients))
-            held = dataset.own_test
-            scorer = scorer_for(plan, model.learner, None if held is None else _AnyNumber(held))
-            self._half = replace(client_half(plan, choice.engine, dataset), scorer=scorer)
+            held = dataset.own_test and _AnyNumber(dataset.own_test)
+            self._side = replace(side, scorer=scorer_for(plan, setup.learner, held))
+            # Bounds on what a coordinator can make this client allocate.
+            self.longest_answer = max(4 * setup.answer_length, MOST_EXTRA // 8)
+        model = self.layout.size * self.layout.dtype.itemsize
+        self.longest_query = max(model * (1 if spec.trains_by_fedavg else 4), MOST_EXTRA)
         self.codec = codec_for(spec, self.layout)
-        self._personal = partial(personal_model, spec, learner, dataset, self._half.memory)
+        self._personal = partial(personal_model, spec, setup.whole, dataset, side.memory)
 
-    def uploads(self, request: Train, member: int, memory: Arrays) -> Uploads:
-        self._half.memory.restore(_renumbered(memory, member))
+    def uploads(self, request: Request, member: int, memory: Arrays) -> Uploads:
+        self._side.memory.restore(_renumbered(memory, member))
         with _torch_to_itself():
             return replace(
-                self._half.uploads(request, self._clients, np.array([member])), norms=None
+                self._side.uploads(request, self._clients, np.array([member])), norms=None
             )
 
     def memory(self) -> Arrays:
-        return self._half.memory.arrays()
+        return self._side.memory.arrays()
 
     def personal(self, params: Tensor, memory: Arrays) -> bytes:
         """This client's own model, as safetensors."""
-        self._half.memory.restore(_renumbered(memory, 0))
+        self._side.memory.restore(_renumbered(memory, 0))
         with _torch_to_itself():
             weights = self._personal(params, 0).state_dict()
         plain = {
@@ -152,14 +149,13 @@ def _with_own_code(terms: Terms, files: Iterable[Path]) -> Spec:
         given = {digest(file.read_bytes()): file.absolute() for file in files}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check --code.") from None
-    model = terms.spec.model
-    for role in ("factory", "loss"):
-        if ":" in (reference := getattr(model, role) or ""):
-            if (file := given.get(terms.code.get(role, ""))) is None:
-                raise InputError(
-                    f"The model's {role} is Python code, which is never taken from a coordinator. "
-                    "Get the file from the operator, read it, and give it as --code. Its SHA-256 "
-                    f"must be {terms.code.get(role, '')[:64]!r}."
-                )
-            model = replace_key(model, **{role: f"{file}:{reference.rpartition(':')[2]}"})
-    return replace_key(terms.spec, model=model)
+    spec = terms.spec
+    for role, reference in spec.code.items():
+        if (file := given.get(terms.code.get(role, ""))) is None:
+            raise InputError(
+                f"The run's {role} is Python code, which is never taken from a coordinator. "
+                "Get the file from the operator, read it, and give it as --code. Its SHA-256 "
+                f"must be {terms.code.get(role, '')[:64]!r}."
+            )
+        spec = spec.with_code(role, f"{file}:{reference.rpartition(':')[2]}")
+    return spec

@@ -6,23 +6,22 @@ from contextlib import ExitStack, closing, contextmanager
 import msgspec
 from msgspec.structs import replace
 
-from hushfed.coordination.conducting import conduct
-from hushfed.coordination.figures import Observer
-from hushfed.coordination.subject import Subject
-from hushfed.coordination.watching import with_tensorboard
+from hushfed.coordination.progress import Observer, with_tensorboard
+from hushfed.coordination.setup import Setup
+from hushfed.coordination.training import run_training
 from hushfed.deployment.coordinator.exchange import Offer
 from hushfed.deployment.coordinator.fleet import RemoteFleet
 from hushfed.deployment.coordinator.registry import Registry
 from hushfed.deployment.coordinator.server import ListenAddress, hosted
-from hushfed.deployment.coordinator.setup import subject_of
+from hushfed.deployment.coordinator.setup import set_up_coordinator
 from hushfed.deployment.coordinator.status import TOKEN_FILE, RunStatus
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.storage import alone_in
 from hushfed.deployment.protocol.terms import Terms, terms_of
 from hushfed.errors import InputError, SpecError
+from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.report.page import write_report
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.torch_settings import own_torch_settings
 from hushfed.runs.folder import RunFolder, digest
 from hushfed.runs.opening import refuse_overwrite
 from hushfed.runs.summary import Summary
@@ -41,29 +40,29 @@ def serve(
     """Takes up the unfinished run that it began in `folder`, if there is one."""
     refuse_overwrite(folder, resume=True)
     with own_torch_settings(), ExitStack() as stack:
-        subject, status = subject_of(spec, folder, rehearsal), RunStatus(tell, observe)
+        setup, status = set_up_coordinator(spec, folder, rehearsal), RunStatus(tell, observe)
         registry = stack.enter_context(closing(Registry(folder.path)))
         stack.enter_context(alone_in(registry.home, "coordinator"))
-        _require_own_run(folder, registry, subject)
+        _require_own_run(folder, registry, setup)
         fleet: RemoteFleet
 
         @contextmanager
         def open_fleet(plan: Plan) -> Iterator[RemoteFleet]:
             nonlocal fleet
-            offer, spec = _offer(subject, plan, registry), subject.plan.spec
+            offer, spec = _offer(setup, plan, registry), setup.plan.spec
             # The server outlives the fleet, so that the clients hear of the end.
             hub, address = stack.enter_context(hosted(spec, listen, registry, offer, status))
             tell(f"Listening on {address}")
             tell(f"Status at {address}/status; the password is in {registry.home / TOKEN_FILE}")
-            for note in subject.notes:
+            for note in setup.notes:
                 tell(f"Note: {note}")
-            layout, terms = subject.learner.layout, digest(offer.terms)
+            layout, terms = setup.learner.layout, digest(offer.terms)
             fleet = RemoteFleet(plan, layout, hub, registry, terms, status.say)
             fleet.gather(spec, wait_for)
             yield fleet
 
         watch = stack.enter_context(with_tensorboard(spec, folder, status.observe))
-        _, summary = conduct(subject, folder, True, open_fleet, watch, lambda e: fleet.pause(e))
+        _, summary = run_training(setup, folder, True, open_fleet, watch)
         write_report(folder)
         if summary.stopped != "interrupted":
             fleet.dismiss(summary.ledger_head)
@@ -71,7 +70,7 @@ def serve(
     return summary
 
 
-def _require_own_run(folder: RunFolder, registry: Registry, subject: Subject) -> None:
+def _require_own_run(folder: RunFolder, registry: Registry, setup: Setup) -> None:
     pinned = registry.setting("terms")
     if registry.setting("finished") or (folder.ledger.exists() and not pinned):
         kind = "finished" if pinned else "simulated"
@@ -82,7 +81,7 @@ def _require_own_run(folder: RunFolder, registry: Registry, subject: Subject) ->
     if before is None or not (folder.ledger.exists() or (joined and before.run_format > 1)):
         registry.set("terms", "")
         return
-    now = terms_of(subject, subject.plan)
+    now = terms_of(setup, setup.plan)
     if before.run_format == 1 and now.spec.population.dropout is None:  # It stored the default.
         population = replace(now.spec.population, dropout=0.0)
         now = replace(now, spec=replace(now.spec, population=population))
@@ -98,14 +97,14 @@ def _changed(before: object, now: object, *keys: str) -> list[str]:
     return [key for key in keys if getattr(before, key) != getattr(now, key)]
 
 
-def _offer(subject: Subject, plan: Plan, registry: Registry) -> Offer:
+def _offer(setup: Setup, plan: Plan, registry: Registry) -> Offer:
     """The terms keep their first bytes, since clients pin those."""
-    terms = registry.setting("terms") or msgspec.json.encode(terms_of(subject, plan)).decode()
+    terms = registry.setting("terms") or msgspec.json.encode(terms_of(setup, plan)).decode()
     registry.set("terms", terms)
     unit = plan.spec.privacy.unit if plan.spec.privacy else None
     return Offer(
         terms=terms.encode(),
-        start=subject.start.model if subject.start else b"",
+        start=setup.start.model if setup.start else b"",
         needs_unit=unit if unit in ("account", "person") else None,
-        most_payload=16 * subject.learner.layout.size + wire.MOST_EXTRA,
+        most_payload=16 * max(setup.learner.layout.size, setup.answer_length) + wire.MOST_EXTRA,
     )

@@ -12,28 +12,30 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec.structs import replace as replace_field
 
+from hushfed.algorithms.local_training import codec_for
 from hushfed.data.roster import held_out_among, roster
 from hushfed.deployment.coordinator.hub import Hub, Step
 from hushfed.deployment.coordinator.registry import HELD_OUT, Member, Registry
 from hushfed.deployment.protocol import wire
-from hushfed.deployment.protocol.serializer import Serializer, raw
+from hushfed.deployment.protocol.serializer import Serializer, packed_query, raw
 from hushfed.learning.layout import Layout
+from hushfed.privacy.events import Receipt
 from hushfed.privacy.sampling import Cohort
-from hushfed.rounds.compressing import codec_for
-from hushfed.rounds.fleet import Attendance, Train, at_once
+from hushfed.rounds.algorithm import Request
+from hushfed.rounds.fleet import Aggregate, Attendance, aggregate
 from hushfed.rounds.plan import Plan
-from hushfed.rounds.secure import SecureSum
-from hushfed.rounds.state import State
+from hushfed.rounds.round import RoundState
+from hushfed.rounds.secure_sum import SecureSum
 from hushfed.runs.chain import Chain, Charged
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.summary import Summary
+from hushfed.secagg import coordinator as secagg
 from hushfed.secagg import messages
-from hushfed.secagg.coordinator import aggregate
 from hushfed.secagg.groups import policy_of
 from hushfed.secagg.outcome import Outcome
 from hushfed.secagg.twin import client_traffic
 from hushfed.spec.schema import Spec
-from hushfed.updates.bounding import Tally, Uploads
+from hushfed.updates.clipping import PartialSum, Uploads
 
 LOOK_AGAIN = 0.2
 NOTHING = range(1)
@@ -85,7 +87,7 @@ class RemoteFleet:
             order = roster(spec, self._unnumbered())
             self._registry.number(order.training, order.held_out)
 
-    def pause(self, interrupted: Event) -> None:
+    def wait_until_ready(self, interrupted: Event) -> None:
         """A round that could only abort is not begun, so an outage or a day on battery is free."""
         spec = self._plan.spec
         least = policy_of(spec, self._plan.population).least if spec.secure_aggregation else 1
@@ -97,21 +99,23 @@ class RemoteFleet:
 
         self._wait(missing, interrupted)
 
-    def begin(self, state: State, kept: Arrays, books: Callable[[], Chain]) -> None:
-        self._books = books
+    def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
+        self._ledger = ledger
 
     def kept(self) -> Arrays:
         return {}
 
-    prepare, foresight = staticmethod(at_once), None
+    def sum(self, request: Request, invited: Cohort, receipt: Receipt) -> Aggregate:
+        receipt.wait()
+        return aggregate(self._plan, request, self.call(request, invited))
 
-    def call(self, request: Train, invited: Cohort) -> "RemoteCall":
+    def call(self, request: Request, invited: Cohort) -> "RemoteCall":
         numbers = set(invited.tolist())
         devices = [member for member in self._joined() if member.number in numbers]
         serializer = Serializer(self._plan, request, self._codec)
-        return RemoteCall(self._hub, serializer, self._start, self._terms, self._books(), devices)
+        return RemoteCall(self._hub, serializer, self._start, self._terms, self._ledger(), devices)
 
-    def conclude(self, summary: Summary, state: State) -> Summary:
+    def conclude(self, summary: Summary, state: RoundState) -> Summary:
         if self._plan.spec.personalisation:
             self._last_model = raw(state.params)
         members = self._registry.members()
@@ -174,20 +178,21 @@ class RemoteCall:
             self._members = {number: self._members[number] for number, *_ in self._trained(True)}
         self.participating = np.array(sorted(self._members), dtype=np.int64)
 
-    def tally(self) -> Tally:
-        tallies = (
-            self._serializer.tally(header, payload) for _, header, payload in self._updates()
+    def plain_sum(self) -> PartialSum:
+        parts = (
+            self._serializer.partial_sum(header, payload) for _, header, payload in self._updates()
         )
-        return Tally.sum(len(self._request.params), tallies)
+        return PartialSum.of(self._request.query.length, parts)
 
     def uploads(self) -> Iterator[Uploads]:
         return itertools.starmap(self._serializer.uploads, self._updates())
 
-    def hidden(self, sums: Sequence[SecureSum]) -> list[Outcome]:
+    def secure_sums(self, sums: Sequence[SecureSum]) -> list[Outcome]:
         return list(map(self._hidden, sums))
 
     def close(self) -> Attendance:
         return Attendance(
+            participating=len(self.participating),
             completing=self._completing,
             bytes_up=self._up,
             bytes_down=self._down,
@@ -211,8 +216,9 @@ class RemoteCall:
 
     def _trained(self, hidden: bool) -> Iterator[tuple[int, wire.Reply, bytearray]]:
         request, turn, (head, charge) = self._request, next(self._turns), self._receipt()
-        model, size = raw(request.params), self._serializer.codec.nbytes
-        terms = (request.key, request.clip, head, charge)
+        by_fedavg, size = self._serializer.plan.spec.trains_by_fedavg, self._serializer.codec.nbytes
+        query, model = (None, raw(request.params)) if by_fedavg else packed_query(request.query)
+        terms = (request.key, request.query.clip, head, charge, query)
         tasks = {n: (wire.Train(turn, self._terms, n, *terms), model) for n in self._members}
         if hidden:
             return self._ask(turn, tasks, wire.Accept, NOTHING)
@@ -247,7 +253,7 @@ class RemoteCall:
 
         peers = {n: Ed25519PublicKey.from_public_bytes(key) for n, key in identities.items()}
         run = f"{self._terms}/{self._start}"
-        return aggregate(replace(secure.terms, run=run), secure.invite, exchange, peers)
+        return secagg.aggregate(replace(secure.terms, run=run), secure.invite, exchange, peers)
 
     def _ask(
         self,

@@ -1,30 +1,26 @@
 """What a coordinator makes of a spec, without any client's data."""
 
 from collections.abc import Iterator
+from dataclasses import replace as replace_field
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from hushfed.coordination.modelling import in_own_units, modelled, resolved
 from hushfed.coordination.notes import plan_notes
-from hushfed.coordination.subject import Subject
-from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
+from hushfed.coordination.setup import Setup, in_own_units, resolved, set_up_model
 from hushfed.data.form import form_of, load_public_test
 from hushfed.deployment.protocol.terms import portable
 from hushfed.rounds.plan import Plan
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import began_in_format_1
 from hushfed.runs.lineage import start_of
-from hushfed.runs.summary import Clients
 from hushfed.spec.deployment_rules import DEPLOYMENT_RULES
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
 from hushfed.spec.schema import Spec
 
-NO_DATA = -1  # No checksum is negative, so `simulate --resume` never takes a served run up.
 
-
-def subject_of(given: Spec, folder: RunFolder, rehearsal: bool) -> Subject:
+def set_up_coordinator(given: Spec, folder: RunFolder, rehearsal: bool) -> Setup:
     """Its spec is the one that really runs, and is stored: a seed stays only in a rehearsal."""
     spec = given if rehearsal else replace(given, seed=None)
     tested = bool(spec.data.test_path and Path(spec.data.test_path).exists())
@@ -35,30 +31,13 @@ def subject_of(given: Spec, folder: RunFolder, rehearsal: bool) -> Subject:
     spec = in_own_units(spec, folder)
     start, form = start_of(spec, folder), form_of(spec)
     spec = resolved(spec, form.options, live_model=False)
-    if start:
-        require_same_encoding(start, spec)
-    model = modelled(spec, None, *form.sample(), facts, format_1)
-    if start:
-        load_weights(start, model.learner.module, model.interface, spec)
-    plan, notes, test = plan_from(start, spec, model.facts), list[str](), None
+    setup, notes, test = set_up_model(spec, form.sample(), facts, start=start), list[str](), None
     if tested:
         test = load_public_test(spec, notes)
     elif spec.data.test_path:
         notes.append(f"{spec.data.test_path} does not exist, so no quality is measured on it.")
-    return Subject(
-        plan=plan,
-        learner=model.learner,
-        interface=model.interface,
-        code=model.code,
-        start=start,
-        test=test,
-        clients=Clients(training=plan.population, eligible=None, examples=None),
-        data_fingerprint=NO_DATA,
-        real=True,
-        engine="remote",
-        engine_reason="each client trains on its own machine",
-        notes=(*notes, *_unlike_a_simulation(given, plan), *plan_notes(plan)),
-    )
+    notes += [*_unlike_a_simulation(given, setup.plan), *plan_notes(setup.plan)]
+    return replace_field(setup, test=test, notes=tuple(notes))
 
 
 def _unlike_a_simulation(given: Spec, plan: Plan) -> Iterator[str]:

@@ -14,7 +14,7 @@ import jinja2
 import prometheus_client as prometheus
 from aiohttp import web
 
-from hushfed.coordination.figures import Observer, Progress
+from hushfed.coordination.progress import Observer, Progress
 from hushfed.deployment.coordinator.hub import Hub
 from hushfed.deployment.coordinator.registry import Registry
 from hushfed.privacy.statement import rounded_up

@@ -4,15 +4,16 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from hushfed.deployment.protocol.wire import Buffer, Turn, Update
-from hushfed.privacy.mechanism import ExampleLevel, LocalNoise
-from hushfed.rounds.fleet import Train
+from hushfed.deployment.protocol.wire import Buffer, CheatError, QueryHead, Shaped, Turn, Update
+from hushfed.errors import ModelError
+from hushfed.rounds.algorithm import Query, Request
 from hushfed.rounds.plan import Plan
-from hushfed.updates.bounding import Bound, Tally, Uploads
+from hushfed.updates.clipping import Clipper, PartialSum, Uploads
 from hushfed.updates.codec import Codec
 from hushfed.updates.updates import DenseUpdates
 
@@ -22,19 +23,59 @@ ROUNDING = 1 + 1e-4  # An update within this of the clip was clipped by its send
 def raw(values: Tensor) -> memoryview:
     """Little-endian, and without a copy where the machine is."""
     array = values.contiguous().numpy()
-    return array.astype(array.dtype.newbyteorder("<"), copy=False).data.cast("B")
+    return array.astype(array.dtype.newbyteorder("<"), copy=False).reshape(-1).view(np.uint8).data
 
 
-def tensor(payload: bytearray, dtype: torch.dtype) -> Tensor:
-    little = np.frombuffer(payload, f"<f{dtype.itemsize}")
+def tensor(payload: Buffer, dtype: torch.dtype) -> Tensor:
+    little = np.frombuffer(payload, np.dtype(_name(dtype)).newbyteorder("<"))
     return torch.from_numpy(little.astype(little.dtype.newbyteorder("="), copy=False))
+
+
+def packed_query(query: Query) -> tuple[QueryHead, Buffer]:
+    shaped = [
+        {"name": n, "type": _name(t.dtype), "shape": list(t.shape)}
+        for n, t in query.broadcast.items()
+    ]
+    try:
+        head = msgspec.convert(
+            {"length": query.length, "type": _name(query.dtype), "tensors": shaped}, QueryHead
+        )
+    except msgspec.ValidationError as error:
+        raise ModelError(f"The algorithm's query cannot be sent ({error}). Change it.") from None
+    return head, b"".join(raw(t.detach()) for t in query.broadcast.values())
+
+
+def unpacked_query(head: QueryHead, payload: bytearray, clip: float | None) -> Query:
+    def size(shaped: Shaped) -> int:
+        return math.prod(shaped.shape) * np.dtype(shaped.type).itemsize
+
+    if sum(map(size, head.tensors)) != len(payload):
+        raise CheatError("sends a query whose tensors do not have the size that it names")
+    broadcast, at = {}, 0
+    for shaped in head.tensors:
+        values = tensor(payload[at : (at := at + size(shaped))], getattr(torch, shaped.type))
+        broadcast[shaped.name] = values.reshape(shaped.shape)
+    return Query(head.length, broadcast, clip, getattr(torch, head.type))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
 class Serializer:
     plan: Plan
-    request: Train
-    codec: Codec
+    request: Request
+    model_codec: Codec
+
+    @property
+    def codec(self) -> Codec:
+        query = self.request.query
+        return (
+            self.model_codec
+            if self.plan.spec.trains_by_fedavg
+            else Codec(dimension=query.length, dtype=query.dtype)
+        )
 
     def packed(self, turn: Turn, own: Uploads) -> tuple[Update, Buffer]:
         spec, row, weight = self.plan.spec, own.rows[0], float(own.weights[0])
@@ -51,20 +92,20 @@ class Serializer:
         row = row.to(self.codec.dtype)
         return header, self.codec.encode(row) if spec.compression else raw(row)
 
-    def tally(self, header: Update, payload: bytearray) -> Tally:
+    def partial_sum(self, header: Update, payload: bytearray) -> PartialSum:
         """Clipped again, so no sender moves the sum by more than the plan allows."""
-        tally = self._bound.tally(self._updates(header, payload), self._weights(header))
+        total = self._clipper.partial_sum(self._updates(header, payload), self._weights(header))
         return replace(
-            tally,
-            clipped=tally.included and int(self._was_clipped(header, tally.norms[0])),
-            squares=math.nan if isinstance(self.plan.mechanism, LocalNoise) else tally.squares,
+            total,
+            clipped=total.included and int(self._was_clipped(header, total.norms[0])),
+            squares=total.squares if self.plan.mechanism.sends_counts else math.nan,
             scores=self._scores(header),
             norms=np.empty(0),
         )
 
     def uploads(self, member: int, header: Update, payload: bytearray) -> Uploads:
         updates = self._updates(header, payload)
-        found = self._bound.uploads(np.array([member]), updates, self._weights(header))
+        found = self._clipper.uploads(np.array([member]), updates, self._weights(header))
         assert found.norms is not None
         clipped, scores = self._was_clipped(header, found.norms[0]), self._scores(header)
         return replace(
@@ -77,13 +118,13 @@ class Serializer:
     @property
     def _hides_weights(self) -> bool:
         """A count of rows, or a failed training, is public only where the example is the unit."""
-        return bool(self.plan.claim) and not isinstance(self.plan.mechanism, ExampleLevel)
+        return self.plan.mechanism.public_divisor
 
     @property
-    def _bound(self) -> Bound:
+    def _clipper(self) -> Clipper:
         """It takes each weight as it is given. A client's own noise is not clipped."""
-        noised = isinstance(self.plan.mechanism, LocalNoise | ExampleLevel)
-        return Bound(clip=None if noised else self.request.clip, weighting="examples")
+        noised = self.plan.mechanism.noises_uploads
+        return Clipper(clip=None if noised else self.request.query.clip, weighting="examples")
 
     def _updates(self, header: Update, payload: bytearray) -> DenseUpdates:
         """What cannot be used is not finite, and so is rejected."""
@@ -92,7 +133,7 @@ class Serializer:
                 return DenseUpdates(self.codec.decode(bytes(payload))[None])
             if header.counted:
                 return DenseUpdates(tensor(payload, self.codec.dtype)[None])
-        return DenseUpdates(torch.full_like(self.request.params, math.nan)[None])
+        return DenseUpdates(torch.full((1, self.codec.dimension), math.nan, dtype=self.codec.dtype))
 
     def _weights(self, header: Update) -> np.typing.NDArray[np.int64]:
         weighting = self.plan.spec.aggregation.weighting
@@ -101,12 +142,12 @@ class Serializer:
         return np.array([header.weight if weighting == "examples" else min(header.weight, 1.0)])
 
     def _was_clipped(self, header: Update, norm: float) -> bool:
-        clip = self._bound.clip
+        clip = self._clipper.clip
         return clip is not None and (header.clipped or bool(norm > clip * ROUNDING))
 
     def _scores(self, header: Update) -> Tensor | None:
         if self.plan.spec.evaluation is None:
             return None
         scores = torch.tensor(header.scores or (0, 0, 0), dtype=torch.float64).clamp(-1e12, 1e12)
-        noised = isinstance(self.plan.mechanism, LocalNoise | ExampleLevel)
+        noised = self.plan.mechanism.noises_uploads
         return scores if noised else scores / max(float(scores.norm()), 1.0)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hushfed.coordination.subject import Subject
+from hushfed.coordination.setup import Setup
 from hushfed.learning.layout import Layout
 from hushfed.privacy.claim import Claim
 from hushfed.rounds.plan import Plan
@@ -44,15 +44,15 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return Facts(serving=True, rehearsal=self.is_rehearsal, tested=True, resumes_format_1=old)
 
 
-def terms_of(subject: Subject, plan: Plan) -> Terms:
-    start = subject.start
+def terms_of(setup: Setup, plan: Plan) -> Terms:
+    start = setup.start
     return Terms(
         run_format=2,
-        spec=portable(subject.plan.spec),
+        spec=portable(setup.plan.spec),
         claim=plan.claim,
         noise_seed=plan.spec.seed,
-        layout=layout_hash(subject.learner.layout),
-        code={role: digest(code.source) for role, code in subject.code.items()},
+        layout=layout_hash(setup.learner.layout),
+        code={role: digest(code.source) for role, code in setup.code.items()},
         start=digest(start.model) if start else None,
     )
 

@@ -4,7 +4,7 @@ Both lengths are in the prefix, so each is judged before anything is allocated f
 """
 
 import struct
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -23,6 +23,7 @@ Number = Annotated[int, Meta(ge=0, le=LAST)]
 Hash = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Seconds = Annotated[float, Meta(ge=0.1, le=1e7)]
+ValueType = Literal["float32", "float64", "int64", "int32", "uint8", "bool"]
 Buffer = bytes | bytearray | memoryview
 
 
@@ -126,8 +127,22 @@ class Charge(Struct, frozen=True, forbid_unknown_fields=True):
     body: str
 
 
+class Shaped(Struct, frozen=True, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(max_length=MOST_NAME)]
+    type: ValueType
+    shape: Annotated[tuple[Annotated[int, Meta(ge=0, le=2**40)], ...], Meta(max_length=8)]
+
+
+class QueryHead(Struct, frozen=True, forbid_unknown_fields=True):
+    """The length and type of the answer, and the tensors that follow each other in the payload."""
+
+    length: Annotated[int, Meta(ge=1, le=2**30)]
+    type: Literal["float32", "float64"]
+    tensors: tuple[Shaped, ...]
+
+
 class Train(Message, frozen=True):
-    """The payload is the model."""
+    """The payload is what the query broadcasts. For FedAvg that is the model, and has no head."""
 
     turn: Turn
     terms: Hash
@@ -136,6 +151,7 @@ class Train(Message, frozen=True):
     clip: Annotated[float, Meta(gt=0)] | None
     head: Hash  # The ledger's, before the charge.
     charge: Charge | None
+    query: QueryHead | None = None
 
 
 class Finished(Message, frozen=True):

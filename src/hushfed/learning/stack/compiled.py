@@ -1,8 +1,6 @@
 """The engines for plain chains, with all of a client's training in one compiled call."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +26,6 @@ BLOCK_VALUES = 1 << 23  # Threads share a block, so it need not be small.
 SUMMED_BLOCKS = 4  # No more, since a block of diverged clients does hold all their factors.
 WIDEST_BATCH = 512  # Past this, a step's activations leave the cache.
 MOST_VALUES = 1 << 26  # Of one client's rows and their order.
-Ready = Callable[[Tensor], Updates]  # A block's training, given the weights.
 
 
 @dataclass(frozen=True)
@@ -43,27 +40,26 @@ class CompiledEngine(StackEngine):
         return max(1, BLOCK_VALUES // (self.learner.layout.size + self._values(longest)))
 
     def train(self, params: Tensor, block: Block, seeds: Words) -> Updates:
-        return self.ready(block, seeds)(params)
-
-    def ready(self, block: Block, seeds: Words) -> Ready:
         if not self.suits(int(block.sizes[0])):
-            return partial(super().train, block=block, seeds=seeds)
+            return super().train(params, block, seeds)
         x, y, groups, learner = block.x, block.y, block.groups, self.learner
         if not (x.flags.c_contiguous and self._takes(x.dtype, y)):
             rows, groups = groups.rows(), Groups.consecutive(groups.sizes)
             x, y = learner.inputs(x[rows]).numpy(), learner.targets(y[rows]).numpy()
         elif groups.order is not None:  # The block's own part of it is quick to check.
             groups = Groups.consecutive(groups.sizes, groups.rows().astype(np.int64))
-        return self._ready(x, y, groups, seeds)
+        return self._in_kernel(params, x, y, groups, seeds)
 
-    def ready_from_file(self, clients: DiskClients, members: Indices, seeds: Words) -> Ready:
+    def train_from_file(
+        self, params: Tensor, clients: DiskClients, members: Indices, seeds: Words
+    ) -> Updates:
         """The kernel reads each client as it comes to it, so the rows are still in the cache."""
         x, groups = clients.x, clients.groups.select(members)
         longest, takes = int(groups.sizes[0]), self._takes(x.dtype, clients.y)
         if not (takes and self.suits(longest)) or self.keeps_factors(longest):
-            return self.ready(clients.select(members), seeds)
+            return self.train(params, clients.select(members), seeds)
         inputs = InFile(x.file, x.file.number, x.offset, x.shape)
-        return self._ready(inputs, clients.y, groups, seeds)
+        return self._in_kernel(params, inputs, clients.y, groups, seeds)
 
     def suits(self, longest: int) -> bool:
         narrow = batch_width(self.training, longest) <= WIDEST_BATCH
@@ -92,7 +88,9 @@ class CompiledEngine(StackEngine):
         targets = np.int64 if self.learner.classifies else np.float32
         return bool(inputs == np.float32 and y.dtype == targets and y.flags.c_contiguous)
 
-    def _ready(self, x: Array | InFile, y: Array, groups: Groups, seeds: Words) -> Ready:
+    def _in_kernel(
+        self, params: Tensor, x: Array | InFile, y: Array, groups: Groups, seeds: Words
+    ) -> Updates:
         training = self.training
         job = BlockTraining(
             layers=self.layers,
@@ -108,7 +106,7 @@ class CompiledEngine(StackEngine):
             lr=training.lr,
             pull=pull_back(training),
         )
-        return partial(kernel_updates, job, self.keeps_factors(int(groups.sizes[0])))
+        return kernel_updates(job, self.keeps_factors(int(groups.sizes[0])), params)
 
 
 def summed_block_size(engine: Engine, longest: int) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from hushfed.kernels.factoring import sum_factors, train_factors
 from hushfed.kernels.training import BlockTraining, Floats, Weights
 from hushfed.learning.stack.dense import stays_factored
-from hushfed.updates.bounding import Bound
+from hushfed.updates.clipping import Clipper
 from hushfed.updates.factored import CANCELLATION, LARGEST_FACTOR, FactoredUpdates
 from hushfed.updates.updates import DenseUpdates, JoinedUpdates, PendingUpdates, Updates
 
@@ -46,6 +46,6 @@ def _factored_sum(
     norms, total = sum_factors(job, start, weights, clip, (CANCELLATION, LARGEST_FACTOR))
     if (left_out := np.isnan(norms)).any():
         again = _factored(job.of_some(left_out), start)
-        norms[left_out], rest = Bound(clip=clip).clipped_sum(again, weights[left_out])
+        norms[left_out], rest = Clipper(clip=clip).clipped_sum(again, weights[left_out])
         total += rest
     return norms, total

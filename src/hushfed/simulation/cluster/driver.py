@@ -9,15 +9,15 @@ from ray.exceptions import RayError
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.errors import RunError, first_line
-from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Train, at_once
+from hushfed.rounds.algorithm import Request
+from hushfed.rounds.client import ClientSide
 from hushfed.simulation.cluster.crew import Crew, free_seats
-from hushfed.simulation.cluster.packing import pack, pack_code
+from hushfed.simulation.cluster.packing import pack_code, pack_request
 from hushfed.simulation.cluster.session import session
 from hushfed.simulation.cluster.tree import arrivals
 from hushfed.simulation.threads import usable_cores
 from hushfed.spec.schema import Run
-from hushfed.updates.bounding import Tally, Uploads
+from hushfed.updates.clipping import PartialSum, Uploads
 
 TRIES = 4
 
@@ -26,23 +26,23 @@ TRIES = 4
 class RayWorkers:
     crew: Crew
 
-    prepare, spare = staticmethod(at_once), None
+    in_process = False
 
-    def train(self, request: Train, blocks: list[Indices]) -> Tally:
-        tallies = self._tallies(request, np.concatenate(blocks)) if blocks else ()
-        return Tally.sum(len(request.params), tallies)
+    def sum(self, request: Request, blocks: list[Indices]) -> PartialSum:
+        parts = self._parts(request, np.concatenate(blocks)) if blocks else ()
+        return PartialSum.of(request.query.length, parts)
 
-    def uploads(self, request: Train, blocks: list[Indices]) -> Iterator[Uploads]:
+    def uploads(self, request: Request, blocks: list[Indices]) -> Iterator[Uploads]:
         raise ValueError("Ray's workers return sums alone")
 
-    def _tallies(self, request: Train, members: Indices) -> Iterator[Tally]:
+    def _parts(self, request: Request, members: Indices) -> Iterator[PartialSum]:
         """Each try asks only for the clients who are in no sum so far, so none counts twice."""
         for tried in range(TRIES):
             if tried:
                 self.crew.replace_lost()
             shares = self.crew.shares(members)
             counted: list[int] = []
-            yield from arrivals(self.crew.children.send(pack(request), shares), counted)
+            yield from arrivals(self.crew.children.send(pack_request(request), shares), counted)
             if not (missing := sorted(shares.keys() - counted)):
                 return
             members = np.frombuffer(b"".join(shares[worker] for worker in missing), np.int64)
@@ -53,8 +53,8 @@ class RayWorkers:
 
 
 @contextmanager
-def ray_workers(half: ClientHalf, clients: Clients, run: Run) -> Iterator[RayWorkers]:
-    code = pack_code(half)
+def ray_workers(side: ClientSide, clients: Clients, run: Run) -> Iterator[RayWorkers]:
+    code = pack_code(side)
     with session(run.address, run.threads or usable_cores()):
         try:
             with closing(Crew(code, clients)) as crew:

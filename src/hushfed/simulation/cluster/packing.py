@@ -5,6 +5,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,9 +16,9 @@ from ray import cloudpickle
 
 from hushfed.data.clients import Block, Clients, Groups, Indices
 from hushfed.errors import ModelError, first_line
-from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Train
-from hushfed.updates.bounding import Tally
+from hushfed.rounds.algorithm import Request
+from hushfed.rounds.client import ClientSide
+from hushfed.updates.clipping import PartialSum
 
 SLICE_BYTES = 32 << 20
 ON_EVERY_NODE = ("hushfed", "numpy", "ray", "torch")
@@ -25,7 +26,23 @@ ON_EVERY_NODE = ("hushfed", "numpy", "ray", "torch")
 Packed = dict[str, Any]
 
 
-def pack(record: Train | Tally) -> Packed:
+def pack_request(request: Request) -> Packed:
+    broadcast = {name: tensor.numpy(force=True) for name, tensor in request.query.broadcast.items()}
+    return {
+        "request": replace(request, query=replace(request.query, broadcast={})),
+        "broadcast": broadcast,
+    }
+
+
+def unpack_request(packed: Packed) -> Request:
+    request: Request = packed["request"]
+    broadcast = {
+        name: torch.from_numpy(array.copy()) for name, array in packed["broadcast"].items()
+    }
+    return replace(request, query=replace(request.query, broadcast=broadcast))
+
+
+def pack(record: PartialSum) -> Packed:
     """A tensor becomes an array in a list. Ray passes arrays within a node in shared memory."""
     return {
         name: [value.numpy(force=True)] if isinstance(value, torch.Tensor) else value
@@ -41,14 +58,14 @@ def unpack(packed: Packed) -> Packed:
     }
 
 
-def pack_code(half: ClientHalf) -> bytes:
+def pack_code(side: ClientSide) -> bytes:
     """A pickle that holds the user's own classes and functions, not just their names."""
     already = cloudpickle.list_registry_pickle_by_value()
     modules = [module for module in _own_modules() if module.__name__ not in already]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(half))
+        return bytes(cloudpickle.dumps(side))
     except Exception as error:
         raise ModelError(
             f"The model or the loss cannot be sent to Ray's workers ({first_line(error)}). "

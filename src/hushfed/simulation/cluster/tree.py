@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from hushfed.errors import RunError, first_line
 from hushfed.simulation.cluster.packing import Packed, unpack
-from hushfed.updates.bounding import Tally
+from hushfed.updates.clipping import PartialSum
 
 FAN_OUT = 4
 DRIVER = -1
@@ -36,19 +36,19 @@ class Children:
         ]
 
 
-def arrivals(calls: list[Any], counted: list[int]) -> Iterator[Tally]:
+def arrivals(calls: list[Any], counted: list[int]) -> Iterator[PartialSum]:
     """The sums that come back, adding to `counted` the workers that are in each.
 
     A sum and its list of workers are one message, so both arrive or neither does.
     """
     for call in calls:
         try:
-            tally, workers = ray.get(call)
+            total, workers = ray.get(call)
         except RayError as error:
             raise_if_code_failed(error)
         else:
             counted += workers
-            yield Tally(**unpack(tally))
+            yield PartialSum(**unpack(total))
 
 
 def arrange(nodes: Mapping[int, str], actors: Mapping[int, Any]) -> dict[int, Children]:

@@ -8,12 +8,11 @@ from itertools import chain
 import numpy as np
 
 from hushfed.data.clients import Array, Block, Groups, Indices
-from hushfed.rounds.fleet import Train
-from hushfed.rounds.torch_settings import own_torch_settings
-from hushfed.simulation.cluster.packing import Packed, pack, unpack
+from hushfed.learning.torch_settings import own_torch_settings
+from hushfed.simulation.cluster.packing import Packed, pack, unpack_request
 from hushfed.simulation.cluster.tree import Children, Shares, arrivals
 from hushfed.simulation.threads import thread_workers
-from hushfed.updates.bounding import Tally
+from hushfed.updates.clipping import PartialSum
 
 
 class Share:
@@ -59,9 +58,9 @@ class Worker:
         self._share, self._lifetime = Share(), ExitStack()
 
     def start(self, number: int, code: bytes, threads: int) -> None:
-        self._number, self._half = number, pickle.loads(code)
+        self._number, self._side = number, pickle.loads(code)
         self._lifetime.enter_context(own_torch_settings())
-        workers = thread_workers(self._half, self._share, threads)  # type: ignore[arg-type]
+        workers = thread_workers(self._side, self._share, threads)  # type: ignore[arg-type]
         self._threads = self._lifetime.enter_context(workers)
 
     def load(self, numbers: Indices, block: Block) -> None:
@@ -77,19 +76,22 @@ class Worker:
         """The sum over this worker and those below it that answer, and who is in it."""
         calls, counted = self._children.send(request, shares), [self._number]
         members = np.frombuffer(shares.get(self._number, b""), np.int64)
-        own = self._threads.train(Train(**unpack(request)), list(self._blocks(members)))
-        tally = Tally.sum(len(own.total), chain([own], arrivals(calls, counted))) if calls else own
-        return pack(tally), counted
+        asked = unpack_request(request)
+        own = self._threads.sum(asked, list(self._blocks(members, asked.query.length)))
+        total = (
+            PartialSum.of(len(own.total), chain([own], arrivals(calls, counted))) if calls else own
+        )
+        return pack(total), counted
 
     def ping(self) -> None:
         pass
 
-    def _blocks(self, members: Indices) -> Iterator[Indices]:
+    def _blocks(self, members: Indices, length: int) -> Iterator[Indices]:
         """The fleet's blocks mix owners, so each worker cuts its own, at least one a thread."""
         sizes = self._share.select(members).sizes if len(members) else members
         order, start = np.argsort(-sizes, kind="stable"), 0
         most = -(-len(members) // self._threads.threads)
         while start < len(members):
-            stop = start + min(most, self._half.block_size(int(sizes[order[start]])))
+            stop = start + min(most, self._side.block_size(int(sizes[order[start]]), length))
             yield members[order[start:stop]]
             start = stop

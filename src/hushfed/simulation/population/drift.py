@@ -9,20 +9,20 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Block, Codes, Groups, Indices
 from hushfed.learning.choice import choose_engine
 from hushfed.learning.learner import Learner
 from hushfed.randomness import Randomness
 from hushfed.simulation.population.segments import names_of
 from hushfed.simulation.population.worst import finite
-from hushfed.simulation.setup import Setup
 from hushfed.spec.schema import Training
 
 MOST_CLIENTS = 1_000
 MOST_ROWS = 100_000  # They make one batch.
 
 
-def drift(setup: Setup, params: Tensor, steps: int, segments: Codes | None) -> dict[str, Any]:
+def drift(setup: LocalSetup, params: Tensor, steps: int, segments: Codes | None) -> dict[str, Any]:
     """Both kinds of optimum are sought by the same full-batch steps from the trained model.
 
     So identical clients have no drift, however few the steps.
@@ -51,7 +51,7 @@ def drift(setup: Setup, params: Tensor, steps: int, segments: Codes | None) -> d
     }
 
 
-def whole_learner(setup: Setup) -> Learner:
+def whole_learner(setup: LocalSetup) -> Learner:
     """With any personal layers, which the coordinator's learner leaves out."""
     learner, spec = setup.learner.on(setup.plan.spec.run.device), setup.plan.spec
     if spec.personalisation:
@@ -59,7 +59,7 @@ def whole_learner(setup: Setup) -> Learner:
     return learner
 
 
-def sample_of(setup: Setup, most: int) -> Indices:
+def sample_of(setup: LocalSetup, most: int) -> Indices:
     """Clients that may train, in a random order that the spec fixes."""
     spec = setup.plan.spec
     able = np.flatnonzero(setup.dataset.clients.sizes >= spec.training.min_examples)
@@ -67,7 +67,7 @@ def sample_of(setup: Setup, most: int) -> Indices:
 
 
 def trained_alone(
-    setup: Setup, training: Training, params: Tensor, clients: Block
+    setup: LocalSetup, training: Training, params: Tensor, clients: Block
 ) -> Iterator[tuple[int, Tensor]]:
     """Each client's number and weights, after it has trained from `params` on its own rows."""
     run, sizes = setup.plan.spec.run, clients.sizes

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace as replace_field
 from torch import Tensor
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.learning.metrics import evaluate
 from hushfed.runs.summary import Summary
 from hushfed.simulation.population.drift import drift
@@ -14,21 +15,20 @@ from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.population.totals import Plain, Totals
 from hushfed.simulation.population.turnout import LOSSES
 from hushfed.simulation.population.worst import headline, quality_by_client, worst_tenth
-from hushfed.simulation.setup import Setup
 
 MOST_NAMED = 5
 
 
 def with_population(
-    summary: Summary, setup: Setup, params: Tensor, totals: Totals, log: Sequence[Plain]
+    summary: Summary, setup: LocalSetup, params: Tensor | None, totals: Totals, log: Sequence[Plain]
 ) -> Summary:
     spec, dataset, quality = setup.plan.spec, setup.dataset, summary.quality
     learner, least = setup.learner.on(spec.run.device), spec.population.min_segment
     totals = totals.merged(merged := small_segments(spec, dataset))
-    if merged and dataset.test:
+    if merged and dataset.test and params is not None:
         test = merged_test(dataset.test, merged)
         quality = evaluate(learner, params, test, dataset.encoding, by_segment=True)
-    by_client = quality_by_client(learner, params, dataset)
+    by_client = None if params is None else quality_by_client(learner, params, dataset)
     steps = spec.population.drift_steps
     population = totals.figures(dataset.clients.sizes, spec.aggregation.clip is not None) | {
         "clock": clock_figures(log),
@@ -37,7 +37,9 @@ def with_population(
         if by_client is None
         else worst_tenth(by_client, headline(learner), least),
         "disagreement": _disagreement(log),
-        "drift": drift(setup, params, steps, totals.segments) if steps else None,
+        "drift": drift(setup, params, steps, totals.segments)
+        if steps and params is not None
+        else None,
     }
     notes = (*summary.notes, *bias_notes(population))
     return replace_field(summary, quality=quality, population=population, notes=notes)

@@ -6,33 +6,33 @@ from dataclasses import replace
 import numpy as np
 from msgspec.structs import replace as replace_key
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.randomness import Randomness
-from hushfed.rounds.secure_forecast import secure_figures
+from hushfed.rounds.secure_sum import secure_figures
 from hushfed.simulation.population.devices import load_devices
 from hushfed.simulation.population.figures import bias_notes, clock_figures
 from hushfed.simulation.population.segments import small_segments, with_dealt_segments
 from hushfed.simulation.population.totals import Plain, Totals
 from hushfed.simulation.population.turnout import Clock
 from hushfed.simulation.remedy_notes import client_traffic
-from hushfed.simulation.setup import Setup
 from hushfed.spec.sections.population import RATES
 
 MOST_ROUNDS = 2_000
 MOST_INVITATIONS = 5_000_000
 
 
-def populated(setup: Setup) -> tuple[Setup, Clock]:
+def populated(setup: LocalSetup) -> tuple[LocalSetup, Clock]:
     """With any made-up segments. It refuses a trace or a segment that does not fit the data."""
     spec = setup.plan.spec
     dataset = with_dealt_segments(spec, setup.dataset)
     up, down = client_traffic(setup)
-    if secure := secure_figures(setup.plan, setup.learner.layout.size):
+    if secure := secure_figures(setup.plan, setup.answer_length):
         down, up = down + (secure.client_bytes_down or 0), secure.client_bytes_up or 0
     clock = Clock(spec, dataset.clients.sizes, load_devices(spec, dataset), down, up)
     return replace(setup, dataset=dataset), clock
 
 
-def fingerprint_of(setup: Setup, clock: Clock) -> int:
+def fingerprint_of(setup: LocalSetup, clock: Clock) -> int:
     """Of the clients' rows and any trace, as a checkpoint has it."""
     rows, trace = setup.dataset.clients.fingerprint(), clock.devices and clock.devices.trace
     return trace.fingerprint(rows) if trace else rows
@@ -59,7 +59,7 @@ def device_notes(clock: Clock) -> Iterator[str]:
             yield f"{condition!r} has no effect, since it is not in {lacking}."
 
 
-def outlook(setup: Setup, rounds: int) -> tuple[Plain | None, list[str]]:
+def outlook(setup: LocalSetup, rounds: int) -> tuple[Plain | None, list[str]]:
     """The clock run without training, as a summary's `population` has it, and its notes.
 
     A long run is judged by its first rounds.
@@ -71,10 +71,10 @@ def outlook(setup: Setup, rounds: int) -> tuple[Plain | None, list[str]]:
     clock = replace(clock, spec=replace_key(spec, seed=spec.setup_seed))
     invitations = np.zeros(len(clock.sizes), np.int32)
     log, downloads, uploads = [], 0.0, 0.0
-    most = max(1, MOST_INVITATIONS // setup.plan.sampler_at(rounds).cohort)
+    most = max(1, MOST_INVITATIONS // setup.plan.mechanism.at_charge(rounds).sampler.cohort)
     for number in range(1, min(rounds, MOST_ROUNDS, most) + 1):
         stream = Randomness(spec.setup_seed).stream("cohort", number)
-        invited = setup.plan.sampler_at(number).draw(len(clock.sizes), stream)
+        invited = setup.plan.mechanism.at_charge(number).sampler.draw(len(clock.sizes), stream)
         invited = invited[invitations[invited] < (spec.training.max_participations or rounds)]
         invitations[invited] += 1
         turnout = clock.turnout(number, invited, now)

@@ -7,6 +7,7 @@ from msgspec import Meta
 from hushfed.spec.sections.keys import (
     Count,
     Flag,
+    Function,
     Positive,
     Section,
     Share,
@@ -22,6 +23,10 @@ class Training(Section, frozen=True, kw_only=True):
         int, Meta(ge=1, le=MAX_ROUNDS, description=f"a whole number from 1 to {MAX_ROUNDS:,}")
     ] = 100
     """At most. A spent budget stops the run earlier."""
+    algorithm: Function | None = None
+    """`"file.py:name"`, in place of FedAvg: an
+    [algorithm of your own](architecture.md#adding-an-algorithm).
+    """
     sampling: Literal["poisson", "fixed", "all"] = "all"
     """`"poisson"` invites each client independently at the rate cohort / population. `"fixed"`
     invites exactly `cohort`. `"all"` ignores `cohort`.

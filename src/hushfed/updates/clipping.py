@@ -14,6 +14,7 @@ from hushfed.updates.updates import DenseUpdates, PendingUpdates, Updates
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+SCORES = 3  # Values that travel beside an update under [evaluation].
 
 
 class KnownNorms:
@@ -36,8 +37,8 @@ class KnownNorms:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tally:
-    """A partial sum with no noise yet: never log `total`. Tallies add."""
+class PartialSum:
+    """A partial sum with no noise yet: never log `total`. They add."""
 
     total: Tensor
     weight: float = 0.0
@@ -50,21 +51,21 @@ class Tally:
     norms: Floats = field(default_factory=lambda: np.empty(0))
 
     @staticmethod
-    def sum(dimension: int, tallies: Iterable["Tally"]) -> "Tally":
-        """In float64 and in the given order, holding one tally at a time."""
+    def of(dimension: int, parts: Iterable["PartialSum"]) -> "PartialSum":
+        """In float64 and in the given order, holding one part at a time."""
         total = np.zeros(dimension)
         weight, included, clipped, squares = 0.0, 0, 0, 0.0
         scores, known = None, KnownNorms()
-        for tally in tallies:
-            np.add(total, tally.total.numpy(), out=total)  # Faster than torch at widening.
-            weight += tally.weight
-            included += tally.included
-            clipped += tally.clipped
-            squares += tally.squares
-            if tally.scores is not None:
-                scores = tally.scores if scores is None else scores + tally.scores
-            known.add(tally.members, tally.norms)
-        return Tally(
+        for part in parts:
+            np.add(total, part.total.numpy(), out=total)  # Faster than torch at widening.
+            weight += part.weight
+            included += part.included
+            clipped += part.clipped
+            squares += part.squares
+            if part.scores is not None:
+                scores = part.scores if scores is None else scores + part.scores
+            known.add(part.members, part.norms)
+        return PartialSum(
             total=torch.from_numpy(total),
             weight=weight,
             included=included,
@@ -95,8 +96,8 @@ class Uploads:
         norms = torch.linalg.vector_norm(self.rows, dim=1, dtype=torch.float64).numpy()
         return np.asarray(self.weights * norms**2)
 
-    def tally(self) -> Tally:
-        tally = Tally(
+    def partial_sum(self) -> PartialSum:
+        total = PartialSum(
             total=self.weighted_rows().sum(0),
             weight=float(self.weights.sum()),
             included=int(self.counted.sum()),
@@ -104,13 +105,13 @@ class Uploads:
             scores=None if self.scores is None else self.scores.sum(0),
         )
         if self.norms is None:
-            return replace(tally, squares=math.nan)
+            return replace(total, squares=math.nan)
         squares = float(self.squares().sum())
-        return replace(tally, squares=squares, members=self.members, norms=self.norms)
+        return replace(total, squares=squares, members=self.members, norms=self.norms)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bound:
+class Clipper:
     clip: float | None = None
     weighting: Literal["equal", "examples", "capped"] = "equal"
     cap: float | None = None
@@ -118,7 +119,7 @@ class Bound:
 
     @property
     def sensitivity(self) -> float:
-        """The most that adding or removing one client moves a tally's total and scores."""
+        """The most that adding or removing one client moves a sum's total and scores."""
         if self.clip is None or self.weighting == "examples":
             raise ValueError("this sum has no bound on one client's share")
         return self.clip * math.hypot(1, self.score_share)
@@ -128,7 +129,7 @@ class Bound:
         """What scores are multiplied by when they join an update in one vector."""
         return (self.clip or 1.0) * (self.score_share or 1.0)
 
-    def tally(self, updates: Updates, examples: NDArray[np.int64]) -> Tally:
+    def partial_sum(self, updates: Updates, examples: NDArray[np.int64]) -> PartialSum:
         """Sum the updates, each shrunk to the clip as one vector and then weighted.
 
         A non-finite update counts as zero and has no weight.
@@ -140,7 +141,7 @@ class Bound:
             norms, total = self.clipped_sum(updates, weights)
         finite = np.isfinite(norms)
         weights, counted = weights[finite], norms[finite]
-        return Tally(
+        return PartialSum(
             total=total,
             weight=float(weights.sum()),
             included=len(counted),
@@ -152,7 +153,7 @@ class Bound:
     def uploads(
         self, members: NDArray[np.int64], updates: Updates, examples: NDArray[np.int64]
     ) -> Uploads:
-        """The rows whose weighted sum is `tally`."""
+        """The rows whose weighted sum is `partial_sum`."""
         rows = updates.matrix().cpu()
         norms = DenseUpdates(rows).norms().numpy()
         finite, over, shrink = self._clipping(norms)

@@ -16,8 +16,7 @@ from hushfed.learning.engine import Engine
 from hushfed.learning.layout import Layout
 from hushfed.learning.learner import Learner
 from hushfed.randomness import Randomness, client_words
-from hushfed.rounds.client import Trainer
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.algorithm import ClientWork, Request
 from hushfed.rounds.memory import Memory
 from hushfed.spec.schema import Spec
 from hushfed.updates.updates import DenseUpdates, Updates
@@ -98,17 +97,17 @@ class OwnLayers:
 class KeepingLayers:
     """Clients train the whole model, keep their personal layers, and report on the rest."""
 
-    trainer: Trainer
+    work: ClientWork
     layers: OwnLayers
 
     def block_size(self, longest: int) -> int:
-        return self.trainer.block_size(longest)
+        return self.work.block_size(longest)
 
     def updates(
-        self, request: Train, clients: Clients, members: Indices
+        self, request: Request, clients: Clients, members: Indices
     ) -> tuple[Updates, Indices]:
         layers, starts = self.layers, self.layers.starts(request.params, members)
-        updates, examples = self.trainer.updates(replace(request, params=starts), clients, members)
+        updates, examples = self.work.updates(request.starting_from(starts), clients, members)
         rows = updates.matrix().cpu()
         own = starts[:, layers.personal] + rows[:, layers.personal]
         layers.memory.write(PERSONAL, members, own, rows)

@@ -1,4 +1,4 @@
-"""A plan's updates as words of a secure sum, and that sum as a tally."""
+"""A round's answers as words of a secure sum, and what that sum withstands and costs."""
 
 import hashlib
 import math
@@ -9,21 +9,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hushfed.privacy.claim import Hiding, SecureFigures
 from hushfed.privacy.events import LEAST_SKELLAM_STEPS
-from hushfed.privacy.mechanism import LocalNoise, PlainMean, SharedSkellam
-from hushfed.randomness import Randomness
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.algorithm import Request
 from hushfed.rounds.plan import Plan
 from hushfed.secagg.encoding import Encoding, PrecisionError, RangeError, clipped, unclipped
 from hushfed.secagg.group import SumConfig
 from hushfed.secagg.groups import most_clients, policy_of, worst_noise_surplus
-from hushfed.secagg.messages import Invite, PeerError
+from hushfed.secagg.messages import KEY_BYTES, Invite, PeerError
 from hushfed.secagg.outcome import Summed
 from hushfed.secagg.sizing import size_group
+from hushfed.secagg.twin import client_traffic
 from hushfed.secagg.vectors import Vector
-from hushfed.updates.bounding import Bound, Tally, Uploads
+from hushfed.spec.facts import Facts
+from hushfed.spec.rules import refuse
+from hushfed.updates.clipping import SCORES, Clipper, PartialSum, Uploads
 
-SCORES = 3
 MOST_EXAMPLES = 2.0**32
 MOST_ROUNDING = 1.16  # How much longer than the clip any encoding's rounded vector can be.
 
@@ -33,7 +34,7 @@ class SecureSum:
     """One group's sum in one round. The coordinator and each client build their own."""
 
     plan: Plan
-    bound: Bound
+    clipper: Clipper
     terms: SumConfig
     invite: Invite
     encoding: Encoding
@@ -45,16 +46,16 @@ class SecureSum:
         None tells it to drop out, since zeros would count towards the floor and hide nobody.
         Where noise is still to come, taking part must not depend on the update.
         """
-        may_drop_out = isinstance(self.plan.mechanism, PlainMean)
+        may_drop_out = not self.plan.mechanism.public_divisor
         if may_drop_out and not uploads.counted[place]:
             return None
         member, weight = int(uploads.members[place]), float(uploads.weights[place])
-        stream = Randomness(self.plan.spec.seed).stream(f"rounding/{member}", self.terms.round)
+        stream = self.plan.mechanism.randomness.stream(f"rounding/{member}", self.terms.round)
         values = uploads.rows[place].numpy()
         if weight != 1:
             values = values * np.float64(weight)
         if uploads.scores is not None:
-            values = np.r_[values, uploads.scores[place].numpy() * self.bound.score_scale]
+            values = np.r_[values, uploads.scores[place].numpy() * self.clipper.score_scale]
         # A simulated hostile client does not clip, and nobody can tell: its words simply wrap.
         times = _clips_in(values, self.encoding.clip) if self.plan.spec.hostile else 1
         try:
@@ -76,56 +77,56 @@ class SecureSum:
     def _scalars(self, uploads: Uploads, place: int) -> list[float]:
         if not self.encoding.bounds:
             return []
-        weight, clip = float(uploads.weights[place]), self.bound.clip
+        weight, clip = float(uploads.weights[place]), self.clipper.clip
         share = min(float(uploads.rows[place].norm()) / clip, 1.0) ** 2 if clip else 0.0
-        if not isinstance(self.plan.mechanism, PlainMean):  # The divisor is public.
+        if self.plan.mechanism.public_divisor:
             weight = float(uploads.counted[place])
         return [weight, uploads.counted[place], uploads.clipped[place], weight * share]
 
     @property
     def noise_share(self) -> float:
         """The variance that each client adds, so that the fewest honest survivors add it all."""
-        mechanism = self.plan.mechanism
-        if not isinstance(mechanism, SharedSkellam):
+        if not (multiplier := self.plan.mechanism.shared_multiplier):
             return 0.0
         sizing = size_group(len(self.invite.members), self.terms.policy)
         assert sizing
         # Any client may see the models, and it knows its own share.
-        return (mechanism.multiplier * self.encoding.l2) ** 2 / (
-            sizing.floor - max(sizing.corrupt, 1)
-        )
+        return (multiplier * self.encoding.l2) ** 2 / (sizing.floor - max(sizing.corrupt, 1))
 
-    def tally(self, summed: Summed) -> Tally:
+    def decoded(self, summed: Summed) -> PartialSum:
         values, scalars = self.encoding.decode(summed.total, rotation=self.rotation)
         if self.encoding.conditional:
             # Rounding lengthens an update. Shrinking the sum by as much keeps the clip its bound.
             values *= self.encoding.scaled_clip / self.encoding.l2
         total, scores, count = torch.from_numpy(values), None, len(summed.included)
-        if self.bound.score_share:
-            total, scores = total[:-SCORES], total[-SCORES:] / self.bound.score_scale
+        if self.clipper.score_share:
+            total, scores = total[:-SCORES], total[-SCORES:] / self.clipper.score_scale
         weight, included, over, shares = scalars if len(scalars) else (count, count, 0, math.nan)
-        if self.encoding.conditional and self.bound.weighting != "equal":
+        if self.encoding.conditional and self.clipper.weighting != "equal":
             shares = math.nan  # They are not weighted as the updates are.
-        return Tally(
+        return PartialSum(
             total=total,
             weight=float(weight),
             included=round(included),
             clipped=round(over),
-            squares=float(shares) * (self.bound.clip or math.nan) ** 2,
+            squares=float(shares) * (self.clipper.clip or math.nan) ** 2,
             scores=scores,
         )
 
 
-def secure_sum(plan: Plan, request: Train, invite: Invite) -> SecureSum:
+def secure_sum(plan: Plan, request: Request, invite: Invite) -> SecureSum:
     """From what this side knows itself. Sides that differ in any of it share no key."""
-    bound = plan.mechanism.bound
-    if plan.spec.aggregation.clip == "adaptive" and request.clip:
-        bound = replace(bound, clip=request.clip)
-    encoding = encoding_of(plan, bound, len(request.params), len(invite.members))
+    query = request.query
+    clipper = plan.mechanism.with_clip(query.clip).clipper
+    encoding = encoding_of(plan, clipper, query.length, len(invite.members))
     if len(invite.members) > encoding.clients:
         raise PeerError(f"a group of {len(invite.members)} is more than the words have room for")
-    digest = hashlib.sha256(msgspec.json.encode([plan.claim, bound, encoding.scale, request.key]))
-    digest.update(request.params.contiguous().numpy().data)
+    shapes = {name: list(tensor.shape) for name, tensor in query.broadcast.items()}
+    digest = hashlib.sha256(
+        msgspec.json.encode([plan.claim, query.clip, clipper, encoding.scale, request.key, shapes])
+    )
+    for tensor in query.broadcast.values():
+        digest.update(tensor.detach().contiguous().numpy().reshape(-1).data)
     terms = SumConfig(
         policy=policy_of(plan.spec, plan.population),
         shape=encoding.shape,
@@ -135,34 +136,33 @@ def secure_sum(plan: Plan, request: Train, invite: Invite) -> SecureSum:
     )
     rotation = hashlib.sha256(b"rotation" + request.key).digest()
     return SecureSum(
-        plan=plan, bound=bound, terms=terms, invite=invite, encoding=encoding, rotation=rotation
+        plan=plan, clipper=clipper, terms=terms, invite=invite, encoding=encoding, rotation=rotation
     )
 
 
-def encoding_of(plan: Plan, bound: Bound, parameters: int, group: int = 0) -> Encoding:
+def encoding_of(plan: Plan, clipper: Clipper, parameters: int, group: int = 0) -> Encoding:
     """Sampled rounds share one, since a scale that followed the group's size would reveal it."""
     spec, mechanism = plan.spec, plan.mechanism
     assert spec.secure_aggregation
     clients = most_clients(spec, plan.population)
     if spec.training.sampling == "all":
         clients = max(clients, group)
-    dimension = parameters + SCORES * bool(bound.score_share)
-    heaviest = MOST_EXAMPLES if bound.weighting == "examples" else 1.0
+    dimension = parameters + SCORES * bool(clipper.score_share)
+    heaviest = MOST_EXAMPLES if clipper.weighting == "examples" else 1.0
     # Where the coordinator is not trusted, nothing may travel without noise.
-    untrusted = isinstance(mechanism, LocalNoise | SharedSkellam)
-    bounds = () if untrusted else (heaviest, 1.0, 1.0, heaviest)
+    bounds = (heaviest, 1.0, 1.0, heaviest) if mechanism.sends_counts else ()
     if not spec.has_bounded_uploads:
         return unclipped(dimension, clients, bounds=bounds)
-    noise = 0.0
-    if isinstance(mechanism, SharedSkellam):
-        noise = mechanism.multiplier * MOST_ROUNDING * math.sqrt(worst_noise_surplus(spec, clients))
+    noise = (
+        mechanism.shared_multiplier * MOST_ROUNDING * math.sqrt(worst_noise_surplus(spec, clients))
+    )
     encoding = clipped(
         dimension,
-        bound.sensitivity,
+        clipper.sensitivity,
         clients,
         bits=spec.secure_aggregation.bits or 32,
         noise=noise,
-        conditional=not isinstance(mechanism, PlainMean),
+        conditional=mechanism.public_divisor,
         bounds=bounds,
     )
     if noise and encoding.l2 < LEAST_SKELLAM_STEPS:
@@ -172,3 +172,44 @@ def encoding_of(plan: Plan, bound: Bound, parameters: int, group: int = 0) -> En
 
 def _clips_in(values: NDArray[np.floating], clip: float) -> int:
     return max(math.ceil(float(np.linalg.norm(values.astype(np.float64))) / clip - 1e-5), 1)
+
+
+def secure_figures(
+    plan: Plan, parameters: int | None, rounds_down: bool = False
+) -> SecureFigures | None:
+    """Refuses words that are too narrow. Without `parameters`, their figures are left out.
+
+    `rounds_down` is for a run that began in format 1, whose first rounds withstood less.
+    """
+    if (hiding := Hiding.of(plan.spec)) is None:
+        return None
+    policy = replace(policy_of(plan.spec, plan.population), rounds_down=rounds_down)
+    sizing = size_group(clients := plan.group_size, policy)
+    assert sizing
+    bits = step = sent = received = None
+    if parameters is not None:
+        try:
+            encoding = encoding_of(plan, plan.mechanism.clipper, parameters)
+        except PrecisionError:
+            refuse(plan.spec, Facts(words_fit=False, given_data=True, clients=plan.population))
+            raise
+        terms = SumConfig(policy=policy, shape=encoding.shape, run="", round=1, context=b"")
+        phases = client_traffic(terms, Invite(0, tuple(range(clients)), bytes(KEY_BYTES))).values()
+        bits, step = encoding.shape.bits, 1 / encoding.scale
+        sent, received = sum(p.up for p in phases), sum(p.down for p in phases)
+    return SecureFigures(
+        max_dropout=hiding.max_dropout,
+        max_corrupt=hiding.max_corrupt,
+        signed=hiding.signed,
+        masks=hiding.masks,
+        rounds_down=rounds_down,
+        clients=clients,
+        neighbours=sizing.neighbours,
+        threshold=sizing.threshold,
+        corrupt=sizing.corrupt,
+        dropouts=sizing.dropouts,
+        bits=bits,
+        step=step,
+        client_bytes_up=sent,
+        client_bytes_down=received,
+    )

@@ -12,11 +12,7 @@ from hushfed.data.scaling import centre_and_radius
 from hushfed.learning.learner import Learner
 from hushfed.learning.metrics import LOSS_DEGREES
 from hushfed.learning.scores import score_clients
-from hushfed.privacy.mechanism import ExampleLevel
-from hushfed.privacy.noise import add_noise
-from hushfed.privacy.sampling import poisson_sample
-from hushfed.randomness import Randomness
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.algorithm import Request
 from hushfed.rounds.plan import Plan
 from hushfed.spec.schema import Encoding
 
@@ -30,24 +26,27 @@ class ClientScorer:
     learner: Learner
     held: Clients
 
-    def __call__(self, request: Train, members: Indices) -> Tensor:
+    def __call__(self, request: Request, members: Indices) -> Tensor:
         block = self.held.select(members)
-        if not isinstance(mechanism := self.plan.mechanism, ExampleLevel):
+        if (mechanism := self.plan.mechanism.dp_sgd) is None:
             return self._sums(request, block) / torch.from_numpy(block.sizes).clamp(min=1)[:, None]
         # A held-out row is sampled and noised as a training row is, so it costs the same ε.
-        randomness, lines = Randomness(self.plan.spec.seed), []
+        lines = []
         for place, member in enumerate(members.tolist()):
-            stream = randomness.stream(f"scores/{member}", request.round)
+            stream = mechanism.randomness.stream(f"scores/{member}", request.round)
             rows = block.select(slice(place, place + 1)).groups.rows()
             steps = range(mechanism.steps if len(rows) else 0)
-            draws = [rows[poisson_sample(len(rows), mechanism.batch_rate, stream)] for _ in steps]
+            draws = [rows[mechanism.batch(len(rows), stream)] for _ in steps]
             drawn = np.concatenate([rows[:0], *draws])
             alone = Block(block.x, block.y, Groups(drawn, np.ones_like(drawn)))
-            deviation = mechanism.multiplier * math.sqrt(mechanism.steps)
-            lines.append(add_noise(self._sums(request, alone).sum(0), deviation, stream))
+            lines.append(
+                mechanism.with_clip(1.0).noised(
+                    self._sums(request, alone).sum(0), stream, mechanism.steps
+                )
+            )
         return torch.stack(lines)
 
-    def _sums(self, request: Train, block: Block) -> Tensor:
+    def _sums(self, request: Request, block: Block) -> Tensor:
         ceiling = _ceiling(self.plan)
         scores = score_clients(self.learner, request.params, block, ceiling=ceiling)
         second = scores.hits if self.learner.classifies else scores.absolute / ceiling
@@ -60,11 +59,9 @@ def scorer_for(plan: Plan, learner: Learner, held: Clients | None) -> ClientScor
     return ClientScorer(plan, learner, held) if plan.spec.evaluation and held else None
 
 
-def quality_of(
-    plan: Plan, learner: Learner, rounds: tuple[tuple[float, ...], ...]
-) -> dict[str, float] | None:
+def quality_of(plan: Plan, learner: Learner, rounds: Tensor | None) -> dict[str, float] | None:
     """Pools some rounds' released scores. None where noise has swamped their count."""
-    count, *sums = np.sum(rounds, axis=0).tolist() if rounds else (0.0,)
+    count, *sums = (0.0,) if rounds is None else rounds.sum(0).tolist()
     if not count > 0:
         return None
     loss, second = (min(max((total / count + 1) / 2, 0.0), 1.0) for total in sums)

@@ -1,42 +1,31 @@
-"""Whether a ledger's privacy terms are the ones that the stored spec asks for."""
+"""Whether a claim is the one that a spec asks for."""
 
 import math
 
 from hushfed.privacy.aborts import allows_for_aborts
-from hushfed.privacy.claim import Claim, claimed_min_cohort, trust_of
+from hushfed.privacy.claim import Claim, Hiding, claimed_min_cohort, trust_of
 from hushfed.privacy.events import BltGaussian, ExampleGaussian, LocalGaussian, SkellamSum
-from hushfed.privacy.hiding import Hiding
-from hushfed.runs.chain import Opened
-from hushfed.spec.schema import Privacy, Spec, Training
+from hushfed.spec.schema import Privacy, Spec
 
 
-def follows_spec(opened: Opened, spec: Spec) -> bool:
-    claim, privacy, training = opened.claim, spec.privacy, spec.training
-    if opened.rehearsal != (spec.seed is not None):
-        return False
-    if (opened.parent is None) != (spec.model.init is None):
-        return False
-    if claim is None or privacy is None:
-        return claim is None and privacy is None
-    return (
+def follows_spec(claim: Claim, spec: Spec, format_1: bool = False) -> bool:
+    """It does not use the mechanism that the claim was derived from, so it checks that too."""
+    privacy, training = spec.privacy, spec.training
+    return privacy is not None and (
         (claim.delta, claim.budget) == (privacy.delta, privacy.epsilon)
         and (claim.unit, claim.trust) == (privacy.unit, trust_of(spec))
-        and claim.hiding == Hiding.of(spec, rounds_down=opened.format == 1)
+        and claim.hiding == Hiding.of(spec, rounds_down=format_1)
         and claim.amplification == privacy.amplification
         and claim.max_participations == training.max_participations
         and claim.min_cohort == claimed_min_cohort(spec)
         and privacy.noise_multiplier in (None, claim.event.multiplier)
         and (claim.filter is None) == (spec.controller is None)
-        and (claim.inherited and claim.inherited.ledger_head)
-        == (opened.parent and opened.parent.ledger_head)
         and _is_the_mechanism(claim, privacy)
-        and _are_the_steps(claim, training)
+        and _are_the_steps(claim, spec)
         and _is_the_schedule(claim, spec)
         # In format 1 these are caveats.
-        and (
-            opened.format == 1 or (allows_for_aborts(claim, spec) and not claim.has_rate_from_data)
-        )
-        and (opened.format == 1 or claim.is_filtered_lineage)
+        and (format_1 or (allows_for_aborts(claim, spec) and not claim.has_rate_from_data))
+        and (format_1 or claim.is_filtered_lineage)
     )
 
 
@@ -51,10 +40,12 @@ def _is_the_mechanism(claim: Claim, privacy: Privacy) -> bool:
     )
 
 
-def _are_the_steps(claim: Claim, training: Training) -> bool:
+def _are_the_steps(claim: Claim, spec: Spec) -> bool:
     if not isinstance(event := claim.event, ExampleGaussian):
         return True
-    rows = training.min_examples
+    if not spec.trains_by_fedavg:
+        return (event.batch_rate, event.steps) == (1, 1)
+    training, rows = spec.training, spec.training.min_examples
     batch = rows if training.batch_size == "full" else training.batch_size
     if claim.has_rate_from_data and event.batch_rate < 1:
         rows = max(rows, round(batch / event.batch_rate))

@@ -1,0 +1,1 @@
+"""The built-in algorithms. Each runs on the one round, simulated or served."""

@@ -1,0 +1,207 @@
+"""FedAvg on the clients: local training, by plain SGD or DP-SGD, and compression."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushfed.algorithms.personalisation import KeepingLayers, OwnLayers, shared_layout
+from hushfed.data.clients import Block, Clients, Groups, Indices
+from hushfed.data.dataset import Dataset
+from hushfed.data.placement import DiskClients
+from hushfed.data.tags import NUMBERS, Tags
+from hushfed.data.units import Devices
+from hushfed.learning.engine import Engine
+from hushfed.learning.layout import Layout
+from hushfed.learning.local_optimizer import LocalOptimizer
+from hushfed.learning.stack.compiled import CompiledEngine, summed_block_size
+from hushfed.privacy.mechanism import DpSgd
+from hushfed.randomness import Stream
+from hushfed.rounds.algorithm import BLOCK_VALUES, ClientWork, Request
+from hushfed.rounds.memory import Memory
+from hushfed.rounds.plan import Plan
+from hushfed.spec.aggregation_rules import feeds_errors_back, has_personal_layers
+from hushfed.spec.schema import Compression, Spec, Training
+from hushfed.updates.clipping import Clipper
+from hushfed.updates.codec import Codec
+from hushfed.updates.updates import DenseUpdates, Updates
+
+
+def engine_training(spec: Spec) -> Training:
+    return ONE_GRADIENT if spec.privacy and spec.privacy.unit == "example" else spec.training
+
+
+def own_starts(spec: Spec) -> bool:
+    """Whether the engine is given other weights for each client."""
+    apart = has_personal_layers(spec) or spec.gossip is not None
+    return apart and engine_training(spec) is spec.training
+
+
+def fedavg_work(plan: Plan, engine: Engine, dataset: Dataset, memory: Memory) -> ClientWork:
+    """`engine` trains the whole model. Requests and uploads hold its shared part alone."""
+    spec, whole = plan.spec, engine.learner
+    work: ClientWork = LocalTraining(engine, dataset.tags)
+    if mechanism := plan.mechanism.dp_sgd:
+        work = PrivateSgd(engine, mechanism, spec.training)
+    elif dataset.devices:
+        masked = spec.secure_aggregation is not None
+        work = CombinedDevices(engine, dataset.devices, dataset.tags, whole.layout.size, masked)
+    if has_personal_layers(spec):
+        work = KeepingLayers(work, OwnLayers.of(spec, whole, memory))
+    if spec.compression:
+        codec = codec_for(spec, shared_layout(spec, whole))
+        work = Compressing(work, codec, memory if feeds_errors_back(spec) else None, dataset.tags)
+    return work
+
+
+@dataclass(frozen=True)
+class LocalTraining:
+    engine: Engine
+    tags: Tags = NUMBERS
+
+    def block_size(self, longest: int) -> int:
+        return summed_block_size(self.engine, longest)
+
+    def updates(
+        self, request: Request, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
+        engine, seeds = self.engine, self.tags.seeds(request.key, members)
+        if isinstance(engine, CompiledEngine) and isinstance(clients, DiskClients):
+            return engine.train_from_file(request.params, clients, members, seeds), clients.sizes[
+                members
+            ]
+        block = clients.select(members)
+        return engine.train(request.params, block, seeds), block.sizes
+
+
+@dataclass(frozen=True)
+class CombinedDevices:
+    """Each device trains alone. A unit's update is their mean, which is clipped once.
+
+    However many devices a unit has, it moves the sum by at most the clip. Masked updates cannot be
+    combined before the clip, so there one device, drawn anew each round, trains for the unit.
+    """
+
+    engine: Engine
+    devices: Devices
+    tags: Tags  # Of the units.
+    dimension: int
+    one_a_round: bool = False
+
+    def block_size(self, longest: int) -> int:
+        return max(1, min(self.engine.block_size(longest), BLOCK_VALUES // self.dimension))
+
+    def updates(
+        self, request: Request, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
+        units, devices = clients.select(members), self.devices.select(members)
+        block, owners = devices.within(units), devices.of_unit.owners()
+        seeds = devices.tags.seeds(request.key, devices.of_unit.rows())
+        sums = request.params.new_zeros(len(members), self.dimension)
+        counts, training, examples = devices.of_unit.sizes, np.arange(len(owners)), units.sizes
+        if self.one_a_round:
+            drawn = self.tags.seeds(request.key, members) % counts.astype(np.uint64)
+            training = np.cumsum(counts) - counts + drawn.astype(np.int64)
+            counts, examples = np.ones_like(counts), block.sizes[training]
+        waiting = training[np.argsort(-block.sizes[training], kind="stable")]
+        while len(waiting):
+            some, waiting = np.split(waiting, [self.block_size(int(block.sizes[waiting[0]]))])
+            updates = self.engine.train(request.params, block.select(some), seeds[some])
+            sums.index_add_(0, torch.from_numpy(owners[some]), updates.matrix().cpu())
+        return DenseUpdates(sums.div_(torch.from_numpy(counts)[:, None])), examples
+
+
+# To an engine, an example is a client with one row, whose one such step is minus its gradient.
+ONE_GRADIENT = Training(batch_size="full", lr=1.0)
+
+
+@dataclass(frozen=True)
+class PrivateSgd:
+    """DP-SGD inside each client (Abadi et al. 2016). `engine` must train by ONE_GRADIENT."""
+
+    engine: Engine
+    mechanism: DpSgd
+    training: Training
+
+    def block_size(self, longest: int) -> int:
+        return 1
+
+    def updates(
+        self, request: Request, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
+        block, starts = clients.select(members), request.params.expand(len(members), -1)
+        rows = [
+            self._update(
+                request.round, starts[place], block.select(slice(place, place + 1)), member
+            )
+            for place, member in enumerate(members.tolist())
+        ]
+        return DenseUpdates(torch.stack(rows)), block.sizes
+
+    def _update(self, number: int, start: Tensor, client: Block, member: int) -> Tensor:
+        mechanism = self.mechanism
+        stream = mechanism.randomness.stream(f"dp-sgd/{member}", number)
+        params, rows = start.clone(), client.groups.rows()
+        optimizer = LocalOptimizer(self.training, [params[None]])
+        for _ in range(mechanism.steps):
+            batch = rows[mechanism.batch(len(rows), stream)]
+            total = self._clipped_sum(params, client, batch, stream)
+            gradient = mechanism.noised(total, stream).div_(-mechanism.batch_rate * len(rows))
+            optimizer.step(slice(None), [gradient.to(params.dtype)[None]])
+        return params - start
+
+    def _clipped_sum(self, params: Tensor, client: Block, batch: Indices, stream: Stream) -> Tensor:
+        clipper, total = (
+            Clipper(clip=self.mechanism.clip),
+            torch.zeros(len(params), dtype=torch.float64),
+        )
+        size = self.engine.block_size(1)
+        for first in range(0, len(batch), size):
+            rows = batch[first : first + size]
+            examples = Block(client.x, client.y, Groups(rows, np.ones_like(rows)))
+            updates = self.engine.train(params, examples, stream.words(len(rows)))
+            total += clipper.partial_sum(updates, examples.sizes).total
+        return total
+
+
+LEFT_OUT = "left-out"
+
+
+def codec_for(spec: Spec, layout: Layout) -> Codec:
+    """For an update that is not masked. `layout` is of the shared part of the model."""
+    options = spec.compression or Compression()
+    return Codec(
+        dimension=layout.size,
+        dtype=layout.dtype,
+        exact=layout.size - layout.trainable_size,
+        top_k=options.top_k,
+        bits=options.bits,
+    )
+
+
+@dataclass(frozen=True)
+class Compressing:
+    """The clip comes after this, so it bounds what is really sent, error feedback included."""
+
+    work: ClientWork
+    codec: Codec
+    memory: Memory | None  # For error feedback.
+    tags: Tags
+
+    def block_size(self, longest: int) -> int:
+        return self.work.block_size(longest)
+
+    def updates(
+        self, request: Request, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
+        updates, examples = self.work.updates(request, clients, members)
+        rows = updates.matrix().cpu()
+        if self.memory:
+            rows = self.memory.read(LEFT_OUT, members, torch.zeros_like(rows[0])).add_(rows)
+        generators = map(np.random.default_rng, self.tags.seeds(request.key, members).tolist())
+        parts = zip(*map(self.codec.compress, rows, generators), strict=True)
+        sent, left_out = map(torch.stack, parts)
+        if self.memory:
+            self.memory.write(LEFT_OUT, members, left_out, sent)
+        return DenseUpdates(sent), examples

@@ -1,0 +1,276 @@
+"""One set-up of a spec's model and plan, for a simulation, a coordinator and a client."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from dataclasses import replace as replace_field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from torch import nn
+
+from hushfed.algorithms.client_scores import scorer_for
+from hushfed.algorithms.fedavg import FedAvg
+from hushfed.algorithms.local_training import engine_training, fedavg_work, own_starts
+from hushfed.algorithms.personalisation import shared_part
+from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
+from hushfed.data.clients import Array, HeldOut
+from hushfed.data.dataset import Dataset, output_width
+from hushfed.data.fields import row_shape
+from hushfed.data.tags import NUMBERS
+from hushfed.errors import ModelError, SpecError
+from hushfed.learning.choice import Choice, choose_engine
+from hushfed.learning.inspection import inspect_model
+from hushfed.learning.learner import Learner
+from hushfed.learning.loop import LoopEngine
+from hushfed.learning.losses import make_loss
+from hushfed.learning.models import build_model
+from hushfed.learning.usercode import UserCode
+from hushfed.rounds.algorithm import PARAMS, Algorithm, State
+from hushfed.rounds.client import ClientSide, NoisedPerExample
+from hushfed.rounds.memory import Memory, checked_state
+from hushfed.rounds.plan import Plan
+from hushfed.rounds.round import RoundState
+from hushfed.runs.folder import RunFolder
+from hushfed.runs.lineage import Start
+from hushfed.runs.model_file import Interface
+from hushfed.runs.stored_spec import read_stored_spec
+from hushfed.runs.summary import Clients
+from hushfed.spec.facts import Facts
+from hushfed.spec.rules import refuse
+from hushfed.spec.schema import Data, Encoding, Spec
+
+DEFAULT_LOSSES = {"classification": "cross_entropy", "regression": "mse"}
+
+
+NO_DATA = -1  # No checksum is negative, so `simulate --resume` never takes a served run up.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a run computes, as far as its coordinator knows. No client's rows are here."""
+
+    plan: Plan
+    learner: Learner  # Its layout leaves out the layers that stay on a client.
+    whole: Learner
+    interface: Interface
+    code: dict[str, UserCode]
+    start: Start | None
+    clients: Clients
+    test: HeldOut | None = None
+    data_fingerprint: int = NO_DATA  # A run is resumed only where this is unchanged.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_real(self) -> bool:
+        """Under a claim, real clients' exact statistics are stored nowhere."""
+        return True
+
+    @property
+    def engine(self) -> tuple[str, str]:
+        """Its name, and why it was chosen."""
+        return "remote", "each client trains on its own machine"
+
+    @cached_property
+    def algorithm(self) -> Algorithm:
+        if code := self.code.get("algorithm"):
+            return _own_algorithm(code, self)
+        layout = self.learner.layout
+        return FedAvg(self.plan.spec, layout.read(self.learner.module), layout.trainable_size)
+
+    @cached_property
+    def answer_length(self) -> int:
+        """In the first round."""
+        return self.algorithm.query(self.first_state().server).length
+
+    def first_state(self, roster: int = 0) -> RoundState:
+        server = checked_state(self.algorithm.start(), "An algorithm's state")
+        return RoundState(server=server, mechanism=self.plan.mechanism.with_roster(roster))
+
+    def result(self, server: State) -> nn.Module:
+        """The trained model, or a module that holds an algorithm's state as its buffers."""
+        if PARAMS in server:
+            return self.learner.fresh_module(server[PARAMS]).eval()
+        holder = nn.Module()
+        for name, tensor in server.items():
+            holder.register_buffer(name, tensor.detach())
+        return holder.eval()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSetup(Setup):
+    """The same where clients' rows are at hand: all of them in a simulation, or a client's own."""
+
+    dataset: Dataset
+    choice: Choice
+
+    @property
+    def is_real(self) -> bool:
+        return False
+
+    @property
+    def engine(self) -> tuple[str, str]:
+        return self.choice.engine.name, self.choice.reason
+
+    def client_side(self) -> ClientSide:
+        """The one path from rows to an upload: simulated, audited and real."""
+        plan, dataset, memory = self.plan, self.dataset, Memory()
+        spec, mechanism = plan.spec, plan.mechanism
+        if spec.trains_by_fedavg:
+            work = fedavg_work(plan, self.choice.engine, dataset, memory)
+        elif mechanism.dp_sgd:
+            work = NoisedPerExample(self.algorithm.client_work(NUMBERS, None), mechanism.dp_sgd)
+        else:
+            work = self.algorithm.client_work(dataset.tags, memory)
+        single = (
+            spec.aggregation.robust or spec.secure_aggregation or spec.compression or spec.hostile
+        )
+        return ClientSide(
+            work=work,
+            mechanism=mechanism,
+            scorer=scorer_for(plan, self.learner, dataset.own_test),
+            memory=memory,
+            writes_out=bool(
+                single or mechanism.noises_uploads or own_starts(spec) or spec.training.algorithm
+            ),
+        )
+
+
+def set_up_model(
+    spec: Spec,
+    sample: tuple[Array, Array],
+    facts: Facts,
+    *,
+    module: nn.Module | None = None,
+    start: Start | None = None,
+    plan: Plan | None = None,
+) -> Setup:
+    """`spec` is resolved, and the files that it names are run. A client has its `plan` already."""
+    if start:
+        require_same_encoding(start, spec)
+    code = {role: UserCode.read(reference) for role, reference in spec.code.items()}
+    (x, y), encoding = sample, spec.data.encoding or Encoding()
+    classes = len(encoding.classes or ()) if spec.data.task == "classification" else None
+    outputs = output_width(encoding, y) if classes is None else classes
+    try:
+        if module is None:
+            module = build_model(
+                spec.model, code.get("factory"), row_shape(x), outputs, spec.setup_seed
+            )
+        loss = make_loss(spec.model.loss or "", code.get("loss"))
+        whole = inspect_model(
+            module, loss, x, y, classes, spec.setup_seed, format_1=facts.resumes_format_1
+        )
+        learner = shared_part(spec, whole)
+    except ModelError:
+        refuse(spec, facts)  # A refused spec is the likelier cause.
+        raise
+    interface = Interface(
+        input_shape=row_shape(x),
+        outputs=outputs,
+        integer_inputs=learner.integer_inputs,
+        classes_first=learner.classes_first,
+    )
+    if start:
+        load_weights(start, learner.module, interface, spec)
+    facts = replace_field(
+        facts, learning_buffers=learner.layout.statistics, needs_batches=learner.smallest_batch > 1
+    )
+    if plan:
+        refuse(spec, facts)
+    plan = plan or plan_from(start, spec, facts)
+    return Setup(
+        plan=plan,
+        learner=learner,
+        whole=whole,
+        interface=interface,
+        code=code,
+        start=start,
+        clients=Clients(training=plan.population, eligible=None, examples=None),
+    )
+
+
+def with_rows(setup: Setup, dataset: Dataset, rows: int | None = None) -> LocalSetup:
+    """With the engine that suits these clients, or clients of so many `rows`."""
+    spec, sizes = setup.plan.spec, dataset.clients.sizes
+    eligible, training = sizes[sizes >= spec.training.min_examples], engine_training(spec)
+    whole = setup.whole.on(spec.run.device)
+    if spec.trains_by_fedavg:
+        typical = eligible if rows is None else np.array([rows])
+        trained = typical if training is spec.training and len(typical) else np.ones(1)
+        choice = choose_engine(
+            whole,
+            training,
+            spec.run.engine,
+            *dataset.sample(),
+            trained,
+            own_starts=own_starts(spec),
+        )
+    else:
+        choice = Choice(LoopEngine(whole, training), "the algorithm does the clients' work itself")
+    known: dict[str, Any] = {field.name: getattr(setup, field.name) for field in fields(Setup)}
+    clients = Clients(training=len(sizes), eligible=len(eligible), examples=int(sizes.sum()))
+    known.update(clients=clients, test=dataset.test)
+    return LocalSetup(**known, dataset=dataset, choice=choice)
+
+
+def resolved(spec: Spec, options: Data, live_model: bool) -> Spec:
+    """The spec that the run stores. A model that was given live has neither kind nor factory."""
+    model = replace(spec.model, loss=spec.model.loss or DEFAULT_LOSSES[options.task or ""])
+    if live_model:
+        model = replace(model, kind=None, hidden=None, factory=None)
+    elif model.factory is None and model.kind is None:
+        model = replace(model, kind="mlp" if model.hidden else "linear")
+    return replace(spec, data=options, model=model)
+
+
+def in_own_units(spec: Spec, folder: RunFolder | None = None) -> Spec:
+    """Without a target's range where the loss is the user's, which gets the target as it is.
+
+    So a stored spec has a range only if the model was trained on scaled targets. Format 1 did that
+    under any loss, and a run that resumes such a model, or starts from it, keeps its scale.
+    """
+    encoding = spec.data.encoding
+    if not (spec.model.has_own_loss and encoding and encoding.target_range):
+        return spec
+    parent = RunFolder(Path(spec.model.init)) if spec.model.init else None
+    begun = next((run for run in (folder, parent) if run and run.spec.exists()), None)
+    if begun and (stored := read_stored_spec(begun.spec)).data.encoding:
+        if stored.data.encoding.target_range and stored.model.has_own_loss:
+            return spec
+        if stored.data.encoding.target_range and begun is parent:
+            raise SpecError(
+                f"The run in {spec.model.init} predicts a target scaled to -1..1, and a loss of "
+                "your own gets it in its own units. Keep that run's model.loss, or start afresh."
+            )
+    task = spec.data.task or (None if encoding.classes else "regression")
+    encoding = replace(encoding, target_range=None)
+    return replace(spec, data=replace(spec.data, task=task, encoding=encoding))
+
+
+def _own_algorithm(code: UserCode, setup: Setup) -> Algorithm:
+    """It is given those of these that it names."""
+    make, learner = code.load(), setup.learner
+    offers: dict[str, Callable[[], object]] = {
+        "model": lambda: copy.deepcopy(learner.module),
+        "loss": lambda: learner.loss.function,
+        "spec": lambda: replace(setup.plan.spec, seed=None),
+        "input_shape": lambda: setup.interface.input_shape,
+        "outputs": lambda: setup.interface.outputs,
+    }
+    try:
+        named = inspect.signature(make).parameters
+        algorithm = make(**{name: offer() for name, offer in offers.items() if name in named})
+    except Exception as error:
+        raise ModelError(
+            f"{code.name} in {code.file} fails ({code.fault(error)}). Mend it."
+        ) from error
+    if not isinstance(algorithm, Algorithm):
+        raise ModelError(
+            f"{code.name} in {code.file} gives no Algorithm. Subclass hushfed.Algorithm."
+        )
+    return algorithm
