@@ -26,7 +26,7 @@ from hushfed.rounds.fleet import Train, at_once
 from hushfed.simulation import runner
 from hushfed.simulation.cluster.crew import WORKER_THREADS
 from hushfed.simulation.cluster.driver import ray_workers
-from hushfed.simulation.cluster.packing import pack, unpack
+from hushfed.simulation.cluster.messages import pack, unpack
 from hushfed.simulation.cluster.session import session
 from hushfed.simulation.cluster.tree import FAN_OUT, Children
 from hushfed.simulation.threads import thread_workers

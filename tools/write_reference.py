@@ -14,8 +14,8 @@ import typer
 
 from hushfed.cli import app
 from hushfed.spec.checking import keys
+from hushfed.spec.json_schema import Entry, entries
 from hushfed.spec.kinds import described, sections, table_of
-from hushfed.spec.reference import Entry, entries
 from hushfed.spec.rules import RULES
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -16,7 +16,7 @@ from pathlib import Path
 import polars as pl
 
 from hushfed.data.files import existing
-from hushfed.data.opening import open_table
+from hushfed.data.sources import open_table
 from hushfed.errors import HushfedError
 from hushfed.spec.schema import Data
 

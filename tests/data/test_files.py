@@ -8,8 +8,8 @@ import pytest
 import xlsxwriter
 
 from hushfed import DataError, load_spec
-from hushfed.data import delimited, files
-from hushfed.data.own import load_own
+from hushfed.data import files, readers
+from hushfed.data.own_rows import load_own
 from hushfed.data.unlabelled import read_inputs
 from hushfed.data.writers import table_bytes
 
@@ -115,7 +115,7 @@ def test_what_is_past_a_limit_is_refused_unread(load, tmp_path, monkeypatch):
         load("id,y" + ",x" * 9999)
     with pytest.raises(DataError, match="1,001 different values"):
         load("id,x,y\n" + "".join(f"a,v{i},1\n" for i in range(1001)))
-    monkeypatch.setattr(delimited, "MAX_TEXT_BYTES", 9)
+    monkeypatch.setattr(readers, "MAX_TEXT_BYTES", 9)
     with pytest.raises(DataError, match="limit for text"):
         load("id,x,y\na,1,2\n")
     monkeypatch.setattr(files, "MAX_FILES", 1)

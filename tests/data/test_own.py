@@ -7,9 +7,9 @@ from toys import blobs
 
 from hushfed import DataError, Federation, SpecError, load_spec
 from hushfed.data.dataset import load_dataset
-from hushfed.data.form import form_of, load_public_test
-from hushfed.data.own import load_own
-from hushfed.data.roster import roster
+from hushfed.data.holdout import roster
+from hushfed.data.own_rows import load_own
+from hushfed.data.schema import form_of, load_public_test
 
 IDS = ["10", "b", "007", "7", "A", "-3", "a", "=1+1"]
 RNG = np.random.default_rng(0)

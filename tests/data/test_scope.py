@@ -8,7 +8,7 @@ import pytest
 from hushfed import DataError, Federation, load_spec
 from hushfed.data.dataset import load_dataset
 from hushfed.data.folds import load_folds
-from hushfed.data.own import load_own
+from hushfed.data.own_rows import load_own
 
 PRIVACY = {"noise_multiplier": 1.0, "delta": 1e-5}
 WIDE = {"source": "public", "ranges": {"x": [-1e4, 1e4]}}

@@ -9,8 +9,8 @@ import pytest
 
 from hushfed import DataError, Federation, load_spec
 from hushfed.data.dataset import load_dataset
-from hushfed.data.form import form_of
-from hushfed.data.own import load_own
+from hushfed.data.own_rows import load_own
+from hushfed.data.schema import form_of
 from hushfed.data.unlabelled import read_inputs
 
 UNSCALED = {"source": "public", "ranges": {"x": [-1024, 1024]}}

@@ -20,7 +20,7 @@ WARM = [
     "hushfed.deployment.client.api",
     "hushfed.cli",
 ]
-WARM += ["hushfed.cli.progress", "hushfed.cli.describing", "typer._adapters", "pytest"]
+WARM += ["hushfed.cli.progress", "hushfed.cli.lines", "typer._adapters", "pytest"]
 
 
 def start(*arguments, fatal=None, releases=None):

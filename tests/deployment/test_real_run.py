@@ -9,9 +9,8 @@ from deployment.rig import CENTRAL, LOCAL, SECURE, WAIT, Rig, until, weights
 
 import hushfed
 from hushfed.deployment.protocol import wire
-from hushfed.runs.budget import LedgerBudget
 from hushfed.runs.checkpoint import read_checkpoint
-from hushfed.runs.ledger import read_chain
+from hushfed.runs.ledger import LedgerBudget, read_chain
 
 
 def test_a_seed_keys_nothing_and_the_books_say_so(tmp_path, cli, real_report):

@@ -9,14 +9,13 @@ from toys import flat
 
 import hushfed
 from hushfed.leakage import closed_form, inference, scoring
-from hushfed.leakage.cosine import Target
-from hushfed.leakage.imitation import Imitation, step_shares
+from hushfed.leakage.ablations import Search
+from hushfed.leakage.campaign import inferences
+from hushfed.leakage.gradient_matching import Target, match
 from hushfed.leakage.knowledge import PIXELS, Attacker
-from hushfed.leakage.levers import Search
-from hushfed.leakage.matching import match
 from hushfed.leakage.priors import priors
-from hushfed.leakage.results import inferences
-from hushfed.leakage.subject import audited
+from hushfed.leakage.target import audited
+from hushfed.leakage.unrolled_training import UnrolledTraining, step_shares
 from hushfed.leakage.victims import divide
 from hushfed.learning.batches import batches
 from hushfed.randomness import Randomness, client_words
@@ -101,37 +100,37 @@ class Tied(nn.Module):
     ],
 )
 def test_the_imitation_of_the_true_rows_is_the_real_update(build, settings, monkeypatch):
-    monkeypatch.setattr("hushfed.leakage.imitation.IGNORED_SHARE", 0)
+    monkeypatch.setattr("hushfed.leakage.unrolled_training.IGNORED_SHARE", 0)
     scene = Scene(build(), {"training.lr": 0.5} | settings)
     observed, (truth,) = scene.see(1, batch=2, steps=3)
     training = scene.path._plan_for(observed.setting).spec.training
     seeds = client_words(Randomness(0).key("audit"), np.arange(1))
     order = np.stack([b.positions[0] for b in batches(np.array([6]), seeds, training, pad=False)])
     x, y = torch.tensor(truth.x[order])[None], torch.tensor(truth.y[order])
-    imitation = Imitation.of(scene.attacker)
+    unrolled = UnrolledTraining.of(scene.attacker)
 
     def change(rows):
         def errors(outputs, step):
             return outputs.softmax(-1) - one_hot(y[step], 3)
 
-        return imitation.train(rows, errors, step_shares(training, 3, 3))
+        return unrolled.train(rows, errors, step_shares(training, 3, 3))
 
     real, own = scene.attacker.learner.layout.split(observed.updates[0]), change(x)
-    for layer in imitation.dense:
+    for layer in unrolled.dense:
         a, g = own.factors[layer.weight]
         torch.testing.assert_close(g[0].T @ a[0], layer.block(real), atol=1e-4, rtol=1e-3)
     for name, moved in own.others.items():
         torch.testing.assert_close(moved[0], real[name], atol=1e-5, rtol=1e-3)
-    damped = Target.of(imitation, observed.updates, 6)
+    damped = Target.of(unrolled, observed.updates, 6)
     assert damped.cosines(own, 1).item() == pytest.approx(1, abs=1e-4)
 
     # With one direction nothing is damped, so Gram products must give the plain cosine.
     wrong = change(x + torch.randn_like(x))
     blocks = [(g[0].T @ a[0]).flatten() for a, g in wrong.factors.values()]
     guess = torch.cat([*blocks, *(t.flatten() for t in wrong.others.values())])
-    seen = [layer.block(real) for layer in imitation.dense] + [real[n] for n in imitation.others]
+    seen = [layer.block(real) for layer in unrolled.dense] + [real[n] for n in unrolled.others]
     plain = cosine_similarity(guess, torch.cat([t.flatten() for t in seen]), 0).item()
-    assert Target.of(imitation, observed.updates, 1).cosines(wrong, 1).item() == pytest.approx(
+    assert Target.of(unrolled, observed.updates, 1).cosines(wrong, 1).item() == pytest.approx(
         plain, abs=1e-4
     )
     assert plain < 0.99
@@ -203,7 +202,7 @@ def test_matching_parts_a_batch_into_its_rows():
     observed, truths = scene.see(batch=3)
     attacker, search = scene.attacker, Search(trials=3, iterations=80, restarts=3, stages=1)
     labels, known = inference.Labels(attacker)(observed), priors(attacker, "table")
-    guesses = match(Imitation.of(attacker), observed, labels, [known["none"]], search)
+    guesses = match(UnrolledTraining.of(attacker), observed, labels, [known["none"]], search)
     pairs = zip(scene.rows(truths), guesses[:, 0], strict=True)
     assert np.mean([scoring.likeness(*pair, attacker.x).recovered for pair in pairs]) > 0.6
 

@@ -11,8 +11,7 @@ from torch import nn
 from toys import Constant, blobs, flat
 
 import hushfed
-from hushfed.runs.audit_record import LEVERS
-from hushfed.runs.release_record import Canaries, ReleaseAudit
+from hushfed.runs.audit_record import LEVERS, Canaries, ReleaseAudit
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PRIVATE = {"privacy": {"epsilon": 1.0, "delta": 1e-5}, "aggregation.clip": 1.0}
@@ -42,9 +41,9 @@ def short(monkeypatch):
     for lever, sizes in {"batch": (1, 2), "steps": (1,), "cohort": (1,)}.items():
         monkeypatch.setitem(LEVERS, lever, sizes)
     monkeypatch.setattr("hushfed.leakage.api.audit_release", lambda *_: None)
-    monkeypatch.setattr("hushfed.leakage.levers.SEARCH_WORK", 0.1)
-    monkeypatch.setattr("hushfed.leakage.levers.OVERDRAFT", 300)
-    monkeypatch.setattr("hushfed.leakage.levers.FEWEST_ITERATIONS", 5)
+    monkeypatch.setattr("hushfed.leakage.ablations.SEARCH_WORK", 0.1)
+    monkeypatch.setattr("hushfed.leakage.ablations.OVERDRAFT", 300)
+    monkeypatch.setattr("hushfed.leakage.ablations.FEWEST_ITERATIONS", 5)
     torch.manual_seed(0)
 
 
@@ -162,7 +161,7 @@ def test_a_runs_audit_joins_its_report_and_changes_nothing_else(cli, spec, tmp_p
 
 
 def test_the_weights_under_attack_are_the_runs(spec, tmp_path):
-    from hushfed.leakage.subject import audited
+    from hushfed.leakage.target import audited
     from hushfed.runs.folder import RunFolder
 
     run = RunFolder(tmp_path / "run")

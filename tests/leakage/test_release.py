@@ -9,13 +9,12 @@ from privacy.watching import MECHANISMS
 from toys import Constant, senders
 
 import hushfed
-from hushfed.leakage import canary_bounds
-from hushfed.leakage.canaries import audit_canaries
+from hushfed.leakage.canaries import audit_canaries, lower_bound
 from hushfed.leakage.differencing import audit_differences
 from hushfed.leakage.membership import audit_membership
 from hushfed.privacy import mechanism
 from hushfed.privacy.noise import add_noise
-from hushfed.rounds import client, dp_sgd, secure
+from hushfed.rounds.secure_sum import SecureSum
 from hushfed.simulation.setup import set_up
 from hushfed.updates.clipping import Clipper
 
@@ -32,8 +31,7 @@ def weaken_noise(monkeypatch, share):
     def weak(total, deviation, stream):
         return add_noise(total, deviation * share, stream) if share else total.double()
 
-    for module in (mechanism, client, dp_sgd):
-        monkeypatch.setattr(module, "add_noise", weak)
+    monkeypatch.setattr(mechanism, "add_noise", weak)
 
 
 @pytest.mark.parametrize("epsilon", [1.0, 4.0, 8.0])
@@ -47,8 +45,10 @@ def test_the_estimate_is_the_exact_epsilon_of_a_gaussian_release(epsilon):
 @pytest.mark.parametrize(("epsilon", "settings"), [(1.0, {}), (8.0, {}), (4.0, SAMPLED)])
 def test_a_planted_fault_is_flagged(fault, epsilon, settings, monkeypatch):
     if fault == "no clip":
-        tally = Clipper.tally
-        monkeypatch.setattr(Clipper, "tally", lambda b, *rest: tally(replace(b, clip=None), *rest))
+        tally = Clipper.partial_sum
+        monkeypatch.setattr(
+            Clipper, "partial_sum", lambda b, *rest: tally(replace(b, clip=None), *rest)
+        )
     else:
         weaken_noise(monkeypatch, 0.1 if "tenth" in fault else 0)
     found = canaries(epsilon, settings, effort=0.1)
@@ -63,20 +63,20 @@ def test_each_mechanism_passes_with_its_noise_and_fails_without(name, monkeypatc
     assert honest.lower_bound < honest.claimed < honest.ceiling
     weaken_noise(monkeypatch, 0)
     monkeypatch.setattr(mechanism, "on_grid", lambda total, *_: total.double())
-    monkeypatch.setattr(secure.SecureSum, "noise_share", 0.0)
+    monkeypatch.setattr(SecureSum, "noise_share", 0.0)
     assert canaries(1.0, settings, clients=200, effort=0.02).lower_bound > 1.0
 
 
 def test_pure_noise_raises_at_most_one_false_alarm_in_twenty():
     rng = np.random.default_rng(0)
-    bounds = [canary_bounds.lower_bound(*rng.normal(size=(2, 500)), 1e-5) for _ in range(400)]
+    bounds = [lower_bound(*rng.normal(size=(2, 500)), 1e-5) for _ in range(400)]
     assert np.mean(np.array(bounds) > 0) <= 0.05
 
 
 def test_the_bound_on_randomised_response_nears_its_epsilon_from_below():
     rng, truthful = np.random.default_rng(0), np.e**2 / (1 + np.e**2)
     scores = [(rng.random(40_000) < p).astype(float) for p in (truthful, 1 - truthful)]
-    assert 1.9 < canary_bounds.lower_bound(*scores, 0.0) < 2
+    assert 1.9 < lower_bound(*scores, 0.0) < 2
 
 
 def memorising(settings):

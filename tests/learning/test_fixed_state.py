@@ -10,7 +10,7 @@ from toys import blobs, flat
 
 import hushfed
 from hushfed.errors import RunError
-from hushfed.learning.holdings import StateChangedError
+from hushfed.learning.module_state import StateChangedError
 from hushfed.learning.scores import score_clients
 
 RARE = 99.0

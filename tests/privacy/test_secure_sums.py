@@ -12,9 +12,8 @@ from hushfed.privacy.aborts import secure_sum_failure
 from hushfed.privacy.sampling import Fixed, Poisson
 from hushfed.privacy.statement import Statement
 from hushfed.runs.folder import RunFolder
-from hushfed.runs.publishing import published_copy
-from hushfed.secagg.groups import policy_of
-from hushfed.secagg.sizing import size_group
+from hushfed.runs.publication import published_copy
+from hushfed.secagg.sizing import policy_of, size_group
 from hushfed.simulation import fleet
 
 SECURE = MECHANISMS["secure"]

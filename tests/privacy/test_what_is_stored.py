@@ -6,8 +6,7 @@ from privacy.specs import run
 from privacy.watching import largest_stored
 from toys import round_log
 
-from hushfed.runs.chain import Sealed
-from hushfed.runs.ledger import read_chain
+from hushfed.runs.ledger import Sealed, read_chain
 
 
 @pytest.mark.parametrize("minimum", [0, 2])

@@ -3,7 +3,7 @@ import torch
 from toys import blobs, flat
 
 import hushfed
-from hushfed.report.remedy_lines import remedy_lines
+from hushfed.report.wording import extension_lines
 
 SPEC = {
     "seed": 5,
@@ -44,7 +44,7 @@ def test_the_figures_are_put_in_words():
     data = hushfed.Federation.from_tensors(**blobs(clients=4))
     remedies = hushfed.simulate(hushfed.load_spec(SPEC, settings), data=data).summary["remedies"]
     remedies["gossip"] = {"spread": 0.5, "node_quality": {"accuracy": 0.9}}
-    text = "\n".join(text for _, text in remedy_lines(remedies))
+    text = "\n".join(text for _, text in extension_lines(remedies))
     assert "1 client sent huge updates" in text
     assert "47 B an update, 3.7 times less" in text  # 43 values and one scale.
     assert "means over 3 clients" in text

@@ -11,9 +11,8 @@ from toys import round_log
 from hushfed import RunError
 from hushfed.privacy import mechanism
 from hushfed.rounds.client import ClientSide
-from hushfed.runs.chain import Charged
 from hushfed.runs.checkpoint import read_checkpoint
-from hushfed.runs.ledger import Ledger
+from hushfed.runs.ledger import Charged, Ledger
 from hushfed.simulation.fleet import SimulatedFleet
 from hushfed.updates.clipping import Clipper
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import hushfed
-from hushfed.data.own import load_own
+from hushfed.data.own_rows import load_own
 
 STORED = Path(__file__).parent / "format1/splits"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

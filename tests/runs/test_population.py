@@ -26,7 +26,7 @@ from hushfed.privacy.accounting import divergences, epsilon_of
 from hushfed.privacy.costs import Gaussian, Sampled
 from hushfed.privacy.events import FixedGaussian, PoissonGaussian
 from hushfed.privacy.second_accountant import renyi_divergence
-from hushfed.runs import reserving
+from hushfed.runs import reservation
 from hushfed.runs.population import create_population, read_population
 
 TEN_ROUNDS = 2.65
@@ -313,7 +313,7 @@ def test_a_run_cannot_leave_its_ledger_which_may_move(ledger, roomy, tmp_path):
 
 
 def test_verify_names_a_reservation_that_was_skipped(ledger, tmp_path, monkeypatch):
-    monkeypatch.setattr(reserving, "population_of", lambda _: None)
+    monkeypatch.setattr(reservation, "population_of", lambda _: None)
     train(tmp_path / "run", on(ledger))
     assert "not reserved" in hushfed.verify(tmp_path / "run").problems[0]
 

@@ -10,9 +10,8 @@ from toys import blobs, round_log
 
 import hushfed
 from hushfed.privacy.events import PoissonGaussian
-from hushfed.runs.budget import LedgerBudget
 from hushfed.runs.folder import RunFolder
-from hushfed.runs.ledger import Ledger
+from hushfed.runs.ledger import Ledger, LedgerBudget
 from hushfed.simulation.api import train_in
 
 BUDGETED = UNSEEDED | {

@@ -11,11 +11,10 @@ from secagg.stage import Stage, as_lists, config_for, integer_sum, invite_for, r
 from hushfed.randomness import Stream
 from hushfed.secagg.encoding import RangeError, clipped, unclipped
 from hushfed.secagg.group import form_group
-from hushfed.secagg.local import aggregate_locally
+from hushfed.secagg.local import aggregate_locally, aggregate_unmasked, client_traffic
 from hushfed.secagg.messages import Phase, encode
 from hushfed.secagg.outcome import Aborted, Bytes, Summed
 from hushfed.secagg.sizing import size_group
-from hushfed.secagg.twin import aggregate_unmasked, client_traffic
 from hushfed.secagg.vectors import STRETCH_BYTES, Shape
 
 

@@ -19,7 +19,7 @@ from hushfed.simulation.cluster.environment import variables
 
 ray = pytest.importorskip("ray", reason="the `ray` extra is not installed")
 
-from hushfed.simulation.cluster import crew, driver, packing, tree, worker  # noqa: E402
+from hushfed.simulation.cluster import crew, driver, messages, tree, worker  # noqa: E402
 
 SIZES = [1 + 5 * i % 9 for i in range(60)]
 
@@ -135,13 +135,13 @@ def test_seats_fill_the_free_cores_of_each_node(monkeypatch):
 
 
 def test_slices_are_bounded_and_a_share_gives_their_rows_back(monkeypatch):
-    monkeypatch.setattr(packing, "SLICE_BYTES", 10 * 24)
+    monkeypatch.setattr(messages, "SLICE_BYTES", 10 * 24)
     rng = np.random.default_rng(0)
     owners = rng.permutation(np.repeat(np.arange(60), [25, *SIZES[1:]]))
     x = rng.normal(size=(len(owners), 2))
     clients, share = Block(x, owners, Groups.by_code(owners, 60)), worker.Share()
     for members in (np.arange(30, 60), np.arange(0, 20)):
-        for numbers, block in packing.slices(clients, members):
+        for numbers, block in messages.slices(clients, members):
             assert len(block.x) == block.sizes.sum() <= (25 if numbers[0] == 0 else 10)
             share.add(numbers, block)
         share.settle()
@@ -154,7 +154,7 @@ def test_slices_are_bounded_and_a_share_gives_their_rows_back(monkeypatch):
 def test_a_class_reaches_a_process_that_lacks_its_file(tmp_path, monkeypatch):
     (tmp_path / "only_here.py").write_text("class Mine:\n    answer = 42\n")
     monkeypatch.syspath_prepend(tmp_path)
-    code = packing.pack_code(__import__("only_here").Mine())
+    code = messages.pack_code(__import__("only_here").Mine())
     del sys.modules["only_here"]
     (tmp_path / "only_here.py").unlink()
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).answer)"
@@ -166,7 +166,7 @@ def test_a_class_reaches_a_process_that_lacks_its_file(tmp_path, monkeypatch):
 
 def test_a_model_that_cannot_be_pickled_is_refused():
     with pytest.raises(hushfed.ModelError, match="cannot be sent to Ray's workers"):
-        packing.pack_code(threading.Lock())
+        messages.pack_code(threading.Lock())
 
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):

@@ -11,8 +11,8 @@ from toys import Constant, blobs, flat, round_log
 import hushfed
 from hushfed.runs.folder import RunFolder
 from hushfed.simulation.api import train_in
+from hushfed.simulation.population.devices import read_trace
 from hushfed.simulation.population.segments import MERGED, too_small
-from hushfed.simulation.population.trace import read_trace
 
 
 def run(targets, settings, sizes=1, segments=None, out=None, resume=False):

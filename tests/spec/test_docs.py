@@ -6,8 +6,8 @@ from pathlib import Path
 
 import hushfed
 from hushfed.spec.checking import is_key
+from hushfed.spec.json_schema import entries
 from hushfed.spec.kinds import sections, table_of
-from hushfed.spec.reference import entries
 
 DOCS = Path(__file__).parents[2] / "docs"
 

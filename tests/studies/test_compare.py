@@ -142,7 +142,7 @@ def test_refusals_come_before_any_run(cli, spec, arguments, message):
 
 def test_a_comparison_joins_only_the_run_of_its_own_spec_and_rows(cli, spec, monkeypatch):
     run, reported = RunFolder(spec.parent / "out"), []
-    monkeypatch.setattr("hushfed.studies.comparing.write_report", reported.append)
+    monkeypatch.setattr("hushfed.studies.compare.write_report", reported.append)
     train_in(run, hushfed.load_spec(spec))
     ledger = run.ledger.read_bytes()
     assert "differs in its spec" in compare(cli, spec, settings=["training.lr=0.1"]).err

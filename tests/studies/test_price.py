@@ -11,7 +11,7 @@ from hushfed.privacy.mechanism import CentralGaussian
 from hushfed.privacy.second_accountant import gaussian_epsilon
 from hushfed.runs.folder import RunFolder
 from hushfed.simulation.api import train_in
-from hushfed.studies import pricing, trials
+from hushfed.studies import cost, trials
 from hushfed.studies.grid import parse_grid
 from hushfed.studies.planning import plan_search
 
@@ -20,7 +20,7 @@ PRIVATE = {"aggregation.clip": 1.0, "privacy.delta": 1e-5, "privacy.noise_multip
 
 def planned_price(path, *axes, folds):
     search = plan_search(path, {}, parse_grid(axes, {}, folds), folds)
-    return pricing.bill_for(search.trials, folds, rehearsal=False).price, search
+    return cost.bill_for(search.trials, folds, rehearsal=False).price, search
 
 
 def test_five_points_in_three_folds_are_the_references_ten_runs(write_spec):
@@ -113,7 +113,7 @@ def test_adjacencies_are_not_mixed(write_spec, sweep):
 def test_nothing_trains_on_a_price_that_the_second_accountant_rejects(
     write_spec, sweep, monkeypatch
 ):
-    monkeypatch.setattr(pricing, "epsilon_of", lambda *_: 0.5)
+    monkeypatch.setattr(cost, "epsilon_of", lambda *_: 0.5)
     write_spec(PRIVATE)
     done = sweep("training.lr=0.1,0.2")
     assert (done.status, Path("out").exists()) == (1, False)

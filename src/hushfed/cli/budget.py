@@ -37,10 +37,15 @@ def create(
     from hushfed.runs.folder import FORMAT
     from hushfed.runs.population import create_population
 
-    books = create_population(file, epsilon, delta, unit, kind)
-    terms = {"cap": books.cap, "delta": books.delta, "unit": books.unit, "filter": kind}
+    population = create_population(file, epsilon, delta, unit, kind)
+    terms = {
+        "cap": population.cap,
+        "delta": population.delta,
+        "unit": population.unit,
+        "filter": kind,
+    }
     lines = [
-        f"Made {file}, with a cap of ε = {books.cap:g} at δ = {books.delta:g} for each {unit}.",
+        f"Made {file}, with a cap of ε = {epsilon:g} at δ = {delta:g} for each {unit}.",
         "Name it as privacy.ledger in each spec. The first run that is charged sets its adjacency.",
     ]
     output.show({"format": FORMAT, "ledger": str(file), **terms}, lines, as_json)
@@ -59,7 +64,7 @@ def show(file: LedgerFile, as_json: AsJson = False) -> None:
 
 
 def _lines(found: "Account") -> Iterator[str]:
-    from hushfed.cli.describing import line
+    from hushfed.cli.lines import line
     from hushfed.privacy.statement import rounded_up
     from hushfed.report.wording import count
 

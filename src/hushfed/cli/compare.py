@@ -41,7 +41,7 @@ def compare(
     grid = parse_grid(axes or [], {}, seeds, VARY)
     folder.refuse_overwrite()  # Before the wait for torch.
 
-    from hushfed.studies.comparing import compare_into
+    from hushfed.studies.compare import compare_into
 
     with prints_to_stderr():
         comparison = compare_into(out, spec, overrides, grid, seeds, say)
@@ -51,9 +51,9 @@ def compare(
 
 
 def _lines(comparison: "Comparison", folder: "CompareFolder") -> Iterator[str]:
-    from hushfed.cli.describing import line, note_lines
+    from hushfed.cli.lines import line, note_lines
     from hushfed.report.wording import METRICS, count
-    from hushfed.studies.showing import main_table, privacy_cost, segment_table
+    from hushfed.studies.comparison import main_table, privacy_cost, segment_table
 
     seeds = count(len(comparison.seeds), "seed")
     yield line("Compare", f"{comparison.name}: mean ± deviation over {seeds}")

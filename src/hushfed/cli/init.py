@@ -19,9 +19,9 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a commented spec for a data file."""
-    from hushfed.cli.describing import note_lines
-    from hushfed.cli.files import write_output
-    from hushfed.data.drafting import draft_spec
+    from hushfed.cli.lines import note_lines
+    from hushfed.cli.output import write_output
+    from hushfed.data.draft import draft_spec
     from hushfed.spec.loading import parse_overrides
 
     if out.exists():

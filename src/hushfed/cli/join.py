@@ -118,7 +118,7 @@ def _consent(terms: str, yes: bool) -> bool:
 
 
 def _lines(outcome: dict[str, Any]) -> Iterator[str]:
-    from hushfed.cli.describing import line
+    from hushfed.cli.lines import line
     from hushfed.deployment.client.membership import AFTER_WITHDRAWAL
     from hushfed.privacy.statement import rounded_up
     from hushfed.report.wording import count

@@ -6,8 +6,8 @@ def plan(spec: SpecFile, settings: Settings = None, as_json: AsJson = False) -> 
     """Check a spec, and give its noise, rounds, ε and traffic."""
     loaded = read_spec(spec, settings)
 
-    from hushfed.cli.describing import plan_lines
-    from hushfed.simulation.planning import forecast
+    from hushfed.cli.lines import plan_lines
+    from hushfed.simulation.forecast import forecast
 
     with prints_to_stderr():
         planned = forecast(loaded)

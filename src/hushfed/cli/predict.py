@@ -21,8 +21,8 @@ def predict(
     """Apply a run's model to new rows."""
     from msgspec.structs import replace
 
-    from hushfed.cli.describing import note_lines
-    from hushfed.cli.files import write_output
+    from hushfed.cli.lines import note_lines
+    from hushfed.cli.output import write_output
     from hushfed.data.files import READING_KEYS
     from hushfed.data.writers import require_table_suffix, table_bytes
     from hushfed.runs.folder import RunFolder

@@ -13,11 +13,11 @@ def publish(
     as_json: AsJson = False,
 ) -> None:
     """Copy only what the guarantee covers."""
-    from hushfed.cli.describing import line, note_lines, privacy_lines
+    from hushfed.cli.lines import line, note_lines, privacy_lines
     from hushfed.report.page import write_report
     from hushfed.runs.folder import RunFolder
-    from hushfed.runs.published import read_published
-    from hushfed.runs.publishing import published_copy
+    from hushfed.runs.publication import published_copy
+    from hushfed.runs.summary import read_published
 
     with published_copy(RunFolder.existing(folder), out) as copy:
         write_report(copy)

@@ -40,7 +40,7 @@ def serve(
         raise InputError("--key belongs to a certificate. Give --certificate too.")
     loaded = read_spec(spec, settings)
 
-    from hushfed.cli.describing import summary_lines
+    from hushfed.cli.lines import summary_lines
     from hushfed.cli.progress import progress_bar
     from hushfed.deployment.coordinator import api, server
     from hushfed.runs.folder import RunFolder

@@ -19,7 +19,7 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Train over simulated clients."""
-    from hushfed.cli.describing import summary_lines
+    from hushfed.cli.lines import summary_lines
     from hushfed.runs.folder import RunFolder
 
     folder = RunFolder(out)

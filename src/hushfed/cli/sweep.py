@@ -65,7 +65,7 @@ def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def _lines(results: "Results", folder: "SweepFolder") -> Iterator[str]:
-    from hushfed.cli.describing import line, note_lines
+    from hushfed.cli.lines import line, note_lines
     from hushfed.report.wording import METRICS, count
     from hushfed.studies.grid import label
 

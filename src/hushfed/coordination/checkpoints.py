@@ -14,7 +14,6 @@ from hushfed.errors import DataError, ModelError
 from hushfed.learning.learner import Learner
 from hushfed.privacy.mechanism import Mechanism
 from hushfed.rounds.round import RoundState
-from hushfed.runs.chain import Sealed
 from hushfed.runs.checkpoint import (
     FLEET,
     MECHANISM,
@@ -27,7 +26,7 @@ from hushfed.runs.checkpoint import (
     write_checkpoint,
 )
 from hushfed.runs.folder import RunFolder, write_atomically
-from hushfed.runs.ledger import Ledger
+from hushfed.runs.ledger import Ledger, Sealed
 from hushfed.runs.model_file import Interface, model_hash, with_header
 from hushfed.runs.summary import Cost
 

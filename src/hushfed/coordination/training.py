@@ -27,14 +27,12 @@ from hushfed.rounds.fleet import Fleet
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundCounts, RoundState, run_round
 from hushfed.rounds.secure_sum import secure_figures
-from hushfed.runs.budget import LedgerBudget
 from hushfed.runs.caveats import caveats
-from hushfed.runs.chain import Chain
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import RunFolder
-from hushfed.runs.ledger import Ledger, began_in_format_1
+from hushfed.runs.ledger import Chain, Ledger, LedgerBudget, began_in_format_1
 from hushfed.runs.opening import Opening, open_run
-from hushfed.runs.reserving import Reservation, allowance, population_of, reserved
+from hushfed.runs.reservation import Reservation, allowance, population_of, reserved
 from hushfed.runs.round_log import RoundLog
 from hushfed.runs.summary import Cost, Rounds, Stopped, Summary, write_summary
 

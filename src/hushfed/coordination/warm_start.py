@@ -13,10 +13,10 @@ from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.statement import rounded_up
 from hushfed.randomness import Randomness
 from hushfed.rounds.plan import Plan, make_plan
-from hushfed.runs.adjacency import composes, way_to
 from hushfed.runs.lineage import Start
 from hushfed.runs.model_file import Interface
-from hushfed.runs.reserving import population_of
+from hushfed.runs.population import composes, way_to
+from hushfed.runs.reservation import population_of
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Encoding, Privacy, Spec
@@ -27,8 +27,8 @@ USED_UP = 0.999
 
 def plan_from(start: Start | None, spec: Spec, facts: Facts) -> Plan:
     """A plan whose ε is that of the model's whole history."""
-    if spec.controller and (books := population_of(spec)):
-        facts = replace(facts, ledger_order=books.order)
+    if spec.controller and (population := population_of(spec)):
+        facts = replace(facts, ledger_order=population.order)
     if start is None or start.inherited is None or spec.privacy is None:
         return make_plan(spec, facts)
     refuse(spec, facts)

@@ -10,19 +10,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from hushfed.data import labels
-from hushfed.data.called import CalledClients, survey
 from hushfed.data.clients import Array, Block, Clients, Codes, Groups, HeldOut
 from hushfed.data.division import commonest, divide
-from hushfed.data.federation import Federation, GivenDataset, GivenFrame, GivenLoader
+from hushfed.data.federation import Federation, GivenFrame, GivenLoader
 from hushfed.data.format1 import HoldoutByPosition
 from hushfed.data.holdout import Holdout, held_units, tested_on
 from hushfed.data.npz import Arrays
-from hushfed.data.opening import open_sources, open_test, refuse_windows
+from hushfed.data.on_demand import CalledClients, survey
 from hushfed.data.placement import place, taken
 from hushfed.data.rows import Rows
 from hushfed.data.scaling import check_encoding
-from hushfed.data.scope import scope_of
-from hushfed.data.source import Source
+from hushfed.data.source import Source, scope_of
+from hushfed.data.sources import open_sources, open_test, refuse_windows
 from hushfed.data.tags import NUMBERS, Tags
 from hushfed.data.units import OWNERS, Devices
 from hushfed.data.windows import Windows
@@ -71,8 +70,6 @@ class Dataset:
 
 def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = False) -> Dataset:
     """`format_1` is for a stored run that began in that format, and goes on as it began."""
-    if given is not None and isinstance(given._given, GivenDataset):
-        return given._given.dataset
     options, unit = spec.data, spec.privacy.unit if spec.privacy else None
     check_encoding(options.encoding or Encoding())
     seed = spec.setup_seed

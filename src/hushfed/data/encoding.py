@@ -8,8 +8,8 @@ import polars as pl
 from msgspec.structs import replace
 
 from hushfed.data import disk, labels
+from hushfed.data.cells import header_key
 from hushfed.data.clients import Array
-from hushfed.data.raw import header_key
 from hushfed.data.rows import Rows, Streamed, in_memory
 from hushfed.data.scaling import centre_and_radius, input_width
 from hushfed.data.table import Table

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +10,6 @@ from hushfed.data.disk import behind_memmap
 from hushfed.data.fields import packed
 from hushfed.data.npz import Arrays
 from hushfed.errors import DataError, first_line
-
-if TYPE_CHECKING:
-    from hushfed.data.dataset import Dataset
 
 
 @dataclass(frozen=True)
@@ -33,13 +30,6 @@ class GivenLoader:
     ids: Sequence[Any]
 
 
-@dataclass(frozen=True)
-class GivenDataset:
-    """One that is loaded already, such as a fold of another."""
-
-    dataset: "Dataset"
-
-
 @dataclass(frozen=True, repr=False, eq=False)
 class Federation:
     """Data for `plan` and `simulate`, in place of `data.path`. Make one with a `from_` method.
@@ -47,7 +37,7 @@ class Federation:
     The rest of the spec's `[data]` still applies: task, holdout, encoding and partition.
     """
 
-    _given: GivenArrays | GivenFrame | GivenLoader | GivenDataset
+    _given: GivenArrays | GivenFrame | GivenLoader
     _test: Arrays = field(default_factory=dict)
 
     @staticmethod

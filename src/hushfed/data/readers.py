@@ -1,16 +1,294 @@
-"""From a file, or a folder of files, to its columns."""
+"""From a text file, a workbook, a frame or a folder of files to its columns."""
 
 import csv
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import fastexcel
+import numpy as np
 import polars as pl
 
-from hushfed.data.delimited import check_size, read_delimited
-from hushfed.data.files import PARQUET, TEXT, WORKBOOKS, files_in
-from hushfed.data.joining import joined
-from hushfed.data.raw import RawTable, header_key
-from hushfed.errors import DataError, first_line
+from hushfed.data.cells import (
+    HEADER_SEARCH_LINES,
+    PART,
+    Part,
+    RawTable,
+    check_width,
+    exact_text,
+    header_key,
+    header_merit,
+)
+from hushfed.data.files import PARQUET, TEXT, WORKBOOKS, client_ids, files_in, name_of
+from hushfed.errors import DataError, first_line, suggestion
 from hushfed.spec.schema import Data
+
+SEPARATORS = (",", "\t", ";", "|")
+MAX_TEXT_BYTES = 2 * 1024**3
+
+
+def read_delimited(path: Path, wanted: set[str], charset: str | None) -> RawTable:
+    check_size(path, [path])
+    try:
+        text = path.read_text(encoding=charset or "utf-8").removeprefix("\ufeff")
+    except UnicodeError:
+        raise DataError(
+            f"{path} is not {charset or 'UTF-8'} text. Save it as CSV UTF-8, or name its "
+            'character set with data.charset, such as "cp1252" or "utf-16".'
+        ) from None
+    except LookupError:
+        raise DataError(f'data.charset = {charset!r} is unknown. Try "cp1252".') from None
+    lines = text.split("\n", HEADER_SEARCH_LINES)
+    del text
+    end, separator, headers = max(
+        _readings(lines[:HEADER_SEARCH_LINES]), key=lambda found: header_merit(found[2], wanted)
+    )
+    if not any(headers):
+        raise DataError(f"{path} is empty. Give a table with a header and rows.")
+    check_width(path.name, len(headers))
+    # One spare column takes the empty field after a trailing separator.
+    names = [str(i) for i in range(len(headers) + 1)]
+    content = "\n".join([separator.join(names), *lines[end:]]).encode()
+    del lines
+    frame = pl.read_csv(content, separator=separator, infer_schema=False)
+    if (extra := (frame[names[-1]].str.strip_chars() != "").arg_true()).len():
+        raise DataError(
+            f"{path.name}: row {extra[0] + 1:,} has more fields than the header. "
+            f"Put quotes around values that hold {separator!r}."
+        )
+    part = Part(path.name, may_group_with_points=separator == ";")
+    return RawTable(path.name, tuple(headers), frame.drop(names[-1]).lazy(), (part,), by_hand=True)
+
+
+def check_size(path: Path, files: Iterable[Path]) -> None:
+    if sum(file.stat().st_size for file in files) > MAX_TEXT_BYTES:
+        raise DataError(f"{path} is over the 2 GiB limit for text tables. Convert it to Parquet.")
+
+
+def _readings(lines: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
+    """Each line as a header under each separator, after the number of the line that follows it."""
+    for number, line in enumerate(lines):
+        for separator in [mark for mark in SEPARATORS if mark in line] or SEPARATORS[:1]:
+            # A quoted name may run on into the next line, as a spreadsheet's wrapped cell does.
+            rest = (f"{text}\n" for text in lines[number:])
+            reader = csv.reader(rest, delimiter=separator, skipinitialspace=True)
+            fields = next(reader)
+            yield number + reader.line_num, separator, fields
+
+
+MAX_UNPACKED_BYTES = 1024**3
+MAX_CELLS = 50_000_000
+LAST_CELL = re.compile(rb'dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"')
+
+
+def read_workbook(path: Path, wanted: set[str], sheet: str | None) -> RawTable:
+    try:
+        _check_size(path)
+        book = fastexcel.read_excel(path)
+        name, row, text = _choose_sheet(path, book, wanted, sheet)
+        # As text a number keeps nine decimals, and looks like text of the same digits.
+        values, truths = (
+            book.load_sheet(name, header_row=None, dtypes=kind).to_polars()
+            for kind in ("float", "boolean")
+        )
+    except (fastexcel.FastExcelError, zipfile.BadZipFile) as error:
+        raise DataError(
+            f"Cannot read {path} ({first_line(error)}). Open it in a spreadsheet, and save it "
+            "again as .xlsx without a password, or as CSV."
+        ) from None
+    check_width(path.name, text.width)
+    columns = {
+        str(i): _cells(*(cells[row + 1 :] for cells in column))
+        for i, column in enumerate(zip(text, values, truths, strict=True))
+    }
+    label = path.name if len(book.sheet_names) == 1 else f"{path.name} ({name})"
+    headers = tuple(header or "" for header in text.row(row))
+    parts = (Part(label, may_group_with_points=True),)
+    return RawTable(label, headers, pl.LazyFrame(columns), parts, by_hand=True)
+
+
+def _choose_sheet(
+    path: Path, book: fastexcel.ExcelReader, wanted: set[str], stated: str | None
+) -> tuple[str, int, pl.DataFrame]:
+    """The one sheet with the most wanted names, its header's row, and its cells."""
+    names = [n for n in book.sheet_names if stated is None or header_key(n) == header_key(stated)]
+    if stated is not None and not names:
+        hint = suggestion(stated, book.sheet_names, "sheets")
+        raise DataError(f"{path.name} has no sheet {stated!r}, which data.sheet names. {hint}")
+    found = []
+    for name in names:
+        sheet = book.load_sheet(name, header_row=None, dtypes="string")
+        if sheet.height > 1 and (stated or sheet.visible == "visible"):
+            text = sheet.to_polars()
+            top = text.head(HEADER_SEARCH_LINES).fill_null("").rows()
+            merits = [header_merit(fields, wanted) for fields in top]
+            found.append((max(merits)[0], name, merits.index(max(merits)), text))
+    if not found:
+        raise DataError(f"{path} has no rows. Give a table with a header and rows.")
+    most = max(merit for merit, *_ in found)
+    best = [choice[1:] for choice in found if choice[0] == most]
+    if len(best) > 1:
+        raise DataError(
+            f"{path.name}: the sheets {best[0][0]!r} and {best[1][0]!r} "
+            f"{'both have' if most else 'both lack'} the columns that are asked for. Name one with "
+            "data.sheet; if each is a client, save each as a file, and give their folder."
+        )
+    return best[0]
+
+
+def _cells(text: pl.Series, values: pl.Series, truths: pl.Series) -> pl.Series:
+    """Only a cell that holds a number has a truth value."""
+    fraction = pl.lit(truths.is_not_null() & (values != values.round()))
+    cells = pl.when(fraction).then(exact_text(pl.lit(values))).otherwise(pl.lit(text))
+    # A time of day comes on Excel's day zero, and a date at midnight.
+    cells = cells.str.strip_prefix("1899-12-31 ")
+    if text.str.contains(r"^\d{4}-\d\d-\d\d 00:00:00$").sum() > text.count() / 2:
+        cells = cells.str.strip_suffix(" 00:00:00")
+    return pl.select(cells).to_series()
+
+
+def _check_size(path: Path) -> None:
+    """The reader keeps every cell up to the last, so a small file can need much memory."""
+    size, cells = path.stat().st_size, 0
+    if path.suffix.lower() != ".xls" and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            for name in (n for n in archive.namelist() if n.startswith("xl/worksheets/")):
+                with archive.open(name) as content:
+                    if last := LAST_CELL.search(content.read(4096)):
+                        width = sum((c - 64) * 26**i for i, c in enumerate(last[1][::-1]))
+                        cells += width * int(last[2])
+    if size > MAX_UNPACKED_BYTES or cells > MAX_CELLS:
+        raise DataError(
+            f"{path} is over the limit for workbooks: 1 GiB unpacked, and {MAX_CELLS:,} cells, "
+            "empty ones included. Save its table as CSV."
+        )
+
+
+FIX = "Give a polars or pandas data frame."
+
+
+def read_frame(name: str, frame: Any) -> RawTable:
+    try:
+        if isinstance(frame, pl.LazyFrame):
+            # Columns are read one by one, and a query may order its rows anew each time it runs.
+            frame = frame.collect()
+        elif hasattr(frame, "iloc") and hasattr(frame, "columns"):
+            return _from_pandas(name, frame)
+        return RawTable.of(name, pl.DataFrame(frame).lazy())
+    except (TypeError, ValueError, ImportError, pl.exceptions.PolarsError) as error:
+        raise DataError(f"{name} cannot be read ({first_line(error)}). {FIX}") from None
+
+
+def _from_pandas(name: str, frame: Any) -> RawTable:
+    """Column by column, since polars' own conversion needs pyarrow. A named index is a column."""
+    levels = [level for level in frame.index.names if level not in (None, *frame.columns)]
+    frame = frame.reset_index(levels) if levels else frame
+    columns = [_series(str(i), frame.iloc[:, i]) for i in range(frame.shape[1])]
+    headers = tuple(map(str, frame.columns))
+    labelled = (h for h, dtype in zip(headers, frame.dtypes, strict=True) if dtype == "category")
+    cells = pl.DataFrame(columns).lazy()
+    return RawTable(name, headers, cells, (Part(name),), categorical=frozenset(labelled))
+
+
+def _series(name: str, column: Any) -> pl.Series:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        return pl.Series(name, column.to_numpy())
+    cells = column.astype(object).where(column.notna(), None).tolist()
+    if any(isinstance(cell, str) for cell in cells):
+        cells = [None if cell is None else str(cell) for cell in cells]
+    return pl.Series(name, cells, strict=False)
+
+
+FILE_COLUMN = "(file)"  # Stands in for a client column that the spec does not name.
+
+
+def joined(
+    folder: Path,
+    tables: dict[Path, RawTable],
+    client: str | None,
+    used: set[str] | None,
+    notes: list[str],
+) -> RawTable:
+    """`used` has the keys of the columns that matter. Without it all do."""
+    slots = {file: _slots(table, used) for file, table in tables.items()}
+    client_key = header_key(client) if client else None
+    unnamed = [file for file in tables if client and client_key not in slots[file]]
+    ids = dict(zip(unnamed, client_ids(unnamed), strict=True))
+    if ids and client != FILE_COLUMN:
+        notes.append(
+            f"{name_of(folder)}: {len(ids):,} files have no column {client!r}, so each is one "
+            f"client, such as {unnamed[0].stem!r}."
+        )
+    headers: dict[str, str] = {}
+    for file, table in tables.items():
+        for key, slot in slots[file].items():
+            if key not in headers:
+                headers[key] = table.headers[slot]
+                lacking = (other for other in tables if key not in slots[other])
+                if key != client_key and (other := next(lacking, None)):
+                    raise DataError(
+                        f"{other} has no column {headers[key]!r}, and {file.name} has. Give all "
+                        "files the same columns, or list those that they share in data.features."
+                    )
+    if client and client_key:
+        headers.setdefault(client_key, client)
+    by_hand = any(table.by_hand for table in tables.values())
+    frames, parts, first = [], [], pl.coalesce(pl.all().str.strip_chars().replace("", None))
+    try:
+        for number, (file, table) in enumerate(tables.items()):
+            types, own = table.frame.collect_schema().dtypes(), slots[file]
+            cells = [
+                _column(own[key], types[own[key]], by_hand) if key in own else pl.lit(ids[file])
+                for key in headers
+            ]
+            # A total is known by a row's first cell, whichever column that is in.
+            cells = (
+                [first if table.by_hand else pl.lit(None, pl.String), *cells] if by_hand else cells
+            )
+            named = {str(i): column for i, column in enumerate(cells)} | {PART: pl.lit(number)}
+            frame = table.frame.with_columns(**named).select(*named)
+            frames.append(frame.collect().lazy() if by_hand else frame)
+            parts.append(replace(table.parts[0], rows=frames[-1].select(pl.len()).collect().item()))
+        whole = pl.concat(frames, how="vertical_relaxed")
+        whole = whole.collect().rechunk().lazy() if by_hand else whole
+        whole.collect_schema()
+    except pl.exceptions.PolarsError as error:
+        raise DataError(
+            f"Cannot join the files in {folder} ({first_line(error)}). "
+            "Check that each is whole, and that a column has one type in all."
+        ) from None
+    return RawTable(
+        name_of(folder),
+        ("",) * by_hand + tuple(headers.values()),
+        whole,
+        tuple(parts),
+        by_hand=by_hand,
+        by_file=True,
+        notes=tuple(notes),
+        categorical=frozenset().union(*(table.categorical for table in tables.values())),
+    )
+
+
+def _slots(table: RawTable, used: set[str] | None) -> dict[str, int]:
+    keys = [header_key(header) for header in table.headers]
+    slots = {key: i for i, key in enumerate(keys) if key and (used is None or key in used)}
+    for key, count in Counter(keys).items():
+        if count > 1 and key in slots:
+            name = table.headers[slots[key]]
+            raise DataError(f"{table.name} has {count} columns named {name!r}. Rename one.")
+    return slots
+
+
+def _column(slot: int, dtype: pl.DataType, as_text: bool) -> pl.Expr:
+    cells = pl.col(str(slot))
+    if not as_text:
+        return cells
+    return exact_text(cells.cast(pl.Float64)) if dtype.is_float() else cells.cast(pl.String)
 
 
 def read_table(path: Path, options: Data) -> RawTable:
@@ -32,7 +310,7 @@ def _read_file(path: Path, wanted: set[str], options: Data) -> RawTable:
         if suffix in PARQUET:
             return RawTable.of(path.name, pl.scan_parquet(path.absolute(), glob=False))
         if suffix in WORKBOOKS:
-            from hushfed.data.workbook import read_workbook
+            from hushfed.data.readers import read_workbook
 
             return read_workbook(path, wanted, options.sheet)
     except (OSError, csv.Error, pl.exceptions.PolarsError) as error:

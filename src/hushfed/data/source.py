@@ -1,12 +1,12 @@
 """What tables and arrays have in common: labelled rows that can be encoded."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from hushfed.data.clients import Array, Codes, Groups
 from hushfed.data.rows import Rows
 from hushfed.data.windows import Windows
-from hushfed.spec.schema import Encoding, Label, Task
+from hushfed.spec.schema import Encoding, Label, Spec, Task
 
 
 class Source(Protocol):
@@ -41,3 +41,13 @@ class Source(Protocol):
 
     def targets(self, encoding: Encoding) -> Array:
         """Class numbers if the encoding has classes, and else values as the model sees them."""
+
+
+Scope = Literal["file", "client", "row"]
+
+
+def scope_of(spec: Spec) -> Scope:
+    """Under [privacy], never those of another privacy unit."""
+    if spec.privacy is None:
+        return "file"
+    return "row" if spec.privacy.unit == "example" or spec.data.partition else "client"

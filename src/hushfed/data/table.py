@@ -7,11 +7,21 @@ from typing import Any, Literal
 import numpy as np
 import polars as pl
 
-from hushfed.data import labels, spelling
+from hushfed.data import labels
+from hushfed.data.cells import (
+    DATE_LIKE,
+    MISSING,
+    MISSING_NUMBER,
+    NUMBER_LIKE,
+    PART,
+    RawTable,
+    as_number,
+    as_plain_number,
+    decimal_commas,
+    header_key,
+)
 from hushfed.data.clients import Array, Codes
-from hushfed.data.raw import PART, RawTable, header_key
-from hushfed.data.scope import Scope
-from hushfed.data.summaries import leave_out_summaries
+from hushfed.data.source import Scope
 from hushfed.errors import DataError, first_line, suggestion
 from hushfed.spec.schema import Data, Encoding, Label
 
@@ -82,7 +92,7 @@ class Table:
         cells = self.raw(column)
         stated = self.options.missing
         if self.is_text(column):
-            marks = [*spelling.MISSING, *(str(mark).lower() for mark in stated)]
+            marks = [*MISSING, *(str(mark).lower() for mark in stated)]
             return pl.when(~cells.str.to_lowercase().is_in(marks)).then(cells)
         return self._without_marks(cells) if self._type(column).is_numeric() else cells
 
@@ -92,7 +102,7 @@ class Table:
             return self.label(column).cast(pl.Float64)
         return self._without_marks(self._read(column).fill_nan(None))
 
-    def parsed(self, text: pl.Expr, reader: Callable[..., pl.Expr] = spelling.as_number) -> pl.Expr:
+    def parsed(self, text: pl.Expr, reader: Callable[..., pl.Expr] = as_number) -> pl.Expr:
         """Text as numbers, under the decimal mark of the row that it is from."""
         point, comma = (reader(text, mark) for mark in ".,")
         if isinstance(commas := self._commas, pl.Series):
@@ -260,7 +270,7 @@ class Table:
             index=[PART, "group"], value_name="text"
         )
         marked = cells.filter(pl.col("text").str.contains(r"\d[.,]")).drop("variable").unique()
-        groups = spelling.decimal_commas(self.collect(marked), self.parts, self.scope != "file")
+        groups = decimal_commas(self.collect(marked), self.parts, self.scope != "file")
         with_comma = self.collect(
             rows.filter(pl.col("group").is_in(groups.implode())).select("row")
         )
@@ -275,9 +285,7 @@ class Table:
             return self.parsed(text)
         if (slot := self._slot(column)) not in self._numbers:
             cells = self._cells[[slot]].with_row_index("row", offset=1).with_columns(text=text)
-            numbers = cells.select(
-                self.parsed(pl.col("text"), spelling.as_plain_number)
-            ).to_series()
+            numbers = cells.select(self.parsed(pl.col("text"), as_plain_number)).to_series()
             others = (numbers.is_null() & cells["text"].str.contains(r"\d")).arg_true()
             if len(others):
                 numbers.scatter(
@@ -315,8 +323,8 @@ class Table:
         unread = self.frame.filter(~number).filter(self._present(column))
         counts = unread.select(
             count=pl.len(),
-            number_like=text.str.contains(spelling.NUMBER_LIKE).sum(),
-            dates=text.str.contains(spelling.DATE_LIKE).sum(),
+            number_like=text.str.contains(NUMBER_LIKE).sum(),
+            dates=text.str.contains(DATE_LIKE).sum(),
         )
         others, number_like, dates = self.collect(counts).row(0)
         numbers = self.series(number.sum()).item()
@@ -327,7 +335,7 @@ class Table:
         return "mixed" if numbers + 2 * number_like > others else "text"
 
     def _present(self, column: str) -> pl.Expr:
-        return ~self.label(column).str.to_lowercase().is_in(spelling.MISSING_NUMBER)
+        return ~self.label(column).str.to_lowercase().is_in(MISSING_NUMBER)
 
     def _without_marks(self, numbers: pl.Expr) -> pl.Expr:
         marks = [labels.tidy(mark) for mark in self.options.missing]
@@ -373,3 +381,88 @@ def _tidied(slot: str, dtype: pl.DataType, by_hand: bool) -> pl.Expr:
 
 def _is_textual(dtype: pl.DataType) -> bool:
     return dtype in (pl.String, pl.Categorical, pl.Enum)
+
+
+WORDS = "(grand |sub-?)?totals?|sum|average|mean|gesamt(ergebnis|summe)?|summe|ergebnis|mittelwert"
+SUMMARY = rf"(?i)^({WORDS})\b|\b({WORDS}):?$"
+ONE_WORD = rf"(?i)^({WORDS}):?$"
+CHECKED_COLUMNS = 32
+ROUNDING = 0.01
+
+
+def leave_out_summaries(table: "Table") -> None:
+    """Unless `data.totals` says otherwise, a row that is called a total goes only if most of its
+    numbers are those of the rows above, within the table's scope.
+    """
+    slots = [str(slot) for slot in range(len(table.headers))]
+    first = pl.coalesce(slots)
+    client = table.options.client
+    labels = [first, *([table.raw(client)] if client and table.has(client) else [])]
+    named = pl.any_horizontal(label.str.contains(SUMMARY) for label in labels).fill_null(False)
+    titled = [(slot, name) for slot, name in zip(slots, table.headers, strict=True) if name]
+    alike = [pl.col(slot).eq_missing(name) for slot, name in titled[:CHECKED_COLUMNS]]
+    # In a folder, the client's column may hold a file's name.
+    repeated = pl.sum_horizontal(alike) >= max(2, len(alike) - table.by_file)
+    totals, headers = table.collect(table.frame.select(a=named.any(), b=repeated.any())).row(0)
+    if headers:
+        _leave_out(table, repeated, "that repeat the header")
+    if not totals or table.totals == "keep":
+        return
+    if table.totals == "drop":
+        _leave_out(table, named, "that are called totals")
+        return
+    part, alone = table.group(table.scope), _belongs_to_nobody(table, first)
+    numbers = {slot: table.parsed(pl.col(slot)) for slot in slots[:CHECKED_COLUMNS]}
+    rows = table.collect(
+        table.frame.select("row", named=named, part=part, first=first, alone=alone, **numbers)
+    )
+    rows = rows.with_columns(run=pl.col("named").cum_sum().shift(fill_value=0).over("part"))
+    sums = pl.sum_horizontal(map(_sums_up, numbers))
+    filled = pl.sum_horizontal(pl.col(slot) != 0 for slot in numbers)
+    last = pl.col("row") == pl.col("row").max().over("part")
+    rows = rows.select("row", "named", "first", "alone", sure=2 * sums > filled, last=last)
+    rows = rows.filter("named")
+    for row, word in rows.filter("alone", sure=False).select("row", "first").head(1).rows():
+        raise DataError(
+            f"{table.row_name(row)} begins with {word!r} and may sum up other rows. Under "
+            '[privacy] no other unit\'s rows may settle that. Set data.totals = "drop" or "keep".'
+        )
+    table.totals = "drop" if rows["sure"].all() else None if rows["sure"].any() else "keep"
+    for row, word in rows.filter("last", sure=False).select("row", "first").head(1).rows():
+        table.notes.append(
+            f"{table.row_name(row)} begins with {word!r}, does not add up, and counts as data. "
+            "If it sums up others, remove it."
+        )
+    if len(sure := rows.filter("sure")["row"]):
+        _leave_out(table, pl.col("row").is_in(sure.to_list()), "that sum up others")
+
+
+def _belongs_to_nobody(table: "Table", first: pl.Expr) -> pl.Expr:
+    """Whether a row that is called a total could only be checked against other units' rows."""
+    if table.scope == "file":
+        return pl.lit(False)
+    alone = first.str.contains(ONE_WORD) if table.scope == "row" else pl.lit(False)
+    if (client := table.options.client) and table.has(client):
+        whose = table.raw(client)
+        only_row = pl.len().over(table.group(table.scope)) == 1
+        alone |= whose.is_null() | whose.str.contains(ONE_WORD)
+        alone |= only_row & whose.str.contains(SUMMARY)
+    return alone
+
+
+def _sums_up(slot: str) -> pl.Expr:
+    """Whether a cell is the sum or mean of its part's rows, or of those since the last total."""
+    value = pl.col(slot)
+    data = pl.when(~pl.col("named")).then(value)
+    return (value != 0) & pl.any_horizontal(
+        (value - figure.over(rows)).abs() <= ROUNDING * value.abs()
+        for figure in (data.sum(), data.mean())
+        for rows in (["part"], ["part", "run"])
+    )
+
+
+def _leave_out(table: "Table", rows: pl.Expr, which: str) -> None:
+    before, (row, _) = len(table), table.first(rows, rows.alias("_"))
+    table.keep(~rows)
+    count = before - len(table)
+    table.notes.append(f"{table.row_name(row)}: left out rows {which} ({count:,} in all).")

@@ -1,27 +1,30 @@
-"""A table as labelled rows, with its columns in the roles that the spec gives them."""
+"""A table as labelled rows or windows, with its columns in the roles that the spec gives them."""
 
 from collections.abc import Sequence
+from dataclasses import replace as replace_field
 
 import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
 from hushfed.data import labels
+from hushfed.data.cells import header_key
 from hushfed.data.clients import Array, Codes, Groups
-from hushfed.data.doubts import doubtful_ids, doubtful_labels, doubtful_marks
 from hushfed.data.encoding import (
     complete_encoding,
     encode_features,
     observed_ranges,
     require_finite,
 )
-from hushfed.data.raw import header_key
-from hushfed.data.rows import Rows
+from hushfed.data.rows import Rows, in_memory
 from hushfed.data.scaling import centre_and_radius
 from hushfed.data.table import Table
 from hushfed.data.times import row_times
+from hushfed.data.warnings import doubtful_ids, doubtful_labels, doubtful_marks
+from hushfed.data.windows import Windows, cut
 from hushfed.errors import DataError, suggestion
 from hushfed.spec.schema import Encoding, Label, Task
+from hushfed.spec.sections.data import Window
 
 NO_SEGMENT = "(none)"
 TARGET_FIX = 'Mend it, list it in data.missing, or set data.task = "classification".'
@@ -181,3 +184,60 @@ class TableSource:
         if ids.names.dtype == object:
             self.notes += doubtful_ids(self.name, pl.Series(ids.names, dtype=pl.String))
         return ids
+
+
+class WindowSource:
+    """A reading without a target is still an input of its neighbours' windows."""
+
+    def __init__(self, readings: "TableSource", window: Window) -> None:
+        self.name, self.notes = readings.name, readings.notes
+        self._readings, self._client = readings, readings.client()
+        cuts = cut(self.name, self._client, readings.instants(), window, self.notes)
+        labelled = readings.labelled()[cuts.midpoints]
+        if dropped := int((~labelled).sum()):
+            self.notes.append(f"{self.name}: dropped {dropped:,} windows without a target.")
+        self.cuts = replace_field(cuts, starts=cuts.starts[labelled])
+        everyone, kept = self._client, self.client()
+        if everyone and kept and len(without := np.setdiff1d(everyone.names, kept.names)):
+            self.notes.append(
+                f"{self.name}: left out {len(without):,} clients with no window that has a "
+                f"target, such as {str(without[0])!r}."
+            )
+
+    def __len__(self) -> int:
+        return len(self.cuts.starts)
+
+    def client(self) -> Codes | None:
+        return self._at_midpoints(self._client)
+
+    def owner(self, role: str) -> Codes | None:
+        return self._at_midpoints(self._readings.owner(role))
+
+    def segment(self) -> Codes | None:
+        return self._at_midpoints(self._readings.segment())
+
+    def time(self) -> Array:
+        return self.cuts.starts
+
+    def evident_task(self) -> Task | None:
+        return self._readings.evident_task()
+
+    def classes(self) -> Sequence[Label]:
+        return self._readings.classes()
+
+    def describe(self, stated: Encoding, training: Groups, scale_target: bool) -> Encoding:
+        rows = self.cuts.covered(training.rows())
+        seen = Groups.consecutive(np.array([len(rows)]), rows)
+        return self._readings.describe(stated, seen, scale_target)
+
+    def features(self, encoding: Encoding) -> Windows:
+        return self.cuts.of(in_memory(self._readings.features(encoding)))
+
+    def targets(self, encoding: Encoding) -> Array:
+        return self._readings.targets(encoding)[self.cuts.midpoints]
+
+    def _at_midpoints(self, column: Codes | None) -> Codes | None:
+        if column is None:
+            return None
+        present = Codes.of(column.codes[self.cuts.midpoints])
+        return Codes(column.names[present.names], present.codes)

@@ -7,13 +7,12 @@ import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
-from hushfed.data.arrays import check_arrays
+from hushfed.data.arrays import check_arrays, read_arrays
 from hushfed.data.clients import Array
 from hushfed.data.encoding import encode_features
 from hushfed.data.files import existing, is_npz
-from hushfed.data.npz_folder import read_arrays
-from hushfed.data.opening import open_table
 from hushfed.data.rows import as_array
+from hushfed.data.sources import open_table
 from hushfed.data.times import row_times
 from hushfed.data.windows import cut
 from hushfed.errors import DataError

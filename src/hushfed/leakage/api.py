@@ -7,22 +7,24 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import msgspec
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from hushfed.coordination.setup import LocalSetup
 from hushfed.data.federation import Federation
 from hushfed.errors import InputError
 from hushfed.leakage import verdict
 from hushfed.leakage.campaign import Tell, attack_updates
+from hushfed.leakage.canaries import audit_canaries
+from hushfed.leakage.differencing import audit_differences
 from hushfed.leakage.gallery import private_page
-from hushfed.leakage.release import audit_release
-from hushfed.leakage.subject import audited
+from hushfed.leakage.membership import audit_membership
+from hushfed.leakage.target import audited
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.report.audit import audit_page
 from hushfed.report.page import write_report
-from hushfed.runs.audit_record import LEAST_EFFORT, MOST_EFFORT, Audit, AuditFiles
-from hushfed.runs.folder import RunFolder, write_atomically
-from hushfed.runs.records import write_record
+from hushfed.runs.audit_record import LEAST_EFFORT, MOST_EFFORT, Audit, AuditFiles, ReleaseAudit
+from hushfed.runs.folder import RunFolder, write_atomically, write_record
 from hushfed.spec.loading import SpecSource, load_spec
 from hushfed.spec.schema import Spec
 
@@ -116,3 +118,25 @@ def _prepare(path: Path) -> None:
         TemporaryFile(dir=path).close()
     except OSError as error:
         raise InputError(f"Cannot write in {path}: {error.strerror}. Change --out.") from None
+
+
+def audit_release(
+    setup: LocalSetup, trained: tuple[Tensor, int] | None, effort: float
+) -> ReleaseAudit:
+    """`trained` is a checkpoint's weights and rounds."""
+    claim, notes = setup.plan.claim, []
+    params = trained[0] if trained else setup.learner.layout.read(setup.learner.module)
+    differences = audit_differences(setup, params)
+    membership = audit_membership(setup, trained, effort)
+    if differences and claim and claim.trust == "central":
+        notes.append("The coordinator has the sums before its own noise, so it sees them without.")
+    if membership is None:
+        notes.append("There are too few clients to test membership on.")
+    if claim is None:
+        notes.append("No ε is claimed, so there is none for canaries to test.")
+    return ReleaseAudit(
+        canaries=audit_canaries(setup, effort),
+        membership=membership,
+        differencing=differences,
+        notes=tuple(notes),
+    )

@@ -1,29 +1,31 @@
 """The attacks on updates: the control, the spec's own setting, and each lever."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import asdict
 from msgspec.structs import replace as replace_field
 from torch import Tensor
 
 from hushfed.errors import first_line
-from hushfed.leakage import closed_form, scoring
-from hushfed.leakage.form import Kind, kind_of
+from hushfed.leakage import closed_form, inference, scoring
+from hushfed.leakage.ablations import FEWEST_TRIALS, Budget, lever_settings, own_setting
+from hushfed.leakage.client_path import ClientPath
 from hushfed.leakage.gallery import Exhibit
-from hushfed.leakage.imitation import Imitation
+from hushfed.leakage.gradient_matching import match
 from hushfed.leakage.inference import Labels
 from hushfed.leakage.knowledge import ENCODED, PIXELS, Attacker, Observed
-from hushfed.leakage.levers import FEWEST_TRIALS, Budget, lever_settings, own_setting
-from hushfed.leakage.matching import match
-from hushfed.leakage.observing import ClientPath
-from hushfed.leakage.priors import Prior, priors
-from hushfed.leakage.results import inferences, reconstructions
-from hushfed.leakage.victims import Truth, Victims, divide
+from hushfed.leakage.priors import Kind, Prior, kind_of, priors
+from hushfed.leakage.scoring import Likeness
+from hushfed.leakage.unrolled_training import UnrolledTraining
+from hushfed.leakage.victims import MOST_CANDIDATES, Truth, Victims, divide
+from hushfed.learning.metrics import area_under_curve
 from hushfed.randomness import Randomness
 from hushfed.report import audit_wording
-from hushfed.runs.audit_record import PriorName, Result, Setting
+from hushfed.runs.audit_record import Attack, PriorName, Result, Setting
 
 Tell = Callable[[str], object]
 
@@ -58,9 +60,9 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
     box = PIXELS if x.dtype == np.uint8 else ENCODED if spec.data.features else None
     attacker = Attacker.of(learner, spec.training, learner.inputs(x), learner.targets(y), box)
     try:
-        imitation = Imitation.of(attacker)
+        unrolled = UnrolledTraining.of(attacker)
     except Exception as error:
-        imitation = None
+        unrolled = None
         outcome.obstacle = f"the model's gradient has no gradient of its own ({first_line(error)})"
     settings = lever_settings(least)
     whole = own
@@ -72,7 +74,7 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
     noises = (False, True) if path.noises_in_time else (False,)
     campaign = Campaign(
         attacker=attacker,
-        imitation=imitation,
+        unrolled=unrolled,
         labels=Labels(attacker) if attacker.names_labels else None,
         priors=priors(attacker, outcome.kind),
         victims=victims,
@@ -96,7 +98,7 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
 @dataclass(frozen=True, kw_only=True)
 class Campaign:
     attacker: Attacker
-    imitation: Imitation | None
+    unrolled: UnrolledTraining | None
     labels: Labels | None
     priors: dict[PriorName, Prior]
     victims: Victims
@@ -105,8 +107,8 @@ class Campaign:
 
     def control(self, path: ClientPath, setting: Setting) -> Result | None:
         attacker = replace(self.attacker, training=path.plan.spec.training)
-        imitation = self.imitation and replace(self.imitation, attacker=attacker)
-        bare = replace(self, attacker=attacker, imitation=imitation, outcome=Outcome(own=setting))
+        unrolled = self.unrolled and replace(self.unrolled, attacker=attacker)
+        bare = replace(self, attacker=attacker, unrolled=unrolled, outcome=Outcome(own=setting))
         truths = self._truths(path, setting, FEWEST_TRIALS)
         observed = path.observe(setting, truths)
         results = bare._reconstruct(
@@ -139,12 +141,12 @@ class Campaign:
     ) -> list[Result]:
         attacker, setting, effort = self.attacker, observed.setting, {}
         rows, exact = closed_form.recover(attacker, observed, *self.budget.inversion(setting))
-        if rows is not None and (exact or self.imitation is None):
+        if rows is not None and (exact or self.unrolled is None):
             guesses = rows[:, None, None].expand(-1, len(self.priors), 1, *rows.shape[1:])
-        elif self.imitation is None:
+        elif self.unrolled is None:
             return []
-        elif search := self.budget.search(self.imitation, setting, len(self.priors), len(truths)):
-            guesses = match(self.imitation, observed, labels, [*self.priors.values()], search, rows)
+        elif search := self.budget.search(self.unrolled, setting, len(self.priors), len(truths)):
+            guesses = match(self.unrolled, observed, labels, [*self.priors.values()], search, rows)
             effort = {"iterations": search.iterations, "restarts": search.restarts}
         else:
             self.outcome.too_large.append(setting)
@@ -160,3 +162,88 @@ class Campaign:
         self.outcome.exhibits.append(Exhibit(setting, true_rows[0], firsts))
         pictures = self.outcome.kind == "image" and attacker.box == PIXELS
         return list(reconstructions(setting, attacker.x, true_rows, likenesses, pictures, **effort))
+
+
+TARGET_TOLERANCE = 0.1  # Of the deviation between rows' targets.
+
+
+def inferences(
+    attacker: Attacker, observed: Observed, labels: Tensor | None, truths: Sequence[Truth]
+) -> Iterator[Result]:
+    setting, known = observed.setting, attacker.y
+    if labels is not None:
+        shares = known.bincount() / len(known)
+        likely = (1 - (1 - shares) ** setting.rows > 0.5).nonzero()[:, 0].tolist()
+        guess, sets = set(likely or [int(shares.argmax())]), [set(t.y.tolist()) for t in truths]
+        hits = [set(found.tolist()) == true for found, true in zip(labels, sets, strict=True)]
+        yield _result(setting, "labels", "learnt", hits, [guess == true for true in sets])
+    if attacker.names_targets:
+        known = known.reshape(len(known), -1)
+        true = torch.tensor(np.stack([t.y.reshape(len(t.y), -1).mean(0) for t in truths]))
+        near = [
+            ((guess - true).abs() <= TARGET_TOLERANCE * known.std(0, correction=0)).all(1).tolist()
+            for guess in (inference.mean_targets(attacker, observed), known.mean(0))
+        ]
+        yield _result(setting, "targets", "learnt", *near)
+    if attacker.first and all(len(truth.outsiders) for truth in truths):
+        areas = []
+        for trial, truth in enumerate(truths):
+            used = truth.x[:: -(-len(truth.x) // MOST_CANDIDATES)]
+            candidates = attacker.inputs(np.concatenate([used, truth.outsiders]))
+            nearness = inference.nearness_to_span(attacker, observed, trial, candidates)
+            area = area_under_curve(nearness, np.arange(len(nearness)) < len(used))
+            areas.append(0.5 if area is None else area)
+        yield _result(setting, "span", "none", areas, [0.5] * len(areas))
+
+
+def reconstructions(
+    setting: Setting,
+    known: Tensor,
+    true_rows: Sequence[Tensor],
+    likenesses: Mapping[PriorName, Sequence[Likeness]],
+    pictures: bool,
+    **effort: int,
+) -> Iterator[Result]:
+    """The prior's own guess is the best of several, chosen with the truth in hand."""
+    guesses = scoring.prior_guesses(known, setting.rows)
+    alone = [[float(scoring.assigned(x, guess)[1].mean()) for x in true_rows] for guess in guesses]
+    blend = [float(scoring.correlations(x, x.mean(0, keepdim=True)).mean()) for x in true_rows]
+    for prior, found in likenesses.items():
+        # Among many guesses some fit by luck: as many as fit the rows of another trial.
+        swapped = zip(true_rows, [*found[1:], found[0]], strict=True)
+        luck = np.mean(
+            [scoring.likeness(x, other.matched, known).recovered for x, other in swapped]
+        )
+        yield _result(
+            setting,
+            "reconstruction",
+            prior,
+            [float(one.correlations.mean()) for one in found],
+            max(alone, key=sum),
+            batch_average=float(np.mean(blend)),
+            recovered=max(float(np.mean([one.recovered for one in found]) - luck), 0.0),
+            relative_error=float(np.mean([one.relative_error for one in found])),
+            psnr=float(np.median([one.psnr for one in found])) if pictures else None,
+            **effort,
+        )
+
+
+def _result(
+    setting: Setting,
+    attack: Attack,
+    prior: PriorName,
+    scores: Sequence[float],
+    alone: Sequence[float],
+    **more: Any,
+) -> Result:
+    return Result(
+        **asdict(setting),
+        attack=attack,
+        prior=prior,
+        score=float(np.mean(scores)),
+        spread=float(np.std(scores, ddof=1)),
+        prior_only=float(np.mean(alone)),
+        prior_only_spread=float(np.std(alone, ddof=1)),
+        clients=len(scores),
+        **more,
+    )

@@ -5,18 +5,28 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from msgspec.structs import replace as replace_key
+from numpy.typing import NDArray
+from scipy.special import betaincinv
+from torch import Tensor, nn
 
 from hushfed.coordination.setup import LocalSetup
-from hushfed.leakage import canary_bounds
-from hushfed.leakage.canary_bounds import Scores
-from hushfed.leakage.canary_clients import with_canaries
+from hushfed.data.clients import Block, Groups
+from hushfed.data.dataset import Dataset
 from hushfed.leakage.unrecorded import next_state, seeds, undisturbed
+from hushfed.learning.choice import Choice
+from hushfed.learning.inspection import inspect_model
+from hushfed.learning.learner import Learner
+from hushfed.learning.losses import make_loss
+from hushfed.privacy.second_accountant import gaussian_epsilon
+from hushfed.randomness import Words
 from hushfed.rounds.algorithm import PARAMS
 from hushfed.rounds.plan import Plan
-from hushfed.runs.release_record import Canaries
+from hushfed.runs.audit_record import Canaries
 from hushfed.simulation.runner import open_fleet
-from hushfed.spec.schema import Aggregation, Server
+from hushfed.spec.schema import Aggregation, Data, Server
+from hushfed.updates.updates import Updates
 
+Scores = NDArray[np.float64]
 CANARIES, CONTROLS = 10_000, 2_000_000
 # Work is counted in values that are noised, and a call's overhead as so many of them.
 WORK, ROUND, UPLOAD = 5e8, 30_000, 4_000
@@ -50,9 +60,9 @@ def audit_canaries(setup: LocalSetup, effort: float) -> Canaries | None:
     return Canaries(
         claimed=replace_key(claim, inherited=None).epsilon(design.rounds),
         rounds=design.rounds,
-        estimate=canary_bounds.estimate(present, absent, claim.delta),
-        lower_bound=canary_bounds.lower_bound(present, absent, claim.delta),
-        ceiling=canary_bounds.ceiling(len(present), len(absent), claim.delta),
+        estimate=estimate(present, absent, claim.delta),
+        lower_bound=lower_bound(present, absent, claim.delta),
+        ceiling=ceiling(len(present), len(absent), claim.delta),
         canaries=len(present),
         controls=len(absent),
     )
@@ -131,3 +141,94 @@ def _released(setup: LocalSetup, plan: Plan, rounds: int) -> Scores:
             )
             state = after
     return total
+
+
+PUSH = 30  # In clips, so that a missing clip shows.
+ROW_VALUES = 1 << 21
+
+
+@dataclass(frozen=True)
+class _Spikes:
+    """Updates that have one value each."""
+
+    places: Tensor
+    values: Tensor
+    width: int
+    dtype: torch.dtype = torch.float32
+
+    def norms(self) -> Tensor:
+        return self.values.double()
+
+    def weighted_sum(self, weights: Tensor, counted: Tensor | None = None) -> Tensor:
+        return torch.zeros(self.width).index_add_(0, self.places, weights * self.values)
+
+    def matrix(self) -> Tensor:
+        rows = torch.zeros(len(self.places), self.width)
+        return rows.scatter_(1, self.places[:, None], self.values[:, None])
+
+
+@dataclass(frozen=True)
+class _CanaryEngine:
+    """A client's first row names its weight, and the target how far it pushes it."""
+
+    learner: Learner
+    block: int
+    name: str = "canary"
+
+    def block_size(self, longest: int) -> int:
+        return self.block
+
+    def train(self, params: Tensor, block: Block, seeds: Words) -> Updates:
+        places, values = block.take(np.zeros((len(block.sizes), 1), np.int64))
+        return _Spikes(torch.from_numpy(places[:, 0]), torch.from_numpy(values[:, 0]), len(params))
+
+
+def with_canaries(setup: LocalSetup, canaries: int, width: int, by_rows: bool) -> LocalSetup:
+    """Canary i owns weight i of `width`, and the rest of the population sends zeros.
+
+    `by_rows` says that the plan needs each client's update written out.
+    """
+    plan, x = setup.plan, np.zeros((2, 1), np.float32)
+    rows = np.arange(max(plan.population, canaries))
+    options = plan.spec.aggregation
+    clip = options.clip if isinstance(options.clip, float | int) else options.initial_clip
+    values = np.where(rows < canaries, PUSH * clip, 0).astype(np.float32)
+    sizes = np.full(plan.population, len(rows) // plan.population)
+    clients = Block(rows % canaries, values, Groups.consecutive(sizes))
+    module = nn.Linear(1, width, bias=False)
+    learner = inspect_model(module, make_loss("mse", None), x, x.repeat(width, 1), None, 0)
+    engine = _CanaryEngine(learner, max(ROW_VALUES // width, 1) if by_rows else len(rows))
+    dataset = Dataset(options=Data(), clients=clients, test=None, notes=())
+    return replace(
+        setup, code={}, dataset=dataset, learner=learner, choice=Choice(engine, "canaries")
+    )
+
+
+RISK = 0.025  # For each of the two rates, so a bound is wrong at most once in twenty.
+MOST_SHIFT = 1e3
+
+
+def estimate(present: Scores, absent: Scores, delta: float) -> float | None:
+    """The ε of the Gaussian release that has this shift and spread. It is no bound."""
+    shift, spread = max(present.mean() - absent.mean(), 0.0), absent.std()
+    return gaussian_epsilon(shift / spread, delta) if shift < MOST_SHIFT * spread else None
+
+
+def lower_bound(present: Scores, absent: Scores, delta: float) -> float:
+    """Half of the trials pick a threshold, which is then fixed for the other half."""
+    thresholds = np.quantile(present[::2], np.linspace(0, 0.999, 200))
+    chosen = thresholds[np.argmax(_bounds(present[::2], absent[::2], thresholds, delta))]
+    return max(float(_bounds(present[1::2], absent[1::2], np.array([chosen]), delta)[0]), 0.0)
+
+
+def ceiling(present: int, absent: int, delta: float) -> float:
+    """The lower bound from scores that never overlap."""
+    return lower_bound(np.ones(present), np.zeros(absent), delta)
+
+
+def _bounds(present: Scores, absent: Scores, thresholds: Scores, delta: float) -> Scores:
+    """ε ≥ ln((TPR − δ) / FPR), with each rate at its Clopper–Pearson limit."""
+    hits, alarms = (len(s) - np.sort(s).searchsorted(thresholds) for s in (present, absent))
+    found = np.nan_to_num(betaincinv(hits, len(present) - hits + 1, RISK), nan=0.0)
+    mistaken = np.nan_to_num(betaincinv(alarms + 1, len(absent) - alarms, 1 - RISK), nan=1.0)
+    return np.asarray(np.log(np.maximum(found - delta, 1e-300) / mistaken))

@@ -14,7 +14,7 @@ from hushfed.privacy.events import Receipt
 from hushfed.randomness import Randomness
 from hushfed.rounds.algorithm import Request
 from hushfed.rounds.plan import Plan
-from hushfed.runs.release_record import Difference
+from hushfed.runs.audit_record import Difference
 from hushfed.simulation.runner import open_fleet
 from hushfed.spec.schema import SecureAggregation
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hushfed.data.clients import Array
 from hushfed.data.scaling import centre_and_radius
-from hushfed.leakage.form import Kind
+from hushfed.leakage.priors import Kind
 from hushfed.leakage.scoring import Likeness
 from hushfed.report import audit_wording
 from hushfed.report.rendering import render

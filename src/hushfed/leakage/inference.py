@@ -6,10 +6,10 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from hushfed.leakage.closed_form import layer_input
-from hushfed.leakage.imitation import step_shares
 from hushfed.leakage.knowledge import SOME_ROWS, Attacker, Observed
 from hushfed.leakage.layers import inputs_of, outside, span_of
-from hushfed.learning.calling import call
+from hushfed.leakage.unrolled_training import step_shares
+from hushfed.learning.inputs import call
 
 NOISE_MARGIN = 5.0  # Deviations by which a value must pass the noise.
 FEW_ROWS = 32

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from hushfed.data.clients import Array
 from hushfed.leakage.layers import Dense, dense_layers
-from hushfed.learning.calling import call
+from hushfed.learning.inputs import call
 from hushfed.learning.learner import Learner
 from hushfed.runs.audit_record import Setting
 from hushfed.spec.schema import Training

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hushfed.learning.calling import call
+from hushfed.learning.inputs import call
 
 SPARE_DIRECTIONS = 8
 # Given a layer's weight, input and output, what stands in for that output.

@@ -12,7 +12,7 @@ from hushfed.leakage.unrecorded import next_state, undisturbed
 from hushfed.learning.metrics import area_under_curve
 from hushfed.learning.scores import score_clients
 from hushfed.randomness import Randomness
-from hushfed.runs.release_record import Membership
+from hushfed.runs.audit_record import Membership
 from hushfed.simulation.runner import open_fleet
 
 FEWEST, MOST = 3, 1_000  # Clients on each side.

@@ -1,14 +1,34 @@
 """What an attacker expects of rows before it sees an update. Each gives a start and a penalty."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from hushfed.leakage.form import Kind, signal_axes
 from hushfed.leakage.knowledge import Attacker
 from hushfed.runs.audit_record import PriorName
+from hushfed.spec.schema import Spec
+
+Kind = Literal["table", "signal", "image"]
+SHORTEST_SIGNAL = 8
+
+
+def kind_of(spec: Spec, shape: Sequence[int]) -> Kind:
+    long = sum(length >= SHORTEST_SIGNAL for length in shape)
+    if spec.data.window:
+        return "signal"
+    if spec.data.features or not long:
+        return "table"
+    return "image" if long == 2 and len(shape) <= 3 else "signal"
+
+
+def signal_axes(kind: Kind, shape: Sequence[int]) -> tuple[int, ...]:
+    """Those along which neighbours are alike, counted from the end. A short one holds channels."""
+    axes = [axis - len(shape) for axis, length in enumerate(shape) if length >= SHORTEST_SIGNAL]
+    return () if kind == "table" else tuple(axes if kind == "image" else axes[-1:])
+
 
 MOST_COMPONENTS = 96
 CLUSTER_PASSES = 8

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from hushfed.data.clients import Array, Block, Clients, Groups, HeldOut, Indices
-from hushfed.learning.calling import Inputs, takes_by_name
 from hushfed.learning.generators import forked_generators, generator_states, seed_generators
-from hushfed.learning.holdings import differs, holdings
+from hushfed.learning.inputs import Inputs, takes_by_name
 from hushfed.learning.learner import Learner
+from hushfed.learning.module_state import differs, holdings
 from hushfed.learning.side_effects import Watcher, has_forward_hooks
 from hushfed.learning.stack.tracing import trace_without_draws
 

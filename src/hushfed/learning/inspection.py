@@ -15,14 +15,19 @@ from hushfed.data.clients import Array
 from hushfed.data.fields import fields, row_shape
 from hushfed.data.sequences import PADDING, has_positions
 from hushfed.errors import ModelError, first_line
-from hushfed.learning.calling import Inputs, answer, as_inputs, float_type, forward_all, logits_of
-from hushfed.learning.gradient_hooks import gradient_hooks
-from hushfed.learning.holdings import changes, differs, holdings
+from hushfed.learning.inputs import Inputs, answer, as_inputs, float_type, forward_all, logits_of
 from hushfed.learning.layout import Layout
 from hushfed.learning.learner import Learner
 from hushfed.learning.losses import SEQUENCE_LOSSES, Loss
 from hushfed.learning.mapping import LookUps
-from hushfed.learning.modes import mixes_rows, start_training
+from hushfed.learning.module_state import (
+    changes,
+    differs,
+    gradient_hooks,
+    holdings,
+    mixes_rows,
+    start_training,
+)
 from hushfed.learning.outputs import PROBE_ROWS, has_classes_first, output_kind
 from hushfed.learning.side_effects import Watcher, has_backward_hooks
 

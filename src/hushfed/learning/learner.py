@@ -11,13 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from hushfed.data.clients import Array
-from hushfed.learning.calling import CPU, Inputs, as_inputs, as_tensor, call, float_type
 from hushfed.learning.generators import is_generator
 from hushfed.learning.gpu import current_gpu
-from hushfed.learning.gradient_hooks import GradientHooks
-from hushfed.learning.holdings import Holding, guarded_copy, holdings, require_unchanged
+from hushfed.learning.inputs import CPU, Inputs, as_inputs, as_tensor, call, float_type
 from hushfed.learning.layout import Layout
 from hushfed.learning.losses import Loss
+from hushfed.learning.module_state import (
+    GradientHooks,
+    Holding,
+    guarded_copy,
+    holdings,
+    require_unchanged,
+)
 from hushfed.learning.outputs import OutputKind
 
 

@@ -10,7 +10,7 @@ from torch.func import vmap
 from torch.overrides import TorchFunctionMode
 
 from hushfed.errors import DataError
-from hushfed.learning.calling import UNKNOWN_INDEX, Inputs, call
+from hushfed.learning.inputs import UNKNOWN_INDEX, Inputs, call
 from hushfed.learning.learner import Learner
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hushfed.data.clients import Array, Groups, HeldOut
 from hushfed.data.scaling import centre_and_radius
-from hushfed.learning.calling import forward_all
 from hushfed.learning.generators import forked_generators
+from hushfed.learning.inputs import forward_all
 from hushfed.learning.learner import Learner
 from hushfed.learning.losses import SEQUENCE_LOSSES
 from hushfed.learning.outputs import class_scores

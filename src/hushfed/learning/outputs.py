@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from hushfed.data.clients import Array
-from hushfed.learning.calling import forward_all
+from hushfed.learning.inputs import forward_all
 
 OutputKind = Literal["logits", "probabilities", "log-probabilities"]
 Copier = Callable[[], nn.Module]

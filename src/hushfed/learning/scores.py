@@ -11,7 +11,7 @@ from torch import Tensor
 from hushfed.data.clients import Array, Block, Indices
 from hushfed.data.fields import row_values
 from hushfed.data.scaling import centre_and_radius
-from hushfed.learning.calling import FORWARD_VALUES, MOST_ROWS, forward_all
+from hushfed.learning.inputs import FORWARD_VALUES, MOST_ROWS, forward_all
 from hushfed.learning.learner import Learner
 from hushfed.learning.mapping import call_each
 from hushfed.learning.metrics import LOSS_DEGREES

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hushfed.data.clients import Array
 from hushfed.data.sequences import PADDING
-from hushfed.learning.calling import forward_batches
+from hushfed.learning.inputs import forward_batches
 from hushfed.learning.learner import Learner
 from hushfed.learning.losses import SEQUENCE_LOSSES, position_losses
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from hushfed.learning.calling import CPU
 from hushfed.learning.gpu import gpu_failures
+from hushfed.learning.inputs import CPU
 
 
 @contextmanager

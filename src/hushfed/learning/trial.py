@@ -11,12 +11,12 @@ from torch import Tensor
 from hushfed.data.clients import Array, Block, Groups
 from hushfed.errors import ModelError, first_line
 from hushfed.learning.batched import BatchedEngine
-from hushfed.learning.calling import CPU
 from hushfed.learning.engine import Engine
 from hushfed.learning.generators import ProcessorMasks
-from hushfed.learning.holdings import StateChangedError
+from hushfed.learning.inputs import CPU
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
+from hushfed.learning.module_state import StateChangedError
 from hushfed.learning.stack.engine import StackEngine
 from hushfed.spec.schema import Training
 

@@ -4,8 +4,7 @@ import numpy as np
 
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.sampling import Fixed, Poisson
-from hushfed.secagg.groups import most_clients, policy_of
-from hushfed.secagg.sizing import size_group
+from hushfed.secagg.sizing import most_clients, policy_of, size_group
 from hushfed.spec.schema import Spec
 
 NEGLIGIBLE = 1e-40

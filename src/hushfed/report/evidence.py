@@ -11,12 +11,10 @@ from hushfed.privacy.statement import Statement
 from hushfed.runs.audit_record import Audit, AuditFiles
 from hushfed.runs.caveats import ABORTED
 from hushfed.runs.comparison_record import Comparison, comparison_file
-from hushfed.runs.folder import RunFolder
-from hushfed.runs.published import read_published
-from hushfed.runs.records import read_record
+from hushfed.runs.folder import RunFolder, read_record
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
-from hushfed.runs.summary import Summary, read_summary
+from hushfed.runs.summary import Summary, read_published, read_summary
 from hushfed.runs.verification import Verification
 from hushfed.spec.schema import Spec
 
@@ -25,7 +23,7 @@ Study = TypeVar("Study", Audit, Comparison)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Books:
+class Records:
     """All that a published copy shows."""
 
     spec: Spec
@@ -66,7 +64,7 @@ class Books:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence(Books):
+class Evidence(Records):
     """All that the operator's folder shows."""
 
     folder: RunFolder
@@ -112,10 +110,10 @@ def _rounds_down(stored: Hiding | None) -> bool:
     return stored is None or stored.rounds_down
 
 
-def read_copy(folder: RunFolder, check: Verification) -> Books:
+def read_copy(folder: RunFolder, check: Verification) -> Records:
     published = read_published(folder.published)
     hiding = published.privacy.secure_aggregation if published.privacy else None
-    return Books(
+    return Records(
         spec=read_stored_spec(folder.spec),
         check=check,
         stated=published.privacy,

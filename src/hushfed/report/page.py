@@ -7,11 +7,11 @@ from hushfed.report import commands, promises
 from hushfed.report.audit import audit_section
 from hushfed.report.checklist import checklist
 from hushfed.report.curves import curves
-from hushfed.report.evidence import Books, read_copy, read_evidence
-from hushfed.report.remedy_lines import remedy_lines
+from hushfed.report.evidence import Records, read_copy, read_evidence
 from hushfed.report.rendering import render
 from hushfed.report.tables import tables
 from hushfed.report.tiles import model_in_words, tiles
+from hushfed.report.wording import extension_lines
 from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.verification import Verification, verify
 from hushfed.spec.loading import dump_spec
@@ -50,22 +50,22 @@ def _page(folder: RunFolder, check: Verification) -> str:
         tiles=tiles(run),
         tables=tables(run),
         curves=curves(run),
-        remedies=list(remedy_lines(run.summary.remedies)),
+        remedies=list(extension_lines(run.summary.remedies)),
         show_ledger=ledger and commands.show_budget(ledger),
         audit=audit_section(run.audit) if run.audit else None,
     )
 
 
-def _render(template: str, books: Books, **values: object) -> str:
+def _render(template: str, records: Records, **values: object) -> str:
     return render(
         template,
-        run=books,
-        spec=books.spec,
-        spec_text=dump_spec(books.spec),
-        check=books.check,
-        privacy=books.privacy,
-        commitments=promises.commitments(books),
-        observers=list(promises.observers(books)),
-        limits=list(promises.limits(books)),
+        run=records,
+        spec=records.spec,
+        spec_text=dump_spec(records.spec),
+        check=records.check,
+        privacy=records.privacy,
+        commitments=promises.commitments(records),
+        observers=list(promises.observers(records)),
+        limits=list(promises.limits(records)),
         **values,
     )

@@ -14,8 +14,7 @@ from hushfed.privacy.calibration import (
 )
 from hushfed.privacy.claim import Claim, Hiding, Inherited, Phase, claimed_min_cohort, trust_of
 from hushfed.privacy.mechanism import Mechanism, mechanism_of
-from hushfed.secagg.groups import policy_of
-from hushfed.secagg.sizing import size_group
+from hushfed.secagg.sizing import policy_of, size_group
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Spec

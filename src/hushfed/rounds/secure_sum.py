@@ -15,11 +15,10 @@ from hushfed.rounds.algorithm import Request
 from hushfed.rounds.plan import Plan
 from hushfed.secagg.encoding import Encoding, PrecisionError, RangeError, clipped, unclipped
 from hushfed.secagg.group import SumConfig
-from hushfed.secagg.groups import most_clients, policy_of, worst_noise_surplus
+from hushfed.secagg.local import client_traffic
 from hushfed.secagg.messages import KEY_BYTES, Invite, PeerError
 from hushfed.secagg.outcome import Summed
-from hushfed.secagg.sizing import size_group
-from hushfed.secagg.twin import client_traffic
+from hushfed.secagg.sizing import most_clients, policy_of, size_group, worst_noise_surplus
 from hushfed.secagg.vectors import Vector
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse

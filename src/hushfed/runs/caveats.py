@@ -12,13 +12,11 @@ from hushfed.privacy.aborts import allows_for_aborts
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.statement import rounded_up
 from hushfed.runs.audit_record import Audit, AuditFiles
-from hushfed.runs.chain import Chain, Opened
 from hushfed.runs.checkpoint import read_checkpoint
-from hushfed.runs.folder import RunFolder, digest
-from hushfed.runs.published import read_published
-from hushfed.runs.records import read_record
+from hushfed.runs.folder import RunFolder, digest, read_record
+from hushfed.runs.ledger import Chain, Opened
 from hushfed.runs.stored_spec import without_paths
-from hushfed.runs.summary import read_summary
+from hushfed.runs.summary import read_published, read_summary
 from hushfed.spec.privacy_rules import delta_exposes_a_unit
 from hushfed.spec.schema import Spec
 
@@ -79,10 +77,9 @@ def _is_refuted(folder: RunFolder) -> bool:
 
 def _format_1(chain: Chain, claim: Claim, spec: Spec, folder: RunFolder | None) -> Iterator[str]:
     unit = claim.unit
+    # By `publish`, which could see more than the copy holds.
     judged = folder and folder.is_published and read_published(folder.published).caveats is not None
-    if judged:  # By `publish`, which could see more than the copy holds.
-        return
-    if _split_by_position(spec, unit, folder):
+    if not judged and _split_by_position(spec, unit, folder):
         yield (
             f"The holdout went by position, so one {unit} could change which other data trained. "
             f"ε covers only a change to what one {unit} sent, with the split taken as given, and "
@@ -102,7 +99,7 @@ def _format_1(chain: Chain, claim: Claim, spec: Spec, folder: RunFolder | None) 
         yield "The allowance for aborts is too low, so only the ε for known cohorts holds."
     if delta_exposes_a_unit(spec):
         yield f"δ is at least 1 / the number of {unit}s, which allows one to be exposed in full."
-    if folder and spec.model.kind is None and _may_hold_frozen_values(folder):
+    if folder and not judged and spec.model.kind is None and _may_hold_frozen_values(folder):
         yield (
             "ε covers the trained weights alone. A frozen weight or buffer that some input "
             "changes, as in an embedding with max_norm, would have been saved without noise."

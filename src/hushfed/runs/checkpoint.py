@@ -91,9 +91,9 @@ def _from_format_1(position: str, arrays: Arrays) -> Arrays:
         name: rest.pop(name) for name in ("params", "moment0", "moment1") if name in rest
     }
     server |= {"steps": np.array([old["steps"]])}
-    server |= {"scores": np.array(old["scores"])} if old["scores"] else {}
-    rest |= {name: np.array([old[name]]) for name in ("spent", "noise_position")}
-    rest |= {n: np.array([*old[n].values()], float) for n in ("clip", "controller") if old[n]}
+    server |= {"scores": np.array(old["scores"])} if old.get("scores") else {}
+    rest |= {name: np.array([old.get(name, 0)]) for name in ("spent", "noise_position")}
+    rest |= {n: np.array([*old[n].values()], float) for n in ("clip", "controller") if old.get(n)}
     return (
         prefixed(SERVER, server) | prefixed(MECHANISM, rest) | prefixed(FLEET, under(FLEET, arrays))
     )

@@ -1,12 +1,15 @@
-"""The files of a run, and the one way in which they are replaced."""
+"""The files of a run, and the one way in which they are written and read."""
 
 import hashlib
 import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from hushfed.errors import InputError, RunError
+import msgspec
+
+from hushfed.errors import InputError, RunError, first_line
 
 FORMAT = 1
 
@@ -90,3 +93,19 @@ def require_known_format(path: Path, found: object, latest: int = FORMAT) -> Non
             f"{path.name} has format {found!r}, and this hushfed reads format {latest}. "
             "Upgrade hushfed, or restore the file."
         )
+
+
+Record = TypeVar("Record", bound=msgspec.Struct)
+
+
+def write_record(path: Path, record: msgspec.Struct) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+
+def read_record(path: Path, kind: type[Record]) -> Record:
+    try:
+        fields = msgspec.json.decode(path.read_bytes(), type=dict)
+        require_known_format(path, fields.get("format"))
+        return msgspec.convert(fields, kind)
+    except (OSError, msgspec.DecodeError) as error:
+        raise RunError(f"{path.name} cannot be read ({first_line(error)}).") from None

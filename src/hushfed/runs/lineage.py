@@ -8,12 +8,11 @@ from hushfed.privacy.calibration import order_for_lineage
 from hushfed.privacy.claim import Inherited
 from hushfed.privacy.costs import fixed_order
 from hushfed.runs.caveats import caveats, inherited_caveats
-from hushfed.runs.chain import Parent
 from hushfed.runs.folder import RunFolder
-from hushfed.runs.ledger import read_chain
+from hushfed.runs.ledger import Parent, read_chain
 from hushfed.runs.model_file import Interface, read_model_record
 from hushfed.runs.stored_spec import read_stored_spec
-from hushfed.runs.verified import VerifiedRun, read_verified
+from hushfed.runs.verification import VerifiedRun, read_verified
 from hushfed.spec.schema import Spec
 
 

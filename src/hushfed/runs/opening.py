@@ -8,13 +8,12 @@ from typing import Any
 
 from hushfed.errors import DataError, InputError, RunError, SpecError
 from hushfed.privacy.claim import Claim
-from hushfed.runs.chain import Chain, Opened
 from hushfed.runs.checkpoint import Position, read_checkpoint
 from hushfed.runs.folder import RunFolder, digest, write_atomically
-from hushfed.runs.ledger import Ledger
+from hushfed.runs.ledger import Chain, Ledger, Opened
 from hushfed.runs.lineage import Start
 from hushfed.runs.model_file import ModelRecord, read_model_record
-from hushfed.runs.reserving import account_of, population_of
+from hushfed.runs.reservation import account_of, population_of
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import Summary, read_summary
 from hushfed.spec.loading import as_raw, dump_spec

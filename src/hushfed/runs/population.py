@@ -18,9 +18,8 @@ from hushfed.privacy.calibration import order_for_cap
 from hushfed.privacy.claim import Unit
 from hushfed.privacy.costs import Cost, FixedOrder, filtered, gathered, is_gaussian
 from hushfed.privacy.events import Adjacency
-from hushfed.runs.database import connect
+from hushfed.runs.database import INSERT, SELECT, Row, connect, create_table, decoded, next_row
 from hushfed.runs.folder import require_known_format
-from hushfed.runs.hashed_rows import INSERT, SELECT, Row, create_table, decoded, next_row
 
 APPLICATION_ID = int.from_bytes(b"hfpl")  # Tells the file from a run's ledger.
 LOCK_WAIT_SECONDS = 60
@@ -229,3 +228,18 @@ def _not_a_ledger(path: Path) -> InputError:
     return InputError(
         f"{path} is not a population's ledger. Give a file that `hushfed budget create` made."
     )
+
+
+def composes(first: Adjacency, second: Adjacency) -> bool:
+    """Add-remove also holds as zero-out. Replace-one is another claim than either."""
+    return (first == "replace-one") == (second == "replace-one")
+
+
+def way_to(adjacency: Adjacency) -> str:
+    """How a spec comes to compose with runs of this adjacency."""
+    if adjacency == "replace-one":
+        return (
+            'Replace-one takes training.sampling = "fixed" with no training.min_cohort, '
+            "or local trust."
+        )
+    return 'Set training.sampling = "poisson" or "all", under central trust.'

@@ -9,9 +9,8 @@ from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.events import Adjacency
 from hushfed.privacy.second_accountant import NoAnswerError, opinion_of
 from hushfed.privacy.statement import adjacency_in_words, rounded_up
-from hushfed.runs.adjacency import composes
 from hushfed.runs.folder import FORMAT
-from hushfed.runs.population import Population, Spend
+from hushfed.runs.population import Population, Spend, composes
 
 
 class ChargedRun(Struct, frozen=True, kw_only=True):
@@ -76,43 +75,43 @@ class Account(Struct, frozen=True, kw_only=True):
             yield "Against a distributed run's coordinator it rests on secure aggregation."
 
 
-def account(books: Population) -> Account:
-    spends, epsilon = list(books.spends.values()), books.epsilon()
+def account(population: Population) -> Account:
+    spends, epsilon = list(population.spends.values()), population.epsilon()
     known = tuple(part for spend in spends for part in spend.cost_cohort_known)
     unfiltered = None
-    if books.format == 1 and epsilon > books.cap:
-        unfiltered = float(epsilon_of(books.cost, books.delta))
-    problems, unchecked, opinion = list(_problems(books, unfiltered or epsilon)), [], None
+    if population.format == 1 and epsilon > population.cap:
+        unfiltered = float(epsilon_of(population.cost, population.delta))
+    problems, unchecked, opinion = list(_problems(population, unfiltered or epsilon)), [], None
     try:
-        opinion = opinion_of(books.with_filter(books.cost), books.delta, epsilon)
+        opinion = opinion_of(population.with_filter(population.cost), population.delta, epsilon)
     except NoAnswerError as error:
         unchecked = [f"The second accountant could not check ε ({error})."]
     if opinion and not opinion.allows(epsilon):
         problems.append(f"The second accountant finds ε = {opinion.epsilon:.4f}, which is higher.")
     return Account(
         status="failed" if problems else "unchecked" if unchecked else "verified",
-        cap=books.cap,
-        delta=books.delta,
-        unit=books.unit,
-        filter="renyi" if books.order else "gaussian",
-        order=books.order,
+        cap=population.cap,
+        delta=population.delta,
+        unit=population.unit,
+        filter="renyi" if population.order else "gaussian",
+        order=population.order,
         epsilon_without_filter=unfiltered,
-        adjacency=books.adjacency,
-        amplified=known != books.cost,
+        adjacency=population.adjacency,
+        amplified=known != population.cost,
         epsilon=epsilon,
-        epsilon_cohort_known=float(epsilon_of(known, books.delta)),
+        epsilon_cohort_known=float(epsilon_of(known, population.delta)),
         epsilon_recomputed=opinion.epsilon if opinion else None,
         second_accountant=opinion.method if opinion else None,
-        runs=[_charged_run(spend, books.delta) for spend in spends],
-        head=books.last_row[2],
+        runs=[_charged_run(spend, population.delta) for spend in spends],
+        head=population.last_row[2],
         problems=problems + unchecked,
     )
 
 
-def _problems(books: Population, epsilon: float) -> Iterator[str]:
-    if epsilon > books.cap:
-        yield f"The total of ε = {epsilon:.4f} is over the cap of {books.cap:g}."
-    kinds = [spend.adjacency for spend in books.spends.values() if spend.charges]
+def _problems(population: Population, epsilon: float) -> Iterator[str]:
+    if epsilon > population.cap:
+        yield f"The total of ε = {epsilon:.4f} is over the cap of {population.cap:g}."
+    kinds = [spend.adjacency for spend in population.spends.values() if spend.charges]
     if not all(composes(kinds[0], kind) for kind in kinds):
         yield "The runs' adjacencies do not compose, so the total means nothing."
 

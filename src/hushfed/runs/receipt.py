@@ -5,9 +5,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from hushfed.errors import InputError, RunError
-from hushfed.runs.chain import Chain
-from hushfed.runs.folder import FORMAT
-from hushfed.runs.records import read_record
+from hushfed.runs.folder import FORMAT, read_record
+from hushfed.runs.ledger import Chain
 
 
 class Receipt(Struct, frozen=True, kw_only=True):

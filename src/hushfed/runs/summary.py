@@ -1,4 +1,4 @@
-"""summary.json: the operator's account of a run."""
+"""summary.json, the operator's account of a run, and published.json, which takes its place."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -8,8 +8,7 @@ from msgspec import Struct
 from hushfed.errors import RunError
 from hushfed.privacy.claim import SecureFigures
 from hushfed.privacy.statement import Statement
-from hushfed.runs.folder import FORMAT
-from hushfed.runs.records import read_record, write_record
+from hushfed.runs.folder import FORMAT, read_record, write_record
 
 OPERATOR_ONLY = "Exact counts, timings and test quality are outside the privacy guarantee."
 Stopped = Literal["rounds", "budget", "interrupted", "early"]
@@ -66,3 +65,19 @@ def read_summary(path: Path) -> Summary:
     if not path.exists():
         raise RunError(f"{path.name} is missing. If the run was killed, finish it with --resume.")
     return read_record(path, Summary)
+
+
+class Published(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    rounds: int  # Aborted ones included: how many those were would tell of the cohorts.
+    privacy: Statement
+    caveats: tuple[str, ...] | None = None  # What ε does not cover. Older copies do not say.
+    ledger_head: str
+
+
+def write_published(path: Path, published: Published) -> None:
+    write_record(path, published)
+
+
+def read_published(path: Path) -> Published:
+    return read_record(path, Published)

@@ -19,17 +19,15 @@ from hushfed.privacy.second_accountant import (
     second_opinion,
 )
 from hushfed.privacy.statement import Statement, stated_terms
-from hushfed.runs.adjacency import composes
 from hushfed.runs.caveats import Caveat, caveats
-from hushfed.runs.chain import Chain, Charged, Opened, Planned, Reserving, Sealed
 from hushfed.runs.folder import RunFolder, digest
-from hushfed.runs.ledger import read_chain
+from hushfed.runs.ledger import Chain, Charged, Opened, Planned, Reserving, Sealed, read_chain
 from hushfed.runs.model_file import ModelRecord, read_model_record
-from hushfed.runs.published import Published, read_published
+from hushfed.runs.population import composes
 from hushfed.runs.receipt import Receipt, read_receipt, receipt_problems
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
-from hushfed.runs.summary import Summary, read_summary
-from hushfed.spec.schema import Spec
+from hushfed.runs.summary import Published, Summary, read_published, read_summary
+from hushfed.spec.schema import CODE_KEYS, Spec
 
 Record = TypeVar("Record")
 
@@ -280,3 +278,34 @@ def _opinion_problems(
                 f"{file} gives privacy.epsilon_inherited = {before}, "
                 f"and the ledger gives {found.epsilon}."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifiedRun:
+    folder: RunFolder
+    chain: Chain
+    spec: Spec
+    model: ModelRecord
+    files: dict[Path, bytes]  # Spec, model and code, as they were checked.
+
+    @property
+    def counted_population(self) -> bool:
+        """Whether this run or an ancestor took its sampling rate or divisor from the data."""
+        parent = self.chain.opened.parent
+        return self.spec.population.size is None or bool(parent and parent.counted_population)
+
+
+def read_verified(run: RunFolder) -> VerifiedRun:
+    files = _contents(run)
+    check, chain = verify_with_chain(run)
+    if not check.ok or chain is None:
+        raise RunError(f"The run in {run.path} does not verify. {check.problems[0]}")
+    spec, model = read_stored_spec(run.spec), read_model_record(run.model)
+    if files != _contents(run):
+        raise RunError(f"The run in {run.path} changed while it was read. Try again.")
+    return VerifiedRun(folder=run, chain=chain, spec=spec, model=model, files=files)
+
+
+def _contents(run: RunFolder) -> dict[Path, bytes]:
+    files = (run.spec, run.model, *map(run.code, CODE_KEYS))
+    return {file: file.read_bytes() for file in files if file.is_file()}

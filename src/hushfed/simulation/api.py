@@ -21,7 +21,7 @@ from hushfed.runs.folder import RunFolder
 from hushfed.runs.opening import refuse_overwrite
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
-from hushfed.simulation.planning import forecast
+from hushfed.simulation.forecast import forecast
 from hushfed.simulation.runner import run_simulation
 from hushfed.simulation.setup import set_up
 from hushfed.spec.loading import SpecSource, load_spec

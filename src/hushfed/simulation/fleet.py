@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Protocol
@@ -13,23 +14,24 @@ from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Array, Indices
 from hushfed.privacy.events import Receipt
 from hushfed.privacy.sampling import Cohort
+from hushfed.randomness import Randomness, client_words
 from hushfed.rounds.algorithm import PARAMS, Request
 from hushfed.rounds.client import ClientSide
 from hushfed.rounds.fleet import Aggregate, Attendance, aggregate
 from hushfed.rounds.round import RoundState
 from hushfed.rounds.secure_sum import SecureSum
-from hushfed.runs.chain import Chain
 from hushfed.runs.checkpoint import Arrays, prefixed, under
+from hushfed.runs.ledger import Chain
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
-from hushfed.secagg.local import Drops
+from hushfed.secagg.local import Drops, aggregate_locally, aggregate_unmasked
 from hushfed.secagg.messages import Phase
-from hushfed.secagg.outcome import Outcome, Summed
+from hushfed.secagg.outcome import Bytes, Outcome, Summed
+from hushfed.secagg.vectors import Vector
 from hushfed.simulation.extensions import with_extensions
 from hushfed.simulation.population.figures import with_population
 from hushfed.simulation.population.totals import Totals
 from hushfed.simulation.population.turnout import DONE, DOWNLOAD, Clock, Turnout
-from hushfed.simulation.secure import before_upload, hidden_sums, traffic_of
 from hushfed.updates.clipping import KnownNorms, PartialSum, Uploads
 
 MEMORY = "memory/"
@@ -186,3 +188,37 @@ class SimulatedCall:
             | dict.fromkeys(members[reached != DONE].tolist(), Phase.UPLOAD)
             | dict.fromkeys(members[reached == DOWNLOAD].tolist(), Phase.KEYS)
         )
+
+
+Training = Callable[[Indices], Iterator[Uploads]]
+
+
+def hidden_sums(sums: Sequence[SecureSum], train: Training, drops: Drops) -> list[Outcome]:
+    """Clients train when their upload is due, a block at a time."""
+    outcomes = []
+    for secure in sums:
+        options = secure.plan.spec.secure_aggregation
+        run = aggregate_locally if options and options.masks else aggregate_unmasked
+        outcomes.append(run(secure.terms, secure.invite, partial(_vectors, secure, train), drops))
+    return outcomes
+
+
+def before_upload(leaving: Indices, seed: int | None, round_number: int) -> Drops:
+    """For clients whose update never arrives, the phase that each is the first to miss."""
+    words = client_words(Randomness(seed).key("leaving", round_number), leaving)
+    return dict(zip(leaving.tolist(), map(Phase, (words % 3).tolist()), strict=True))
+
+
+def traffic_of(outcomes: Sequence[Outcome]) -> Bytes:
+    """The protocol's messages, without the model."""
+    phases = [phase for outcome in outcomes for phase in outcome.traffic.values()]
+    return Bytes(sum(p.down for p in phases), sum(p.up for p in phases))
+
+
+def _vectors(
+    secure: SecureSum, train: Training, members: list[int]
+) -> Iterator[tuple[int, Vector]]:
+    for uploads in train(np.array(members, dtype=np.int64)):
+        for place, member in enumerate(uploads.members.tolist()):
+            if (vector := secure.vector(uploads, place)) is not None:
+                yield member, vector

@@ -16,7 +16,7 @@ from hushfed.data.fields import row_shape
 from hushfed.data.scaling import centre_and_radius
 from hushfed.data.unlabelled import read_inputs
 from hushfed.errors import DataError, InputError, ModelError, first_line
-from hushfed.learning.calling import forward_all
+from hushfed.learning.inputs import forward_all
 from hushfed.learning.metrics import label_text
 from hushfed.learning.models import build_model
 from hushfed.learning.outputs import OutputKind, class_scores, output_kind

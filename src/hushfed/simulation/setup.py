@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from hushfed.coordination.setup import LocalSetup, in_own_units, resolved, set_up_model, with_rows
-from hushfed.data.dataset import load_dataset
+from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.federation import Federation
 from hushfed.errors import DataError, InputError, ModelError
 from hushfed.runs.folder import RunFolder
@@ -17,7 +17,10 @@ from hushfed.spec.schema import Spec
 
 
 def set_up(
-    spec: Spec, module: nn.Module | None, data: Federation | None, folder: RunFolder | None = None
+    spec: Spec,
+    module: nn.Module | None,
+    data: Federation | Dataset | None,
+    folder: RunFolder | None = None,
 ) -> LocalSetup:
     """`folder` is where the run may have begun already. It is only read."""
     format_1 = began_in_format_1(folder)
@@ -26,7 +29,11 @@ def set_up(
         refuse(spec, facts)
     _check_arguments(spec, module, data)
     start = start_of(spec, folder)
-    dataset = load_dataset(in_own_units(spec, folder), data, format_1)
+    dataset = (
+        data
+        if isinstance(data, Dataset)
+        else load_dataset(in_own_units(spec, folder), data, format_1)
+    )
     spec = resolved(spec, dataset.options, live_model=module is not None)
     sizes = dataset.clients.sizes
     eligible = int((sizes >= spec.training.min_examples).sum())
@@ -39,7 +46,7 @@ def set_up(
 def _check_arguments(spec: Spec, module: object, data: object) -> None:
     if not isinstance(module, nn.Module | None):
         raise ModelError(f"model is a {type(module).__name__}. Give a torch.nn.Module.")
-    if not isinstance(data, Federation | None):
+    if not isinstance(data, Federation | Dataset | None):
         raise InputError(f"data is a {type(data).__name__}. Wrap it in a hushfed.Federation.")
     if data is None and spec.data.path is None:
         raise DataError("The spec names no data, so there is no client to train. Set data.path.")

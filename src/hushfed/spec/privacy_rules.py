@@ -1,4 +1,4 @@
-"""The rows of the table of refusals that guard a privacy claim."""
+"""The rows of the table of refusals that guard a claim: privacy, secure sums and deployment."""
 
 from hushfed.spec.facts import Rule, exceeds, is_sampled, size_of
 from hushfed.spec.schema import Spec
@@ -289,5 +289,156 @@ SCORING_RULES = (
         why="Stopping on an exact loss would let people's test rows steer the model, unnoised.",
         fix='Set early_stopping.watch = "clients" with [evaluation], or "public" if '
         "data.test_path holds nobody's private data.",
+    ),
+)
+
+
+SECURE_RULES = (
+    Rule(
+        code="distributed-needs-secure-aggregation",
+        applies=lambda spec, _: (
+            spec.privacy and spec.privacy.trust == "distributed" and not spec.secure_aggregation
+        ),
+        why="One client's share of the noise does not protect an update that is seen alone.",
+        fix='Add [secure_aggregation], or set privacy.trust = "central" or "local".',
+    ),
+    Rule(
+        code="group-cannot-hide",
+        applies=lambda _, facts: not facts.group_hides,
+        why="A secure sum needs two honest clients beside those that may side with the "
+        "coordinator, and a round of the planned size has fewer.",
+        fix="Raise training.cohort, or lower secure_aggregation.max_corrupt, training.min_cohort "
+        "or aggregation.buckets.",
+    ),
+    Rule(
+        code="secure-aborts-break-amplification",
+        applies=lambda spec, facts: spec.secure_aggregation and not facts.abort_cost_fits,
+        why="Secure sums would fail too often, for a small group or too many dropouts: an abort "
+        "tells who was sampled, and that risk does not fit in δ.",
+        fix="Raise training.cohort or secure_aggregation.max_dropout, or claim the unamplified ε, "
+        "under which aborts are free, with privacy.amplification = false.",
+    ),
+    Rule(
+        code="signers-are-the-population",
+        applies=lambda spec, facts: (
+            spec.secure_aggregation
+            and spec.secure_aggregation.signed
+            and exceeds(facts.clients, spec.population.size)
+        ),
+        why="The signed mode takes population.size as the number of identities, and the data has "
+        "more clients.",
+        fix="Set population.size = {facts.clients}.",
+    ),
+    Rule(
+        code="signers-are-single-devices",
+        applies=lambda spec, _: (
+            spec.secure_aggregation
+            and spec.secure_aggregation.signed
+            and spec.privacy
+            and spec.privacy.trust == "distributed"
+            and spec.privacy.unit in ("account", "person")
+        ),
+        why="The signed mode claims ε against a coordinator who lies, and only the coordinator "
+        "keeps a second device of one {spec.privacy.unit} out of a round.",
+        fix='Set privacy.unit = "client", or remove secure_aggregation.signed.',
+    ),
+    Rule(
+        code="narrow-words-need-a-bound",
+        applies=lambda spec, _: (
+            spec.secure_aggregation
+            and spec.secure_aggregation.bits in (16, 32)
+            and not spec.has_bounded_uploads
+        ),
+        why="Words of {spec.secure_aggregation.bits} bits have room only for uploads within a "
+        "clip, and weights by examples, local noise and DP-SGD have no such bound.",
+        fix='Set aggregation.clip and aggregation.weighting = "equal" or "capped", or remove '
+        "secure_aggregation.bits.",
+    ),
+    Rule(
+        code="words-too-narrow",
+        applies=lambda _, facts: not facts.words_fit,
+        why="The words of the secure sum are too narrow for so many clients, values and so much "
+        "noise: rounding would drown the updates.",
+        fix="Raise secure_aggregation.bits, or lower training.cohort.",
+    ),
+    Rule(
+        code="secure-aggregation-is-local",
+        applies=lambda spec, _: spec.secure_aggregation and spec.run.backend == "ray",
+        why="Secure aggregation needs each client's upload, and Ray's workers return sums.",
+        fix='Set run.backend = "local".',
+    ),
+    Rule(
+        code="controller-never-aborts",
+        applies=lambda spec, _: spec.secure_aggregation and spec.controller,
+        why="The controller's Rényi filter has no allowance for a secure sum that fails.",
+        fix="Use [schedule] in place of [controller], or remove [secure_aggregation].",
+    ),
+)
+
+
+DEPLOYMENT_RULES = (
+    Rule(
+        code="serve-needs-purpose",
+        applies=lambda spec, facts: facts.serving and not (spec.purpose or "").strip(),
+        why="Real clients are shown what the model is for, and the spec does not say.",
+        fix="Set purpose, above the first section.",
+    ),
+    Rule(
+        code="serve-needs-authorization",
+        applies=lambda spec, facts: facts.serving and not (spec.authorization or "").strip(),
+        why="Real clients are shown why their data may be used, and the spec does not say.",
+        fix="Set authorization, above the first section.",
+    ),
+    Rule(
+        code="serve-needs-public-size",
+        applies=lambda spec, facts: facts.serving and spec.population.size is None,
+        why="A real coordinator has no data to count the population in.",
+        fix="State it as population.size.",
+    ),
+    Rule(
+        code="serve-needs-public-encoding",
+        applies=lambda spec, facts: (
+            facts.serving and spec.data.encoding and spec.data.encoding.is_derived
+        ),
+        why="[data.encoding] is sent to every client, and a range or a category that came from "
+        "the data can be one person's.",
+        fix='Review it, then set data.encoding.source = "public".',
+    ),
+    Rule(
+        code="serve-needs-small-delta",
+        applies=lambda spec, facts: (
+            facts.serving and delta_exposes_a_unit(spec) and not facts.resumes_format_1
+        ),
+        why="δ = {spec.privacy.delta:g} is at least 1 / the number of units, which would allow "
+        "one of them to be exposed in full.",
+        fix="Lower privacy.delta.",
+    ),
+    Rule(
+        code="serve-needs-stated-dropout",
+        applies=lambda spec, facts: (
+            facts.serving
+            and is_amplified(spec)
+            and (spec.training.min_cohort or spec.secure_aggregation)
+            and spec.population.dropout is None
+            and not facts.resumes_format_1
+        ),
+        why="Rounds of this run can abort, and the amplified ε allows for that only at a stated "
+        "rate of dropout.",
+        fix="Set population.dropout to the highest share of invited clients that may fail to "
+        "answer, or set privacy.amplification = false.",
+    ),
+    Rule(
+        code="rehearsal-needs-seed",
+        applies=lambda spec, facts: facts.serving and facts.rehearsal and spec.seed is None,
+        why="A rehearsal repeats the simulation of a seed, and the spec has none.",
+        fix="Set seed, or leave --rehearsal out.",
+    ),
+    Rule(
+        code="serve-needs-masks",
+        applies=lambda spec, facts: (
+            facts.serving and spec.secure_aggregation and not spec.secure_aggregation.masks
+        ),
+        why="Only a simulation can skip the masks: without them, real updates are not hidden.",
+        fix="Remove secure_aggregation.masks. The result is the same.",
     ),
 )

@@ -4,15 +4,21 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from hushfed.spec.sections.aggregation import Aggregation
 from hushfed.spec.sections.data import Data, Encoding, Partition
-from hushfed.spec.sections.deployment import Deployment
+from hushfed.spec.sections.extensions import Compression, Gossip, Hostile, Personalisation
 from hushfed.spec.sections.keys import Flag, Label, Section, Seed, Task, Text
 from hushfed.spec.sections.model import Model
 from hushfed.spec.sections.population import Population
 from hushfed.spec.sections.privacy import EarlyStopping, Evaluation, Privacy, SecureAggregation
-from hushfed.spec.sections.remedies import Compression, Gossip, Hostile, Personalisation
-from hushfed.spec.sections.training import Controller, Run, Schedule, Server, Training
+from hushfed.spec.sections.training import (
+    Aggregation,
+    Controller,
+    Deployment,
+    Run,
+    Schedule,
+    Server,
+    Training,
+)
 
 __all__ = [
     "CODE_KEYS",

@@ -13,12 +13,11 @@ from ray.exceptions import RayError, RayTaskError
 from hushfed.data.folds import Folds
 from hushfed.errors import RunError, first_line
 from hushfed.simulation.cluster.crew import free_seats
-from hushfed.simulation.cluster.packing import pack_code
+from hushfed.simulation.cluster.messages import pack_code
 from hushfed.simulation.cluster.session import session
 from hushfed.simulation.threads import usable_cores
 from hushfed.spec.schema import Run
-from hushfed.studies.trials import Score, Trial, prepare, score
-from hushfed.studies.workers import Workers
+from hushfed.studies.trials import Score, Trial, Workers, prepare, score
 
 
 @contextmanager

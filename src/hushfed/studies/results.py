@@ -1,17 +1,25 @@
-"""The folds' scores as one ranked row for each point."""
+"""The folds' scores as one ranked row for each point, and a finished search's files."""
 
 import math
 from collections.abc import Iterator, Sequence
 from statistics import mean, stdev
+from typing import Any
 
+import msgspec
+import polars as pl
 from msgspec import Struct
+from msgspec.structs import replace
 
+from hushfed.data.writers import table_bytes
 from hushfed.report.wording import METRICS, count
-from hushfed.runs.folder import FORMAT
-from hushfed.studies.grid import Grid, Settings, label
+from hushfed.runs.folder import FORMAT, write_atomically
+from hushfed.spec.loading import dump_spec
+from hushfed.spec.schema import Spec
+from hushfed.studies.cost import Bill, Price, sentences
+from hushfed.studies.folder import SweepFolder
+from hushfed.studies.grid import Grid, Settings, label, value_text
 from hushfed.studies.journal import Journal
 from hushfed.studies.planning import Point, Search
-from hushfed.studies.pricing import Bill, Price, sentences
 from hushfed.studies.trials import Score, Terms
 
 Figures = dict[str, float | None]
@@ -139,3 +147,33 @@ def _notes(search: Search, journal: Journal) -> Iterator[str]:
         for note in (*point.notes, *met):
             if note not in shared:
                 yield f"At {label(point.settings)}: {note}"
+
+
+BEST_HEADER = """\
+# The best point of a search. It was chosen by exact scores on the training data,
+# so a run's ε does not cover these settings.
+"""
+
+
+def write_results(folder: SweepFolder, results: Results, best: Spec) -> None:
+    """A file that is there already stays, since the user may have edited it."""
+    files = {folder.table: table_bytes(_table(results), folder.table)}
+    if results.best is not None:
+        files[folder.best] = (BEST_HEADER + dump_spec(replace(best, tuned_on_data=True))).encode()
+    files[folder.record] = msgspec.json.format(msgspec.json.encode(results)) + b"\n"
+    for path, content in files.items():
+        if not path.exists():
+            write_atomically(path, content)
+
+
+def _table(results: Results) -> pl.DataFrame:
+    rows = results.rows
+    columns: dict[str, list[Any]] = {"rank": list(range(1, len(rows) + 1))}
+    columns |= {key: [value_text(row.settings[key]) for row in rows] for key in results.grid}
+    columns["diverged"] = [row.diverged for row in rows]
+    for name in results.metrics:
+        columns[name] = [row.mean.get(name) for row in rows]
+        columns[f"{name}_deviation"] = [row.deviation.get(name) for row in rows]
+    if results.privacy:
+        columns["epsilon_one_run"] = [row.epsilon for row in rows]
+    return pl.DataFrame(columns)

@@ -12,17 +12,16 @@ from functools import partial
 
 from hushfed.privacy.statement import rounded_up
 from hushfed.report.wording import count, headline_quality
-from hushfed.studies import booking
+from hushfed.studies import reservation
+from hushfed.studies.cost import Bill, bill_for
 from hushfed.studies.folder import SweepFolder
 from hushfed.studies.grid import label
 from hushfed.studies.identity import identity_of
 from hushfed.studies.journal import Journal, open_journal
 from hushfed.studies.planning import Search
-from hushfed.studies.pricing import Bill, bill_for
-from hushfed.studies.results import Results, gather
-from hushfed.studies.trials import Score, Trial
-from hushfed.studies.workers import Workers, open_workers
-from hushfed.studies.writing import write_results
+from hushfed.studies.results import Results, gather, write_results
+from hushfed.studies.trials import Score, Trial, Workers
+from hushfed.studies.workers import open_workers
 
 Say = Callable[[str], None]
 STOPPING = b"Stopping after the trials that are running. Press Ctrl-C again to stop at once.\n"
@@ -37,7 +36,7 @@ def run_search(search: Search, folder: SweepFolder, resume: bool, say: Say) -> R
         pending = [trial for trial in trials if not (journal and journal.score(trial))]
         bill = _bill(search, journal, pending)
         if pending:
-            booking.check(spec, bill, journal.tokens if journal else ())
+            reservation.check(spec, bill, journal.tokens if journal else ())
             opening = open_workers(spec, search.folds, len(pending), folder.scratch)
             workers = machines.enter_context(opening)
         if journal is None:  # After the workers, so that a cluster that fails leaves no folder.
@@ -46,7 +45,7 @@ def run_search(search: Search, folder: SweepFolder, resume: bool, say: Say) -> R
             journal = books.enter_context(open_journal(folder.journal, identity))
         books.callback(shutil.rmtree, folder.scratch, ignore_errors=True)
         if pending:
-            booking.book(spec, bill, journal, folder.path, settled=False)
+            reservation.book(spec, bill, journal, folder.path, settled=False)
             folder.scratch.mkdir(exist_ok=True)
             cost = f", at ε = {rounded_up(bill.price.epsilon)} in all" if bill else ""
             say(f"Searching {spec.name}: {count(len(pending), 'trial')} to run{cost}")
@@ -54,7 +53,7 @@ def run_search(search: Search, folder: SweepFolder, resume: bool, say: Say) -> R
         results = gather(search, journal, bill)
         write_results(folder, results, search.points[results.rows[0].point].spec)
         if pending:
-            booking.book(spec, bill, journal, folder.path, settled=True)
+            reservation.book(spec, bill, journal, folder.path, settled=True)
     return results
 
 

@@ -1,5 +1,7 @@
 """One point of the grid, trained without one fold and scored on it."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from dataclasses import replace as replace_field
 from pathlib import Path
@@ -11,7 +13,6 @@ from msgspec.structs import replace
 from hushfed.coordination.progress import Observer
 from hushfed.coordination.setup import LocalSetup
 from hushfed.data.dataset import Dataset
-from hushfed.data.federation import Federation, GivenDataset
 from hushfed.data.folds import Folds
 from hushfed.errors import DivergedError, RunError
 from hushfed.learning.torch_settings import own_torch_settings
@@ -85,7 +86,7 @@ def set_up_on(spec: Spec, dataset: Dataset) -> LocalSetup:
     """Without the population's ledger, which is charged for the search as a whole."""
     spec = replace(spec, privacy=spec.privacy and replace(spec.privacy, ledger=None))
     with own_torch_settings():
-        return set_up(spec, None, Federation(GivenDataset(dataset)))
+        return set_up(spec, None, dataset)
 
 
 def prepare(trial: Trial, folds: Folds, threads: int) -> LocalSetup:
@@ -122,3 +123,11 @@ def score(
         metrics=None if metrics["loss"] is None else metrics,
         notes=tuple(note for note in summary.notes if note not in planned),
     )
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Where trials run. Closing them abandons whatever still runs."""
+
+    count: int
+    submit: Callable[[Trial], Future[Score]]

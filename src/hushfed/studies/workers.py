@@ -4,10 +4,9 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -18,17 +17,9 @@ from hushfed.simulation.cluster.environment import variables
 from hushfed.simulation.threads import usable_cores
 from hushfed.spec.extras import require_extra
 from hushfed.spec.schema import Spec
-from hushfed.studies.trials import Score, Trial, prepare, score
+from hushfed.studies.trials import Score, Trial, Workers, prepare, score
 
 _folds: Folds  # In a worker's process.
-
-
-@dataclass(frozen=True)
-class Workers:
-    """Closing them abandons whatever still runs."""
-
-    count: int
-    submit: Callable[[Trial], Future[Score]]
 
 
 def open_workers(

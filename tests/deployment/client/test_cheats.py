@@ -27,8 +27,8 @@ from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.claim import Inherited
 from hushfed.privacy.costs import Gaussian
 from hushfed.privacy.statement import rounded_up
-from hushfed.runs.chain import Charged
 from hushfed.runs.folder import RunFolder, digest
+from hushfed.runs.ledger import Charged
 from hushfed.secagg import messages
 
 MODEL, HEAD = bytes(60), "0" * 64

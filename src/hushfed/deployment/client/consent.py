@@ -18,8 +18,7 @@ from hushfed.report.wording import NO_GUARANTEE, count
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_sum import secure_figures
 from hushfed.runs.folder import FORMAT
-from hushfed.secagg.groups import policy_of
-from hushfed.secagg.sizing import size_group
+from hushfed.secagg.sizing import policy_of, size_group
 from hushfed.spec.rules import refuse
 
 USUAL_DELTA = 1e-5

@@ -17,9 +17,9 @@ from hushfed.deployment.protocol.serializer import Serializer, tensor, unpacked_
 from hushfed.deployment.protocol.wire import CheatError
 from hushfed.rounds.algorithm import Request
 from hushfed.rounds.secure_sum import SecureSum, secure_sum
-from hushfed.runs.chain import Charged
+from hushfed.runs.database import next_row
 from hushfed.runs.folder import digest, write_atomically
-from hushfed.runs.hashed_rows import next_row
+from hushfed.runs.ledger import Charged
 from hushfed.secagg import messages
 from hushfed.secagg.client import Client
 from hushfed.secagg.sizing import size_group

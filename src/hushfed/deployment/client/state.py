@@ -20,9 +20,8 @@ from hushfed.deployment.protocol.storage import (
 from hushfed.deployment.protocol.wire import Key, Turn
 from hushfed.errors import InputError, RunError
 from hushfed.runs.checkpoint import Arrays
-from hushfed.runs.folder import FORMAT, digest, write_atomically
+from hushfed.runs.folder import FORMAT, digest, read_record, write_atomically
 from hushfed.runs.receipt import Receipt
-from hushfed.runs.records import read_record
 
 WITHDRAWN, FINISHED = "withdrawn", "finished"
 TABLE = "rounds (start INTEGER, round INTEGER, charge INTEGER, head TEXT NOT NULL)"

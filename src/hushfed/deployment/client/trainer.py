@@ -20,7 +20,7 @@ from hushfed.coordination.setup import set_up_model, with_rows
 from hushfed.data.clients import Block, Clients, Indices
 from hushfed.data.federation import Federation
 from hushfed.data.files import READING_KEYS
-from hushfed.data.own import load_own
+from hushfed.data.own_rows import load_own
 from hushfed.deployment.client.consent import Agreement
 from hushfed.deployment.protocol.terms import Terms, layout_hash
 from hushfed.deployment.protocol.wire import MOST_EXTRA, CheatError

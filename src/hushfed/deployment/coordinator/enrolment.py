@@ -62,7 +62,7 @@ def enrol(
 def listed_in(table_path: Path, folder: Path) -> dict[Path, Member]:
     """A file in `folder` for each row of a table with `client`, and maybe `unit` and `segment`."""
     from hushfed.data.files import existing
-    from hushfed.data.opening import open_table
+    from hushfed.data.sources import open_table
 
     table = open_table(existing(table_path), Data(client="client"))
 

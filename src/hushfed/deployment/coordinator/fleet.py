@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec.structs import replace as replace_field
 
 from hushfed.algorithms.local_training import codec_for
-from hushfed.data.roster import held_out_among, roster
+from hushfed.data.holdout import held_out_among, roster
 from hushfed.deployment.coordinator.hub import Hub, Step
 from hushfed.deployment.coordinator.registry import HELD_OUT, Member, Registry
 from hushfed.deployment.protocol import wire
@@ -26,14 +26,14 @@ from hushfed.rounds.fleet import Aggregate, Attendance, aggregate
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundState
 from hushfed.rounds.secure_sum import SecureSum
-from hushfed.runs.chain import Chain, Charged
 from hushfed.runs.checkpoint import Arrays
+from hushfed.runs.ledger import Chain, Charged
 from hushfed.runs.summary import Summary
 from hushfed.secagg import coordinator as secagg
 from hushfed.secagg import messages
-from hushfed.secagg.groups import policy_of
+from hushfed.secagg.local import client_traffic
 from hushfed.secagg.outcome import Outcome
-from hushfed.secagg.twin import client_traffic
+from hushfed.secagg.sizing import policy_of
 from hushfed.spec.schema import Spec
 from hushfed.updates.clipping import PartialSum, Uploads
 

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import Setup, in_own_units, resolved, set_up_model
-from hushfed.data.form import form_of, load_public_test
+from hushfed.data.schema import form_of, load_public_test
 from hushfed.deployment.protocol.terms import portable
 from hushfed.rounds.plan import Plan
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import began_in_format_1
 from hushfed.runs.lineage import start_of
-from hushfed.spec.deployment_rules import DEPLOYMENT_RULES
 from hushfed.spec.facts import Facts
+from hushfed.spec.privacy_rules import DEPLOYMENT_RULES
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
 from hushfed.spec.schema import Spec
 

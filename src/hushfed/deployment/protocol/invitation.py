@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from hushfed.deployment.protocol.wire import Key
 from hushfed.errors import InputError, RunError
-from hushfed.runs.records import read_record
+from hushfed.runs.folder import read_record
 
 ADDRESS_FILE = "address"
 

@@ -10,8 +10,8 @@ from hushfed.coordination.setup import Setup
 from hushfed.learning.layout import Layout
 from hushfed.privacy.claim import Claim
 from hushfed.rounds.plan import Plan
-from hushfed.runs.chain import RunFormat
 from hushfed.runs.folder import FORMAT, digest
+from hushfed.runs.ledger import RunFormat
 from hushfed.spec.facts import Facts
 from hushfed.spec.kinds import entries_of, options, under
 from hushfed.spec.loading import as_raw

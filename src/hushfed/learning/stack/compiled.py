@@ -1,6 +1,7 @@
 """The engines for plain chains, with all of a client's training in one compiled call."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,18 @@ from torch import Tensor
 from hushfed import kernels
 from hushfed.data.clients import Array, Block, Groups, Indices
 from hushfed.data.placement import DiskClients
-from hushfed.kernels.training import BlockTraining, InFile, Layer
+from hushfed.kernels.factoring import sum_factors, train_factors
+from hushfed.kernels.training import BlockTraining, Floats, InFile, Layer, Weights
 from hushfed.learning.batches import batch_width
-from hushfed.learning.calling import CPU
 from hushfed.learning.engine import Engine
+from hushfed.learning.inputs import CPU
 from hushfed.learning.stack.dense import stays_factored
 from hushfed.learning.stack.engine import StackEngine
-from hushfed.learning.stack.kernel_updates import kernel_updates
 from hushfed.learning.stack.stage import is_plain_sgd, pull_back
 from hushfed.randomness import Words
-from hushfed.updates.updates import Updates
+from hushfed.updates.clipping import Clipper
+from hushfed.updates.factored import CANCELLATION, LARGEST_FACTOR, FactoredUpdates
+from hushfed.updates.updates import DenseUpdates, JoinedUpdates, PendingUpdates, Updates
 
 CACHED_WEIGHTS = 1 << 17  # Past this, a copy for each client costs more than factors do.
 BLOCK_VALUES = 1 << 23  # Threads share a block, so it need not be small.
@@ -132,3 +135,41 @@ def compiled(engine: StackEngine, typical: int) -> CompiledEngine | None:
     elif engine.factoring == "always" or found.lasting_factors(typical)[0] > CACHED_WEIGHTS:
         return None
     return found if found.suits(typical) else None
+
+
+def kernel_updates(job: BlockTraining, keeps_factors: bool, params: Tensor) -> Updates:
+    starts = np.ascontiguousarray(params.numpy())
+    if not keeps_factors or job.stride_of(starts):
+        return PendingUpdates(
+            lambda: DenseUpdates(job.changes(starts)), partial(job.clipped_sum, starts)
+        )
+    if not any(_kept(job)):  # Gram matrices would cost more than the products.
+        return _factored(job, starts)
+    return PendingUpdates(partial(_factored, job, starts), partial(_factored_sum, job, starts))
+
+
+def _kept(job: BlockTraining) -> list[bool]:
+    rows = job.epochs * int(job.sizes[0])
+    return [stays_factored(layer.inputs, layer.outputs, rows) for layer in job.layers]
+
+
+def _factored(job: BlockTraining, start: Weights) -> Updates:
+    parts: dict[int, Updates] = {}
+    for layer, change in zip(job.layers, train_factors(job, start, _kept(job)), strict=True):
+        factors = FactoredUpdates(change.steps, change.inputs, change.grams)
+        parts[layer.weights] = DenseUpdates(factors.matrix()) if change.grams is None else factors
+        if layer.biases >= 0:
+            parts[layer.biases] = DenseUpdates(change.biases)
+    return JoinedUpdates([parts[place] for place in sorted(parts)])
+
+
+def _factored_sum(
+    job: BlockTraining, start: Weights, weights: Floats, clip: float
+) -> tuple[Floats, Tensor]:
+    """The rare client whose factors cannot be trusted trains again, to be multiplied out."""
+    norms, total = sum_factors(job, start, weights, clip, (CANCELLATION, LARGEST_FACTOR))
+    if (left_out := np.isnan(norms)).any():
+        again = _factored(job.of_some(left_out), start)
+        norms[left_out], rest = Clipper(clip=clip).clipped_sum(again, weights[left_out])
+        total += rest
+    return norms, total

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.errors import RunError, first_line
-from hushfed.simulation.cluster.packing import slices
+from hushfed.simulation.cluster.messages import slices
 from hushfed.simulation.cluster.tree import DRIVER, Children, Shares, arrange, raise_if_code_failed
 from hushfed.simulation.cluster.worker import Worker
 

@@ -12,7 +12,7 @@ from hushfed.errors import RunError, first_line
 from hushfed.rounds.algorithm import Request
 from hushfed.rounds.client import ClientSide
 from hushfed.simulation.cluster.crew import Crew, free_seats
-from hushfed.simulation.cluster.packing import pack_code, pack_request
+from hushfed.simulation.cluster.messages import pack_code, pack_request
 from hushfed.simulation.cluster.session import session
 from hushfed.simulation.cluster.tree import arrivals
 from hushfed.simulation.threads import usable_cores

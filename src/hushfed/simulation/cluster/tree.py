@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from hushfed.errors import RunError, first_line
-from hushfed.simulation.cluster.packing import Packed, unpack
+from hushfed.simulation.cluster.messages import Packed, unpack
 from hushfed.updates.clipping import PartialSum
 
 FAN_OUT = 4

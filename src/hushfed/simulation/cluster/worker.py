@@ -9,7 +9,7 @@ import numpy as np
 
 from hushfed.data.clients import Array, Block, Groups, Indices
 from hushfed.learning.torch_settings import own_torch_settings
-from hushfed.simulation.cluster.packing import Packed, pack, unpack_request
+from hushfed.simulation.cluster.messages import Packed, pack, unpack_request
 from hushfed.simulation.cluster.tree import Children, Shares, arrivals
 from hushfed.simulation.threads import thread_workers
 from hushfed.updates.clipping import PartialSum

@@ -10,11 +10,10 @@ from torch import Tensor
 from hushfed.coordination.setup import LocalSetup
 from hushfed.learning.metrics import evaluate
 from hushfed.runs.summary import Summary
-from hushfed.simulation.population.drift import drift
+from hushfed.simulation.population.quality import drift, headline, quality_by_client, worst_tenth
 from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.population.totals import Plain, Totals
 from hushfed.simulation.population.turnout import LOSSES
-from hushfed.simulation.population.worst import headline, quality_by_client, worst_tenth
 
 MOST_NAMED = 5
 

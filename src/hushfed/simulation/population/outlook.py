@@ -9,12 +9,12 @@ from msgspec.structs import replace as replace_key
 from hushfed.coordination.setup import LocalSetup
 from hushfed.randomness import Randomness
 from hushfed.rounds.secure_sum import secure_figures
+from hushfed.simulation.notes import client_traffic
 from hushfed.simulation.population.devices import load_devices
 from hushfed.simulation.population.figures import bias_notes, clock_figures
 from hushfed.simulation.population.segments import small_segments, with_dealt_segments
 from hushfed.simulation.population.totals import Plain, Totals
 from hushfed.simulation.population.turnout import Clock
-from hushfed.simulation.remedy_notes import client_traffic
 from hushfed.spec.sections.population import RATES
 
 MOST_ROUNDS = 2_000

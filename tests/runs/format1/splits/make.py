@@ -10,7 +10,7 @@ import polars as pl
 import torch
 
 import hushfed
-from hushfed.data.own import load_own
+from hushfed.data.own_rows import load_own
 
 HERE = Path(__file__).parent
 RUNS = {"clients": {}, "rows": {"data.holdout_by": "rows"}}

@@ -1,0 +1,188 @@
+"""What a run would do and cost, without training."""
+
+import math
+from collections.abc import Iterable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from torch import nn
+
+from hushfed.coordination.notes import plan_notes
+from hushfed.coordination.setup import LocalSetup
+from hushfed.coordination.warm_start import plan_from
+from hushfed.data.federation import Federation
+from hushfed.learning.torch_settings import own_torch_settings
+from hushfed.privacy.claim import SecureFigures
+from hushfed.privacy.statement import Statement, state
+from hushfed.rounds.plan import Plan
+from hushfed.rounds.secure_sum import secure_figures
+from hushfed.runs.folder import FORMAT
+from hushfed.runs.lineage import start_of
+from hushfed.runs.reservation import allowance, population_of
+from hushfed.runs.summary import Clients
+from hushfed.simulation.notes import client_traffic, setup_notes
+from hushfed.simulation.population.outlook import outlook
+from hushfed.simulation.setup import set_up
+from hushfed.spec.facts import Facts
+from hushfed.spec.schema import Spec
+
+
+class PlannedRounds(Struct, frozen=True, kw_only=True):
+    planned: int
+    limited_by_budget: bool
+
+
+class NoiseLevel(Struct, frozen=True, kw_only=True):
+    """The first round's noise beside the largest signal: all updates alike, and at the clip."""
+
+    noise_to_signal: float
+    cohort_needed: int  # To bring that down to 1.
+    population_needed: int  # For that cohort at the same sampling rate, and so the same ε.
+
+
+class PlannedBudget(Struct, frozen=True, kw_only=True):
+    """The population's ε before and after the run, at its ledger's δ."""
+
+    cap: float
+    delta: float
+    spent: float
+    after: float
+    rounds_left: int  # Of those that the run would take by itself.
+
+
+class PlannedCost(Struct, frozen=True, kw_only=True):
+    """Expected values. The bytes are unknown where there is no data to size the model by."""
+
+    client_updates: int
+    bytes_up: int | None = None
+    bytes_down: int | None = None
+    bytes_of_data: int | None = None  # To ship the training rows once instead, as they are encoded.
+
+
+class Forecast(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    rounds: PlannedRounds
+    population: int
+    cohort: int
+    clients: Clients | None
+    parameters: int | None
+    engine: str | None
+    engine_reason: str | None
+    privacy: Statement | None
+    budget: PlannedBudget | None
+    secure_aggregation: SecureFigures | None
+    noise: NoiseLevel | None
+    turnout: dict[str, Any] | None  # What a population model expects.
+    cost: PlannedCost
+    notes: tuple[str, ...]
+
+
+def forecast(
+    spec: Spec, module: nn.Module | None = None, data: Federation | None = None
+) -> Forecast:
+    if data is not None or (spec.data.path and not _plans_without_data(spec)):
+        with own_torch_settings():
+            setup = set_up(spec, module, data)
+        return _forecast(setup.plan, setup, setup_notes(setup))
+    plan = plan_from(start_of(spec), spec, Facts())
+    absent = f"{spec.data.path} does not exist" if spec.data.path else "The spec names no data"
+    unseen = f"{absent}, so the model and its traffic were not checked."
+    if spec.population.is_modelled:
+        unseen += " Nor was the population model."
+    return _forecast(plan, None, (unseen, *plan_notes(plan)))
+
+
+def _plans_without_data(spec: Spec) -> bool:
+    return spec.population.size is not None and not Path(spec.data.path or "").exists()
+
+
+def _forecast(plan: Plan, setup: LocalSetup | None, notes: Iterable[str]) -> Forecast:
+    spec, sampler = plan.spec, plan.mechanism.sampler
+    rounds, budget = plan.affordable(spec.training.rounds), None
+    if plan.claim and (books := population_of(spec)):
+        allowed = allowance(books, plan.claim, rounds)
+        rounds, notes = allowed.charges, (*notes, *allowed.notes)
+        budget = PlannedBudget(
+            cap=books.cap,
+            delta=books.delta,
+            spent=books.epsilon(),
+            after=books.epsilon(plan.claim.cost(rounds)),
+            rounds_left=rounds,
+        )
+    layout = setup.learner.layout if setup else None
+    hidden = secure_figures(plan, setup.answer_length if setup else None)
+    turnout, modelled = outlook(setup, rounds) if setup and rounds else (None, [])
+    return Forecast(
+        name=spec.name,
+        rounds=PlannedRounds(planned=rounds, limited_by_budget=rounds < spec.training.rounds),
+        population=sampler.population,
+        cohort=sampler.cohort,
+        clients=setup.clients if setup else None,
+        parameters=layout.size if layout else None,
+        engine=setup.choice.engine.name if setup else None,
+        engine_reason=setup.choice.reason if setup else None,
+        privacy=state(plan.claim, rounds, spec.seed is not None, None) if plan.claim else None,
+        budget=budget,
+        secure_aggregation=hidden,
+        noise=_noise_level(plan, setup.answer_length) if setup else None,
+        turnout=turnout,
+        cost=planned_cost(plan, setup, rounds, hidden, turnout),
+        notes=(*notes, *modelled),
+    )
+
+
+def _noise_level(plan: Plan, parameters: int) -> NoiseLevel | None:
+    mechanism, answering = plan.mechanism, 1 - plan.spec.population.expected_dropout
+    if not (mechanism.public_divisor and answering):
+        return None
+    # The noise on the sum has this norm, in clips; under local trust, each client's noise has.
+    norm, local = mechanism.noise_on_sum(1) * math.sqrt(parameters), mechanism.noises_uploads
+    sampler, needed = mechanism.sampler, math.ceil((norm**2 if local else norm) / answering)
+    return NoiseLevel(
+        noise_to_signal=norm / (sampler.cohort * answering) ** (0.5 if local else 1),
+        cohort_needed=needed,
+        population_needed=math.ceil(needed / sampler.rate),
+    )
+
+
+def planned_cost(
+    plan: Plan,
+    setup: LocalSetup | None,
+    rounds: int,
+    hidden: SecureFigures | None,
+    turnout: dict[str, Any] | None,
+) -> PlannedCost:
+    spec = plan.spec
+    phases = spec.schedule.from_round if spec.schedule else ()
+    edges = [1, *(first for first in phases if first <= rounds), rounds + 1]
+    joined = sum(
+        plan.mechanism.at_charge(first).sampler.rate * (end - first)
+        for first, end in pairwise(edges)
+    )
+    joined = min(joined, spec.training.max_participations or rounds)
+    sent = round(((setup and setup.clients.eligible) or plan.population) * joined)
+    received = round(sent * (1 - spec.population.expected_dropout))
+    if setup is None:
+        return PlannedCost(client_updates=received)
+    up, down = client_traffic(setup)
+    if hidden:
+        down, up = down + (hidden.client_bytes_down or 0), hidden.client_bytes_up or 0
+    down, up = down * sent, up * received
+    if turnout:  # It may have been judged by its first rounds.
+        keys, stretch = ("completing", "bytes_down", "bytes_up"), rounds / turnout["rounds"]
+        received, down, up = (round(turnout[key] * stretch) for key in keys)
+    return PlannedCost(
+        client_updates=received, bytes_up=up, bytes_down=down, bytes_of_data=_data_bytes(setup)
+    )
+
+
+def _data_bytes(setup: LocalSetup) -> int:
+    x, y = setup.dataset.sample()
+    row = x[:1].nbytes + y[:1].nbytes
+    if window := setup.plan.spec.data.window:  # Windows overlap, and each reading would go once.
+        row = x[:1].nbytes * min(window.stride, window.length) // window.length + y[:1].nbytes
+    return int(np.sum(setup.dataset.clients.sizes)) * row
