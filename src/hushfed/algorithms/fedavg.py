@@ -10,6 +10,7 @@ from hushfed.errors import DivergedError
 from hushfed.privacy.mechanism import Release
 from hushfed.rounds.algorithm import PARAMS, Algorithm, Query, State
 from hushfed.spec.schema import Spec
+from hushfed.spec.sections.training import decay_factor
 
 Moments = tuple[Tensor, ...]
 
@@ -55,12 +56,7 @@ class FedAvg(Algorithm):
     def learning_rate(self, round_number: int, spent: float = 0.0) -> float:
         """`spent` is the share of a budget that will end the run before its last round."""
         progress = max((round_number - 1) / self.spec.training.rounds, spent)
-        factors = {
-            "constant": 1.0,
-            "linear": 1 - progress,
-            "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        }
-        return self.spec.server.lr * factors[self.spec.server.schedule]
+        return self.spec.server.lr * decay_factor(self.spec.server.schedule, progress)
 
     def _direction(self, update: Tensor, moments: Moments, steps: int) -> tuple[Tensor, Moments]:
         options = self.spec.server

@@ -12,7 +12,7 @@ from hushfed.data.dataset import Dataset
 from hushfed.data.placement import DiskClients
 from hushfed.data.tags import NUMBERS, Tags
 from hushfed.data.units import Devices
-from hushfed.learning.engine import Engine
+from hushfed.learning.engine import Engine, in_round
 from hushfed.learning.layout import Layout
 from hushfed.learning.local_optimizer import LocalOptimizer
 from hushfed.learning.stack.compiled import CompiledEngine, summed_block_size
@@ -66,7 +66,7 @@ class LocalTraining:
     def updates(
         self, request: Request, clients: Clients, members: Indices
     ) -> tuple[Updates, Indices]:
-        engine, seeds = self.engine, self.tags.seeds(request.key, members)
+        engine, seeds = in_round(self.engine, request.round), self.tags.seeds(request.key, members)
         if isinstance(engine, CompiledEngine) and isinstance(clients, DiskClients):
             return engine.train_from_file(request.params, clients, members, seeds), clients.sizes[
                 members
@@ -105,9 +105,10 @@ class CombinedDevices:
             training = np.cumsum(counts) - counts + drawn.astype(np.int64)
             counts, examples = np.ones_like(counts), block.sizes[training]
         waiting = training[np.argsort(-block.sizes[training], kind="stable")]
+        engine = in_round(self.engine, request.round)
         while len(waiting):
             some, waiting = np.split(waiting, [self.block_size(int(block.sizes[waiting[0]]))])
-            updates = self.engine.train(request.params, block.select(some), seeds[some])
+            updates = engine.train(request.params, block.select(some), seeds[some])
             sums.index_add_(0, torch.from_numpy(owners[some]), updates.matrix().cpu())
         return DenseUpdates(sums.div_(torch.from_numpy(counts)[:, None])), examples
 
@@ -143,7 +144,7 @@ class PrivateSgd:
         mechanism = self.mechanism
         stream = mechanism.randomness.stream(f"dp-sgd/{member}", number)
         params, rows = start.clone(), client.groups.rows()
-        optimizer = LocalOptimizer(self.training, [params[None]])
+        optimizer = LocalOptimizer(self.training.in_round(number), [params[None]])
         for _ in range(mechanism.steps):
             batch = rows[mechanism.batch(len(rows), stream)]
             total = self._clipped_sum(params, client, batch, stream)

@@ -109,6 +109,10 @@ class ClientPath:
             batch_size=setting.batch,
             local_epochs=setting.epochs,
             min_examples=setting.client_rows,
+            # The coordinator knows the rate and the decay, so neither hides anything from it.
+            schedule="constant",
+            warmup_rounds=0,
+            weight_decay=0.0,
         )
         spec = replace_key(spec, training=training, run=replace_key(spec.run, device="cpu"))
         if setting.noise:

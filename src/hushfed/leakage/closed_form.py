@@ -54,7 +54,7 @@ def recover(
 def without_adam(attacker: Attacker, observed: Observed) -> Observed:
     """Adam's first step is g / (|g| + ε) for each value. Its last digits still show g's size."""
     setting, training = observed.setting, attacker.training
-    if training.optimizer != "adam" or setting.noise or setting.steps * setting.cohort > 1:
+    if training.optimizer == "sgd" or setting.noise or setting.steps * setting.cohort > 1:
         return observed
     steps = observed.updates.double()
     longest = steps.abs().amax(1, keepdim=True)

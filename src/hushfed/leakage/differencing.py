@@ -63,7 +63,9 @@ def _summing(plan: Plan, cohort: int) -> Plan:
     secure = spec.secure_aggregation or SecureAggregation()
     return undisturbed(
         replace(plan, population=cohort),
-        training=replace_key(spec.training, sampling="all", min_cohort=0),
+        training=replace_key(
+            spec.training, sampling="all", min_cohort=0, schedule="constant", warmup_rounds=0
+        ),
         aggregation=replace_key(options, rule="mean", buckets=None),
         secure_aggregation=replace_key(
             secure, masks=False, max_corrupt=min(secure.max_corrupt, 0.3)

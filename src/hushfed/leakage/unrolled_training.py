@@ -137,7 +137,7 @@ def step_shares(training: Training, steps: int, stages: int = 1) -> Tensor:
     A stage is so many steps in a row, taken as if at once.
     """
     change, lines = torch.zeros(1, stages), []
-    optimizer = LocalOptimizer(replace_key(training, optimizer="sgd"), [change])
+    optimizer = LocalOptimizer(replace_key(training, optimizer="sgd", weight_decay=0.0), [change])
     for gradient in torch.eye(stages):
         for _ in range(steps // stages):
             optimizer.step(slice(None), [gradient[None]])

@@ -1,5 +1,6 @@
 """What every engine offers."""
 
+from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from hushfed.data.clients import Block
 from hushfed.learning.learner import Learner
 from hushfed.randomness import Words
+from hushfed.spec.schema import Training
 from hushfed.updates.updates import Updates
 
 
@@ -19,6 +21,9 @@ class Engine(Protocol):
     @property
     def learner(self) -> Learner: ...
 
+    @property
+    def training(self) -> Training: ...
+
     def block_size(self, longest: int) -> int:
         """How many clients to train at once, when the largest has `longest` rows."""
 
@@ -27,3 +32,8 @@ class Engine(Protocol):
 
         `params` is one vector for all, or a matrix with each client's own start as its row.
         """
+
+
+def in_round(engine: Engine, number: int) -> Engine:
+    """The engine at that round's learning rate."""
+    return replace(engine, training=engine.training.in_round(number))  # type: ignore[type-var]

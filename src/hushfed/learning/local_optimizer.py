@@ -1,4 +1,4 @@
-"""SGD and Adam for a block of clients. The state starts at zero and ends with the block."""
+"""SGD, Adam and AdamW for a block of clients. The state starts at zero and ends with the block."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ class LocalOptimizer:
 
     def __init__(self, training: Training, tensors: Sequence[Tensor]) -> None:
         self._training, self._tensors = training, tensors
-        adam = training.optimizer == "adam"
+        adam = training.optimizer != "sgd"
         self._first = [torch.zeros_like(t) for t in tensors if adam or training.momentum]
         self._second = [torch.zeros_like(t) for t in tensors if adam]
         self._steps = [t.new_zeros(len(t), dtype=torch.float64) for t in tensors if adam]
@@ -33,7 +33,12 @@ class LocalOptimizer:
                 gradient = pull if gradient is None else pull.add_(gradient)
             if gradient is None:
                 continue
-            if self._training.optimizer == "adam":
+            if decay := self._training.weight_decay:
+                if self._training.optimizer == "adamw":
+                    self._tensors[i][clients].mul_(1 - self._training.lr * decay)
+                else:
+                    gradient = gradient.add(self._tensors[i][clients], alpha=decay)
+            if self._second:
                 gradient = self._adam_direction(i, clients, gradient)
             elif self._training.momentum:
                 gradient = self._first[i][clients].mul_(self._training.momentum).add_(gradient)

@@ -29,7 +29,13 @@ class Trial:
 
     def __init__(self, learner: Learner, training: Training, x: Array, y: Array) -> None:
         self._training = replace(
-            training, local_epochs=1, batch_size=4, optimizer="sgd", momentum=0.0, lr=0.01
+            training,
+            local_epochs=1,
+            batch_size=4,
+            optimizer="sgd",
+            momentum=0.0,
+            lr=0.01,
+            weight_decay=0.0,
         )
         self._block = Block(x, y, Groups.consecutive(SIZES))
         self._params = learner.layout.read(learner.module)

@@ -145,8 +145,10 @@ def _fill_dependent_defaults(raw: Raw) -> None:
     training, server = raw.setdefault("training", {}), raw.setdefault("server", {})
     if "cohort" in training:
         training.setdefault("sampling", "poisson")
-    if training.get("optimizer") == "adam":
+    if training.get("optimizer") in ("adam", "adamw"):
         training.setdefault("lr", 0.001)
+    if training.get("optimizer") == "adamw":
+        training.setdefault("weight_decay", 0.01)
     if server.get("optimizer", "sgd") != "sgd":
         server.setdefault("lr", 0.01)
         server.setdefault("momentum", 0.9)

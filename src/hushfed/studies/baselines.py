@@ -56,6 +56,10 @@ def centralized(setup: LocalSetup, test: HeldOut) -> tuple[Spec, Dataset]:
     if training.batch_size != "full":
         training = replace(training, rounds=min(epochs(setup), MAX_ROUNDS), local_epochs=1)
         server = Server(schedule="linear")
+    else:
+        training = replace(
+            training, schedule=spec.training.schedule, warmup_rounds=spec.training.warmup_rounds
+        )
     twin = Spec(
         seed=spec.seed,
         data=spec.data,
@@ -124,6 +128,7 @@ def _local(spec: Spec) -> Training:
         local_epochs=own.local_epochs,
         batch_size=own.batch_size,
         optimizer=own.optimizer,
+        weight_decay=own.weight_decay,
         lr=own.lr,
         momentum=own.momentum,
     )

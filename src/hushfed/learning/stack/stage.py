@@ -60,7 +60,7 @@ Layer = Callable[[Job], Stage]
 
 
 def is_plain_sgd(training: Training) -> bool:
-    return training.optimizer == "sgd" and not training.momentum
+    return training.optimizer == "sgd" and not (training.momentum or training.weight_decay)
 
 
 def pull_back(training: Training) -> float:

@@ -1,8 +1,10 @@
 """How rounds, local training and aggregation go."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from hushfed.spec.sections.keys import (
     Clip,
@@ -17,6 +19,14 @@ from hushfed.spec.sections.keys import (
 
 MAX_ROUNDS = 1_000_000
 MAX_CHANGES = 8
+
+Decay = Literal["constant", "linear", "cosine"]
+
+
+def decay_factor(schedule: Decay, progress: float) -> float:
+    """The share of a learning rate that is left when `progress` of the run has gone by."""
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    return {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[schedule]
 
 
 class Training(Section, frozen=True, kw_only=True):
@@ -53,12 +63,26 @@ class Training(Section, frozen=True, kw_only=True):
     """Rows in a local step, or `"full"`. Under [DP-SGD](mechanisms.md#the-example-as-unit), the
     expected batch of a client with `min_examples` rows.
     """
-    optimizer: Literal["sgd", "adam"] = "sgd"
-    """Or `"adam"`. Its state never outlives a client's round."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """Or `"adam"` or `"adamw"`. Its state never outlives a client's round."""
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.1
     """The local learning rate.
 
-    Default: `0.1`; 0.001 for Adam
+    Default: `0.1`; 0.001 for Adam and AdamW
+    """
+    schedule: Decay = "constant"
+    """Or a `"linear"` or `"cosine"` decay of `lr` towards 0, over the rounds after the warm-up. The
+    rate stays the same within a round.
+    """
+    warmup_rounds: Annotated[
+        int, Meta(ge=0, le=MAX_ROUNDS, description=f"a whole number from 0 to {MAX_ROUNDS:,}")
+    ] = 0
+    """In so many first rounds the rate rises in equal steps. It reaches `lr` in the next one."""
+    weight_decay: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.0
+    """As in `torch.optim`: SGD and Adam add it to the gradient, and AdamW shrinks the weights
+    directly. It is part of a client's update, and is clipped with it.
+
+    Default: `0.0`; 0.01 for AdamW
     """
     momentum: Share = 0.0
     """For local SGD."""
@@ -66,6 +90,15 @@ class Training(Section, frozen=True, kw_only=True):
     """FedProx's μ: adds μ/2 times the squared distance from the round's starting weights to each
     client's loss, which limits its drift. It changes nothing where a client takes one step a round.
     """
+
+    def in_round(self, number: int) -> "Training":
+        """With that round's learning rate as a constant one."""
+        number, warmup = min(number, self.rounds), self.warmup_rounds
+        if number <= warmup:
+            factor = number / (warmup + 1)
+        else:
+            factor = decay_factor(self.schedule, (number - 1 - warmup) / (self.rounds - warmup))
+        return replace(self, lr=self.lr * factor, schedule="constant", warmup_rounds=0)
 
 
 class Server(Section, frozen=True, kw_only=True):
@@ -78,7 +111,7 @@ class Server(Section, frozen=True, kw_only=True):
 
     Default: `1.0`; 0.01 for Adam and Yogi
     """
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Decay = "constant"
     """Or a `"linear"` or `"cosine"` decay towards 0 over `training.rounds`."""
     momentum: Share = 0.0
     """SGD's momentum, or β₁.
