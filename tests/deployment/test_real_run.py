@@ -13,7 +13,7 @@ from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.ledger import LedgerBudget, read_chain
 
 
-def test_a_seed_keys_nothing_and_the_books_say_so(tmp_path, cli, real_report):
+def test_a_seed_keys_nothing_and_the_ledger_says_so(tmp_path, cli, real_report):
     rig = Rig(tmp_path, CENTRAL | {"training.lr": 0.0}, rehearsal=False)
     outcomes, summary = rig.run()
     assert not summary.privacy.rehearsal and any("seed is ignored" in n for n in summary.notes)
@@ -32,7 +32,7 @@ def test_a_seed_keys_nothing_and_the_books_say_so(tmp_path, cli, real_report):
     foreign = cli("verify", public, "--receipt", again.state("0") / "receipt.json")
     assert foreign.status == 1 and "of the 4 heads" in foreign.out
     heads = json.loads((rig.state("0") / "receipt.json").read_text())["heads"]
-    assert heads == read_chain(rig.out / "ledger.sqlite").hashes[1:]
+    assert heads == read_chain(rig.out / "ledger.sqlite").hashes[2:]  # After "opened", "planned".
 
     before = (rig.out / "model.safetensors").read_bytes()
     for command in (rig.serve_command, rig.join_command("0")):
@@ -78,7 +78,9 @@ def test_correlated_noise_saves_a_grown_roster_before_it_draws_from_it(tmp_path,
     rig, saved, charge = Rig(tmp_path, settings, rehearsal=False), [], LedgerBudget.charge
 
     def charging(*arguments):
-        saved.append(len(read_checkpoint(rig.out / "checkpoint.safetensors")[1]["next_allowed"]))
+        saved.append(
+            len(read_checkpoint(rig.out / "checkpoint.safetensors")[1]["mechanism/next_allowed"])
+        )
         return charge(*arguments)
 
     monkeypatch.setattr(LedgerBudget, "charge", charging)

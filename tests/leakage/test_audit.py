@@ -81,7 +81,9 @@ def test_central_noise_hides_nothing_from_the_coordinator_and_the_audit_repeats(
     assert any("before it adds the noise" in finding for finding in summary["findings"])
 
 
-@pytest.mark.parametrize("setting", [{"privacy.trust": "local"}, {"privacy.unit": "example"}])
+@pytest.mark.parametrize(
+    "setting", [{"privacy.trust": "local"}, {"privacy.unit": "example", "training.min_examples": 2}]
+)
 def test_under_the_clients_own_noise_no_attack_beats_a_guess(setting):
     summary = audit(PRIVATE | setting, effort=1)
     assert results(summary, batch=1, noise=False)[0]["score"] > 0.999

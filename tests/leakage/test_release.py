@@ -45,9 +45,9 @@ def test_the_estimate_is_the_exact_epsilon_of_a_gaussian_release(epsilon):
 @pytest.mark.parametrize(("epsilon", "settings"), [(1.0, {}), (8.0, {}), (4.0, SAMPLED)])
 def test_a_planted_fault_is_flagged(fault, epsilon, settings, monkeypatch):
     if fault == "no clip":
-        tally = Clipper.partial_sum
+        partial_sum = Clipper.partial_sum
         monkeypatch.setattr(
-            Clipper, "partial_sum", lambda b, *rest: tally(replace(b, clip=None), *rest)
+            Clipper, "partial_sum", lambda b, *rest: partial_sum(replace(b, clip=None), *rest)
         )
     else:
         weaken_noise(monkeypatch, 0.1 if "tenth" in fault else 0)

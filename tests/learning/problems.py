@@ -36,7 +36,7 @@ class Problem:
         sizes = self.block.sizes
         return choose_engine(learner, training, engine, *self.sample, sizes, own_starts=own_starts)
 
-    def tally(self, choice, clip=None, clients=None):
+    def partial_sum(self, choice, clip=None, clients=None):
         clients = np.arange(len(self.block.sizes)) if clients is None else np.array(clients)
         block = choice.feeding(self.block).select(clients)
         params = self.learner.layout.read(self.learner.module)
@@ -47,11 +47,11 @@ class Problem:
 
     def check(self, engine, device="cpu", slack=0.0, **training):
         choice = self.choose(engine, device, **training)
-        norms, tally = self.partial_sum(choice, clip=0.1)
+        norms, summed = self.partial_sum(choice, clip=0.1)
         expected_norms, expected = self.partial_sum(self.choose("loop", **training), clip=0.1)
         tolerance = 1e-8 if self.learner.layout.dtype == torch.float64 else 1e-4
         assert (norms - expected_norms).norm() <= tolerance * expected_norms.norm() + slack
-        assert (tally.total - expected.total).norm() <= tolerance * expected.total.norm() + slack
+        assert (summed.total - expected.total).norm() <= tolerance * expected.total.norm() + slack
         return choice
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from toys import blobs, flat
 
 import hushfed
-from hushfed.deployment.coordinator.setup import subject_of
+from hushfed.deployment.coordinator.setup import set_up_coordinator
 from hushfed.runs.folder import RunFolder
 from hushfed.studies.planning import plan_search
 
@@ -195,7 +195,9 @@ def test_a_sweep_and_a_coordinator_give_such_a_loss_the_same_units(format_1):
     stated = {"population.size": 4, "data.encoding.ranges.age": [20, 65], "purpose": "Count"}
     stated |= {"authorization": "Nobody's data", "data.features": ["age"]}
     stated |= {"data.encoding.source": "public"}
-    served = subject_of(hushfed.load_spec("visits.toml", stated), RunFolder(Path("new")), True)
+    served = set_up_coordinator(
+        hushfed.load_spec("visits.toml", stated), RunFolder(Path("new")), True
+    )
     assert served.plan.spec.data.encoding.target_range is None
     search = plan_search(Path("visits.toml"), {}, {"training.lr": [0.1, 0.2]}, 2)
     assert set(search.folds.whole.clients.y) == {1, 2, 3, 4}

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from privacy.specs import run
-from privacy.watching import Sender, Spy
+from privacy.watching import Sender, Spy, releases
 from toys import flat, round_log, send
 
-from hushfed.privacy.events import PoissonGaussian, Receipt
+from hushfed.privacy.events import PoissonGaussian
 from hushfed.privacy.mechanism import CentralGaussian, multiplier_beside
 from hushfed.privacy.sampling import Poisson
+from hushfed.privacy.steering import AdaptiveClip
 from hushfed.randomness import Randomness
 from hushfed.updates.clipping import Clipper, PartialSum
 
@@ -17,9 +18,13 @@ ADAPTIVE = {"seed": 0, "aggregation.clip": "adaptive"}
 
 
 def counting(z, cohort, quantile=0.5):
-    sampler = Poisson(1000, cohort)
     return CentralGaussian(
-        sampler=sampler, bound=Clipper(clip=1.0), multiplier=z, quantile=quantile
+        sampler=Poisson(1000, cohort),
+        clipper=Clipper(clip=1.0),
+        randomness=Randomness(0),
+        multiplier=z,
+        quantile=quantile,
+        adaptive_clip=AdaptiveClip(value=1.0),
     )
 
 
@@ -34,7 +39,7 @@ def test_the_update_pays_for_the_count(z, deviation, z_u):
 def test_a_cohort_of_a_hundred_has_the_usual_noise_and_is_charged_at_z():
     mechanism = counting(1.0, 100)
     assert mechanism.scalar_deviation == 5
-    assert mechanism.update_multiplier == pytest.approx(1.005038, abs=1e-6)
+    assert mechanism.noise_on_sum(0) == pytest.approx(1.005038, abs=1e-6)
     assert mechanism.event == PoissonGaussian(rate=0.1, multiplier=1.0)
 
 
@@ -42,16 +47,13 @@ def test_a_cohort_of_a_hundred_has_the_usual_noise_and_is_charged_at_z():
 def test_a_small_cohort_takes_the_counts_noise_from_z(cohort):
     with pytest.raises(ValueError, match="whole round"):
         multiplier_beside(1, 1, 10 / 20)
-    assert counting(1.0, cohort).update_multiplier == pytest.approx(0.9**-0.5)
+    assert counting(1.0, cohort).noise_on_sum(0) == pytest.approx(0.9**-0.5)
 
 
 @pytest.mark.parametrize("quantile", [0.1, 0.5, 0.9])
 def test_the_noised_share_is_unbiased(quantile):
-    mechanism, stream = counting(1.0, 100, quantile), Randomness(0).stream("")
-    tally = PartialSum(total=torch.zeros(1), included=100, clipped=30)
-    shares = [
-        mechanism.release(tally, Receipt(mechanism.event), stream).unclipped for _ in "x" * 400
-    ]
+    summed = PartialSum(total=torch.zeros(1), included=100, clipped=30)
+    shares = [each.unclipped for each in releases(counting(1.0, 100, quantile), summed, 400)]
     assert np.mean(shares) == pytest.approx(0.7, abs=0.015)
     assert np.std(shares) == pytest.approx(0.1 * max(quantile, 1 - quantile), rel=0.12)
 

@@ -1,15 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from privacy.watching import CONTROLLED, Spy
+from privacy.specs import private_spec
+from privacy.watching import CONTROLLED, Spy, releases
 from toys import round_log, send
 
-from hushfed.privacy.events import Receipt
-from hushfed.privacy.mechanism import CentralGaussian
-from hushfed.privacy.sampling import Poisson
 from hushfed.privacy.steering import Controller
-from hushfed.randomness import Randomness
-from hushfed.updates.clipping import Clipper
+from hushfed.rounds.plan import make_plan
+from hushfed.spec.facts import Facts
 from hushfed.updates.updates import DenseUpdates
 
 
@@ -30,21 +28,19 @@ def test_the_log_has_the_hand_worked_values(engine, settings, v_c, u_c, tmp_path
     assert line["v_c_noised"] is line["u_c_noised"] is None
 
 
-@pytest.mark.parametrize(("answering", "quantile"), [(1.0, None), (1.0, 0.5), (0.5, None)])
-def test_the_private_estimates_are_unbiased(answering, quantile):
+@pytest.mark.parametrize(("answering", "clip"), [(1.0, 1.8), (1.0, "adaptive"), (0.5, 1.8)])
+def test_the_private_estimates_are_unbiased(answering, clip):
     rows = np.random.default_rng(0).normal(0.1, 0.15, (int(40 * answering), 100))
     rows *= np.minimum(1, 1.8 / np.linalg.norm(rows, axis=1, keepdims=True))
-    mechanism = CentralGaussian(
-        sampler=Poisson(400, 40),
-        bound=Clipper(clip=1.8),
-        multiplier=2.0,
-        quantile=quantile,
-        sums_squares=True,
-        answering=answering,
+    settings = CONTROLLED | {"seed": 0, "training.cohort": 40, "controller.max_cohort": 80}
+    settings |= {"aggregation": {"clip": clip, "initial_clip": 1.8}}
+    settings |= {"population": {"size": 400, "dropout": 1 - answering}}
+    spec = private_spec(settings | {"privacy.noise_multiplier": 2.0})
+    mechanism = make_plan(spec, Facts()).mechanism
+    summed = mechanism.clipper.partial_sum(
+        DenseUpdates(torch.tensor(rows)), np.ones(len(rows), int)
     )
-    tally = mechanism.clipper.partial_sum(DenseUpdates(torch.tensor(rows)), np.ones(len(rows), int))
-    receipt, stream = Receipt(mechanism.event), Randomness(0).stream("")
-    draws = np.array([mechanism.release(tally, receipt, stream).disagreement for _ in range(1500)])
+    draws = np.array([release.disagreement for release in releases(mechanism, summed, 1500)])
     truth = np.array([rows.var(axis=0).mean(), np.square(rows.mean(axis=0)).mean()])
     errors = draws.std(axis=0) / np.sqrt(len(draws))
     assert (abs(draws.mean(axis=0) - truth) < 4 * errors).all() and (errors < 0.03 * truth).all()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from privacy.specs import private_spec
-from privacy.watching import HUGE, MECHANISMS, OVERFLOWING, Spy, gaussian_mu
+from privacy.watching import HUGE, OVERFLOWING, Spy, gaussian_mu
 from scipy import stats
 from torch import nn
 from toys import blobs, flat, senders
@@ -10,7 +10,7 @@ from toys import blobs, flat, senders
 import hushfed
 from hushfed.privacy.statement import Statement
 
-EXAMPLE = MECHANISMS["dp-sgd"] | {"seed": 0, "aggregation.clip": 0.3}
+EXAMPLE = {"privacy.unit": "example", "seed": 0, "aggregation.clip": 0.3}
 
 
 def one_client(rows):
@@ -60,7 +60,7 @@ def test_every_client_takes_the_charged_steps_with_noise_of_its_own(seed, monkey
     assert (seen.receipt.event.batch_rate, seen.receipt.event.steps) == (0.25, 4)
     # Four steps each, empty ones too, with expected batches of 1, 1 and 3.
     deviation = 0.5 * 0.3 * np.sqrt(4 * (1 + 1 + 1 / 9))
-    assert seen.tally.total.std() == pytest.approx(deviation, rel=0.02)
+    assert seen.partial_sum.total.std() == pytest.approx(deviation, rel=0.02)
 
 
 @pytest.mark.parametrize("engine", ["loop", "batched", "fused", "factored"])

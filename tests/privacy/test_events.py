@@ -7,11 +7,10 @@ import pytest
 import torch
 from msgspec.structs import replace as replace_term
 from privacy.specs import planned
-from privacy.watching import CONTROLLED, HUGE, MECHANISMS, OVERFLOWING, Spy
+from privacy.watching import CONTROLLED, HUGE, MECHANISMS, OVERFLOWING, Spy, releases
 from scipy import stats
 
-from hushfed.privacy.steering import Clip, Controller
-from hushfed.randomness import Randomness
+from hushfed.privacy.steering import AdaptiveClip, Controller
 from hushfed.runs.ledger import read_chain
 from hushfed.updates.updates import DenseUpdates
 
@@ -38,7 +37,9 @@ def scripted(monkeypatch):
     """Neighbouring runs take the same turns, so each round is compared given the ones before."""
 
     def script(growth=1.0, step=1):
-        monkeypatch.setattr(Clip, "after", lambda clip, *_: Clip(value=growth * clip.value))
+        monkeypatch.setattr(
+            AdaptiveClip, "after", lambda clip, *_: AdaptiveClip(value=growth * clip.value)
+        )
         monkeypatch.setattr(
             Controller, "after", lambda now, *_: replace_term(now, cohort=now.cohort + step)
         )
@@ -48,19 +49,19 @@ def scripted(monkeypatch):
 
 def scalars(release):
     """All that is released beside the update. V_c + U_c is the mean squared norm over d."""
-    squared_norm = release.disagreement and sum(release.disagreement) * len(release.update)
+    squared_norm = release.disagreement and sum(release.disagreement) * len(release.mean)
     return np.array([value for value in (release.unclipped, squared_norm) if value is not None])
 
 
 def deviations_of_scalars(seen):
-    tally, stream = replace(seen.tally, total=torch.zeros(1).double()), Randomness(0).stream("")
+    summed = replace(seen.partial_sum, total=torch.zeros(1).double())
     repeats = 500 if len(scalars(seen.release)) else 1
-    draws = [scalars(seen.mechanism.release(tally, seen.receipt, stream)) for _ in range(repeats)]
+    draws = [scalars(release) for release in releases(seen.mechanism, summed, repeats)]
     return np.std(draws, axis=0)
 
 
 def shift_in_deviations(one, other):
-    moved = (one.release.update - other.release.update).norm() / one.release.update[1:].std()
+    moved = (one.release.mean - other.release.mean).norm() / one.release.mean[1:].std()
     beside = (scalars(one.release) - scalars(other.release)) / deviations_of_scalars(one)
     return np.linalg.norm([moved, *beside])
 
@@ -82,7 +83,7 @@ def test_the_worst_client_shifts_a_release_by_what_its_event_says(
     joined = [number for number, cohort in enumerate(one.cohorts) if len(others) in cohort]
     assert len({events[number] for number in joined}) >= min(len(set(events)), 2)
     for number in set(range(6)) - set(joined):
-        assert torch.equal(one.rounds[number].release.update, other.rounds[number].release.update)
+        assert torch.equal(one.rounds[number].release.mean, other.rounds[number].release.mean)
     for number in joined if not len(scalars(one.rounds[0].release)) else joined[-1:]:
         measured = shift_in_deviations(one.rounds[number], other.rounds[number])
         assert measured == pytest.approx((1 + replaces) / events[number].multiplier, rel=0.015)
@@ -128,7 +129,7 @@ def test_clients_are_invited_at_the_rate_that_is_charged(name, scripted, monkeyp
         assert stats.binomtest(len(invited), 4000, cohort / 4000).pvalue > 1e-4
         # Nobody answered, and the divisor is the round's planned cohort all the same.
         deviation = seen.receipt.event.multiplier * 0.3 / cohort
-        assert seen.release.update.std() == pytest.approx(deviation, rel=0.015)
+        assert seen.release.mean.std() == pytest.approx(deviation, rel=0.015)
 
 
 @pytest.mark.parametrize("name", ["poisson", "blt"])
@@ -138,12 +139,12 @@ def test_three_of_ten_answer_and_one_claims_a_billion_examples(name, monkeypatch
     (seen,) = Spy().run(monkeypatch, tmp_path, settings, [0.0]).rounds
 
     def release(answers):
-        rows = torch.zeros(answers, len(seen.tally.total))
+        rows = torch.zeros(answers, len(seen.partial_sum.total))
         rows[:, 0] = 50.0
-        tally = seen.mechanism.clipper.partial_sum(
+        summed = seen.mechanism.clipper.partial_sum(
             DenseUpdates(rows), np.array([1, 2, 10**9][:answers])
         )
-        return seen.mechanism.release(tally, seen.receipt, Randomness(0).stream("")).update
+        return seen.mechanism.release(summed, seen.receipt)[0].mean
 
     assert (release(3) - release(2)).norm() == pytest.approx(0.3 / 10, rel=1e-4)
     assert release(3)[1:].std() == pytest.approx(1.7 * 0.3 / 10, rel=0.015)

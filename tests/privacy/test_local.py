@@ -6,8 +6,7 @@ from privacy.watching import HUGE, MECHANISMS, OVERFLOWING, Spy
 from toys import blobs, round_log
 
 import hushfed
-from hushfed.algorithms.local_training import client_half
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.algorithm import Request
 from hushfed.simulation.setup import set_up
 
 LOCAL = MECHANISMS["local"]
@@ -31,8 +30,8 @@ def test_a_clients_budget_is_spread_over_the_reports_that_it_may_send():
 def test_each_report_has_noise_of_its_own_before_the_sum(seed, sent, monkeypatch, tmp_path):
     settings = LOCAL | {"seed": seed, "population.size": 20, "aggregation.clip": 0.3}
     (seen,) = Spy().run(monkeypatch, tmp_path, settings | {"run.threads": 2}, [sent] * 9).rounds
-    assert seen.tally.total.std() == pytest.approx(0.3 * 9**0.5, rel=0.02)
-    assert torch.equal(seen.release.update, seen.tally.total / 20)
+    assert seen.partial_sum.total.std() == pytest.approx(0.3 * 9**0.5, rel=0.02)
+    assert torch.equal(seen.release.mean, seen.partial_sum.total / 20)
 
 
 def test_the_coordinator_keeps_the_same_records_whatever_was_sent(monkeypatch, tmp_path):
@@ -49,12 +48,13 @@ def test_copies_of_a_client_on_ray_workers_repeat_noise_only_in_a_rehearsal(name
     cloudpickle = pytest.importorskip("ray.cloudpickle")
     spec = private_spec(MECHANISMS[name] | {"seed": seed, "run.engine": "loop"})
     setup = set_up(spec, None, hushfed.Federation.from_tensors(**blobs()))
-    sent = cloudpickle.dumps(client_half(setup.plan, setup.choice.engine, setup.dataset))
-    # The coordinator chooses the whole request, and so must have no say in the noise.
-    request = Train(1, torch.zeros(15), bytes(32), clip=1e-9)
+    sent = cloudpickle.dumps(setup.client_side())
+    # The coordinator chooses the whole request. A lower clip must lower the answer with the noise.
+    request = Request.to_train(1, torch.zeros(15), bytes(32), clip=1e-9)
     first, second = (
-        cloudpickle.loads(sent).train(request, setup.dataset.clients, np.array([0])).total
+        cloudpickle.loads(sent).partial_sum(request, setup.dataset.clients, np.array([0])).total
         for _ in range(2)
     )
     assert torch.equal(first, second) == (seed is not None)
-    assert first.std() > 1e-3
+    assert first.std() > 1e-12
+    assert seed is not None or (first - second).norm() > 0.3 * first.norm()

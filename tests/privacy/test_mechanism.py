@@ -11,9 +11,9 @@ from toys import Constant, blobs, flat, senders
 import hushfed
 from hushfed.privacy.events import Receipt, UnsampledGaussian
 from hushfed.privacy.mechanism import CentralGaussian
-from hushfed.privacy.noise import DrawnAhead, add_noise
+from hushfed.privacy.noise import add_noise
 from hushfed.privacy.sampling import Everyone
-from hushfed.randomness import Randomness, Stream
+from hushfed.randomness import Randomness
 from hushfed.updates.clipping import Clipper, PartialSum
 from hushfed.updates.updates import DenseUpdates
 
@@ -103,8 +103,8 @@ def test_a_non_finite_update_counts_as_zero_and_never_aborts_a_round(poison):
 @pytest.mark.parametrize("weight", [10**9, -1])
 def test_a_claimed_weight_cannot_lift_the_bound(weight):
     update = DenseUpdates(torch.tensor([[50.0]]))
-    tally = Clipper(clip=2.0, weighting="capped", cap=10).partial_sum(update, np.array([weight]))
-    assert 0 <= tally.total <= 2
+    summed = Clipper(clip=2.0, weighting="capped", cap=10).partial_sum(update, np.array([weight]))
+    assert 0 <= summed.total <= 2
 
 
 def test_row_count_weights_and_learning_buffers_are_refused():
@@ -131,16 +131,10 @@ def test_unseeded_runs_differ_even_where_client_code_reseeds_everything():
     assert not torch.equal(release(Constant, 1), release(Constant, 1 + 2**32))
 
 
-@pytest.mark.parametrize("receipt", [None, Receipt(UnsampledGaussian(multiplier=2.0))])
+@pytest.mark.parametrize("receipt", [Receipt(None), Receipt(UnsampledGaussian(multiplier=2.0))])
 def test_nothing_is_released_without_its_own_receipt(receipt):
-    mechanism = CentralGaussian(sampler=Everyone(3, 3), bound=Clipper(clip=1.0), multiplier=1.0)
-    with pytest.raises(ValueError, match="receipt"):
-        mechanism.release(PartialSum(total=torch.zeros(2)), receipt, Randomness(0).stream("noise"))
-
-
-def test_noise_drawn_ahead_is_the_streams_own_and_is_used_once():
-    key, zeros = bytes(32), torch.zeros(5)
-    ahead, plain = (
-        [add_noise(zeros, 1.0, s) for _ in "12"] for s in (DrawnAhead(key, 5), Stream(key))
+    mechanism = CentralGaussian(
+        sampler=Everyone(3, 3), clipper=Clipper(clip=1.0), randomness=Randomness(0), multiplier=1.0
     )
-    assert all(map(torch.equal, ahead, plain)) and not torch.equal(*ahead)
+    with pytest.raises(ValueError, match="receipt"):
+        mechanism.release(PartialSum(total=torch.zeros(2)), receipt)

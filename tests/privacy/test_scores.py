@@ -33,6 +33,12 @@ def test_the_clients_scores_are_the_central_evaluations(hiding):
         assert summary["client_quality"][name] == pytest.approx(summary["quality"][name], abs=slack)
 
 
+def with_scores(spy):
+    """The noised sum of one round, with the scores at a third of the clip."""
+    (seen,) = spy.rounds
+    return np.r_[seen.release.mean * seen.release.count, np.array(seen.release.scores) / 3]
+
+
 @pytest.mark.parametrize("name", ["all", "blt", "local", "secure", "distributed"])
 def test_scores_and_update_together_have_the_noise_that_is_charged(name, monkeypatch, tmp_path):
     settings = MECHANISMS[name] | OWN_ROWS | {"training.sampling": "all", "seed": 2}
@@ -42,23 +48,25 @@ def test_scores_and_update_together_have_the_noise_that_is_charged(name, monkeyp
         Spy().run(monkeypatch, tmp_path / str(sent), settings, [0.0, 0.0, sent], padding=20_000)
         for sent in (0.0, 1e9**0.5)
     )
+    quiet, loud = map(with_scores, (quiet, loud))
     longest = math.hypot(1, 1 / 3)
     noises = {"local": 3, "distributed": 3 / 1}.get(name, 1)
-    assert 3 * quiet.updates.std() == pytest.approx(longest * math.sqrt(noises), rel=0.02)
+    assert quiet.std() == pytest.approx(longest * math.sqrt(noises), rel=0.02)
     # Without noise its scores would go from (1, -1, -1) to (1, 1, 1), over √3 and times a third.
-    shift = 3 * (loud.updates - quiet.updates)[0]
+    shift = loud - quiet
     assert shift[[0, -3, -2, -1]] == pytest.approx([1, 0, *[2 / 27**0.5] * 2], abs=2e-3)
-    assert np.abs(3 * quiet.updates[0, -3:] - np.array([3, -3, -3]) / 27**0.5).min() > 1e-3
+    assert np.abs(quiet[-3:] - np.array([3, -3, -3]) / 27**0.5).min() > 1e-3
 
 
 def test_under_dp_sgd_each_client_noises_its_scores_as_it_does_its_steps(tmp_path):
     settings = OWN_ROWS | PRIVATE | {"privacy.unit": "example", "privacy.noise_multiplier": 2.0}
     settings |= {"training.rounds": 60, "training.batch_size": "full", "training.local_epochs": 4}
+    settings |= {"training.min_examples": 3}
     spec = hushfed.load_spec(
         {"seed": 0, "server": {"lr": 0.0}}, settings | {"evaluation.window": 60}
     )
     hushfed.simulate(spec, Constant(), senders([0.0], 6), out=tmp_path)
-    scores = np.array(read_checkpoint(tmp_path / "checkpoint.safetensors")[0].scores)
+    scores = np.array(read_checkpoint(tmp_path / "checkpoint.safetensors")[1]["server/scores"])
     exact = 4 * 3 * np.array([1, -1, -1]) / math.sqrt(3)  # Four steps over three held-out rows.
     assert (scores - exact).mean() == pytest.approx(0, abs=1)
     assert (scores - exact).std() == pytest.approx(2 * math.sqrt(4), rel=0.2)
@@ -82,5 +90,5 @@ def test_stopping_early_refunds_nothing(seed, tmp_path):
         summary = simulate(settings, tmp_path, resume=resume)
         assert summary["stopped"] == "early" and summary["rounds"]["completed"] < 20
         assert summary["privacy"]["epsilon"] == whole
-        assert read_chain(tmp_path / "ledger.sqlite").charges == 40
+        assert read_chain(tmp_path / "ledger.sqlite").priced == 40
         assert hushfed.verify(tmp_path).ok

@@ -40,8 +40,8 @@ def test_rounding_never_takes_a_client_past_the_clip(bits, sent, monkeypatch, tm
     settings = SECURE | {"secure_aggregation.bits": bits, "training.rounds": 3}
     spy = Spy().run(monkeypatch, tmp_path, settings, [update, *np.zeros((2, 3000))], padding=1)
     for seen in spy.rounds:
-        norm = float(seen.tally.total.norm())
-        assert 0.99 < norm <= 1 if seen.tally.included == 3 else norm == 0
+        norm = float(seen.partial_sum.total.norm())
+        assert 0.99 < norm <= 1 if seen.partial_sum.included == 3 else norm == 0
 
 
 def test_central_noise_is_the_same_with_and_without_it(monkeypatch, tmp_path):
@@ -76,7 +76,8 @@ def test_an_abort_that_the_claim_ruled_out_is_flagged_and_stops_publishing(monke
     monkeypatch.setattr(fleet, "before_upload", lambda *_: dict.fromkeys(range(20), 0))
     settings = SECURE | {"training.sampling": "fixed", "training.cohort": 5, "population.size": 20}
     summary = run([0.0] * 20, settings, out=tmp_path / "run").summary
-    assert summary["privacy"]["amplified"] and summary["rounds"]["aborted"] == 1
+    assert summary["privacy"]["epsilon"] == summary["privacy"]["epsilon_cohort_known"]
+    assert not summary["privacy"]["amplified"] and summary["rounds"]["aborted"] == 1
     assert any("rely on epsilon_cohort_known" in note for note in summary["notes"])
     with (
         pytest.raises(hushfed.InputError, match="cannot be relied on"),
@@ -102,5 +103,5 @@ def test_a_client_with_nothing_to_add_does_not_count_towards_the_floor(tmp_path)
 
 def test_under_central_noise_no_sum_of_weights_travels(monkeypatch, tmp_path):
     capped = SECURE | {"aggregation.weighting": "capped", "aggregation.cap": 8}
-    tally = Spy().run(monkeypatch, tmp_path, capped, [1.0] * 3, padding=1).rounds[0].tally
-    assert tally.weight == 3 and float(tally.total[0]) == pytest.approx(3 * 2 / 8, rel=1e-4)
+    summed = Spy().run(monkeypatch, tmp_path, capped, [1.0] * 3, padding=1).rounds[0].partial_sum
+    assert summed.weight == 3 and float(summed.total[0]) == pytest.approx(3 * 2 / 8, rel=1e-4)

@@ -95,7 +95,7 @@ def test_whole_persons_are_held_out_and_their_id_is_no_feature():
     spec = hushfed.load_spec(PRIVATE, {"data.person": "owner", "data.holdout": 0.25})
     result = hushfed.simulate(spec, data=table())
     assert result.summary["clients"] == {"training": 14, "eligible": 14, "examples": 84}
-    assert result.summary["quality"]["clients"] == 15
+    assert result.summary["quality"]["clients"] == 60 - 14 * 3
     assert len(flat(result.model)) == 2
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import safetensors.numpy
@@ -14,7 +14,8 @@ from scipy.stats import norm
 from torch import nn
 from toys import round_log, senders
 
-from hushfed.privacy import mechanism
+from hushfed.privacy.events import Receipt
+from hushfed.privacy.mechanism import Mechanism
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import read_chain
 from hushfed.simulation.api import train_in
@@ -37,7 +38,7 @@ MECHANISMS = {
     "schedule": {"schedule": {"from_round": [3, 5], "cohort": [7, 10], "noise": [1.5, 3.0]}},
     "controller": CONTROLLED,
     "local": {"privacy.trust": "local"},
-    "dp-sgd": {"privacy.unit": "example"},
+    "dp-sgd": {"privacy.unit": "example", "training.min_examples": 2},
     "blt": BLT,
     "secure": SECURE,
     "distributed": SECURE | {"privacy.trust": "distributed", "secure_aggregation.max_corrupt": 0.1},
@@ -63,7 +64,7 @@ class Crash(Exception):
 @dataclass
 class Seen:
     mechanism: object
-    tally: object
+    partial_sum: object
     receipt: object
     release: object
 
@@ -79,25 +80,21 @@ class Spy:
 
     @property
     def updates(self):
-        return np.array([seen.release.update.double().numpy() for seen in self.rounds])
+        return np.array([seen.release.mean.double().numpy() for seen in self.rounds])
 
     def attach(self, patch):
-        def watched(release):
-            def watching(noiser, tally, receipt, stream):
-                released = release(noiser, tally, receipt, stream)
-                self.rounds.append(Seen(noiser, tally, receipt, released))
-                if len(self.rounds) in self.crashes_at:
-                    raise Crash
-                return released
-
-            return watching
+        def watching(mechanism, summed, receipt, release=Mechanism.release):
+            released, following = release(mechanism, summed, receipt)
+            self.rounds.append(Seen(mechanism, summed, receipt, released))
+            if len(self.rounds) in self.crashes_at:
+                raise Crash
+            return released, following
 
         def collecting(fleet, request, invited, collect=SimulatedFleet.call):
             self.cohorts.append(invited.tolist())
             return collect(fleet, request, invited)
 
-        for kind in mechanism.Mechanism.__args__:
-            patch.setattr(kind, "release", watched(kind.release))
+        patch.setattr(Mechanism, "release", watching)
         patch.setattr(SimulatedFleet, "call", collecting)
 
     def run(self, monkeypatch, out, settings, updates, data=None, padding=PADDING):
@@ -109,6 +106,12 @@ class Spy:
             model, data = Sender(width, padding), data or senders(updates, 2)
             self.summary = train_in(RunFolder(out), spec, model, data, resume=True)[1]
         return self
+
+
+def releases(mechanism, summed, count):
+    """Of one sum, in so many rounds that differ only in their noise."""
+    rounds = (replace(mechanism, round=number) for number in range(count))
+    return [each.release(summed, Receipt(each.event))[0] for each in rounds]
 
 
 def gaussian_mu(epsilon, delta=1e-5):

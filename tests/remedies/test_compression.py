@@ -5,8 +5,8 @@ from torch import nn
 from toys import blobs, flat, send
 
 import hushfed
-from hushfed.algorithms.local_training import client_half, codec_for
-from hushfed.rounds.fleet import Train
+from hushfed.algorithms.local_training import codec_for
+from hushfed.rounds.algorithm import Request
 from hushfed.simulation.setup import set_up
 
 TARGETS = np.random.default_rng(0).normal(size=(3, 8))
@@ -35,11 +35,11 @@ def test_what_leaves_a_client_is_within_the_clip_and_fits_the_bytes_that_are_cou
     spec = hushfed.load_spec(spec, {"training.rounds": 3, "model.hidden": [9]})
     data = hushfed.Federation.from_tensors(**blobs(clients=4))
     setup = set_up(spec, None, data)
-    half, layout = client_half(setup.plan, setup.choice.engine, setup.dataset), setup.learner.layout
+    side, layout = setup.client_side(), setup.learner.layout
     codec, params, sizes = codec_for(spec, layout), layout.read(setup.learner.module), []
     for number in range(3):  # What was left out piles up, and is clipped with the rest.
-        request = Train(number, params, bytes(32))
-        for row in half.uploads(request, setup.dataset.clients, np.arange(4)).rows:
+        request = Request.to_train(number, params, bytes(32))
+        for row in side.uploads(request, setup.dataset.clients, np.arange(4)).rows:
             assert 0.0099 < row.double().norm() <= 0.01 * (1 + 1e-6)
             torch.testing.assert_close(codec.decode(codec.encode(row)), row, rtol=1e-6, atol=0)
             sizes.append(len(codec.encode(row)))
@@ -53,12 +53,16 @@ def test_what_leaves_a_client_is_within_the_clip_and_fits_the_bytes_that_are_cou
 def test_a_client_recovers_from_an_update_that_was_not_finite():
     spec = hushfed.load_spec({"compression": {"top_k": 0.2}})
     setup = set_up(spec, None, hushfed.Federation.from_tensors(**blobs(clients=2)))
-    half = client_half(setup.plan, setup.choice.engine, setup.dataset)
+    side = setup.client_side()
     counted = [
-        half.train(Train(1, torch.full((15,), x), bytes(32)), setup.dataset.clients, np.arange(2))
+        side.partial_sum(
+            Request.to_train(1, torch.full((15,), x), bytes(32)),
+            setup.dataset.clients,
+            np.arange(2),
+        )
         for x in (np.nan, 0.0)
     ]
-    assert [tally.included for tally in counted] == [0, 2]
+    assert [summed.included for summed in counted] == [0, 2]
 
 
 def test_running_statistics_are_not_rounded():

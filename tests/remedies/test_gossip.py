@@ -29,7 +29,7 @@ def node_models(folder):
         ("complete", 6, {}),
         ("complete", 6, {"run.engine": "loop", "aggregation.clip": 0.1}),
         ("complete", 6, LOCAL | {"aggregation.weighting": "capped", "aggregation.cap": 7}),
-        ("complete", 3, NOISE | {"privacy.unit": "example"}),
+        ("complete", 3, NOISE | {"privacy.unit": "example", "training.min_examples": 2}),
         ("ring", 3, {}),  # Complete as well, but mixed link by link.
     ],
     ids=str,

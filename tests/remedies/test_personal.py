@@ -8,9 +8,8 @@ from torch import nn
 from toys import Constant, blobs, senders
 
 import hushfed
-from hushfed.algorithms.local_training import client_half
 from hushfed.algorithms.personalisation import personal_model
-from hushfed.rounds.fleet import Train
+from hushfed.rounds.algorithm import Request
 from hushfed.simulation.setup import set_up
 
 SPEC = {
@@ -84,13 +83,13 @@ def test_a_client_that_restarts_each_round_ends_with_its_personal_model():
     dataset, engine, kept = setup.dataset, setup.choice.engine, {}
     params = setup.learner.layout.read(setup.learner.module)
     for number in range(3):
-        half = client_half(setup.plan, engine, dataset)
-        half.memory.restore(kept)
-        uploads = half.uploads(
-            Train(number, params, bytes(32)), dataset.clients, np.arange(4)[::-1]
+        side = setup.client_side()
+        side.memory.restore(kept)
+        uploads = side.uploads(
+            Request.to_train(number, params, bytes(32)), dataset.clients, np.arange(4)[::-1]
         )
-        params, kept = params + uploads.rows.mean(0), half.memory.arrays()
-    model = personal_model(spec, engine.learner, dataset, half.memory, params, 2)
+        params, kept = params + uploads.rows.mean(0), side.memory.arrays()
+    model = personal_model(spec, engine.learner, dataset, side.memory, params, 2)
     expected = stepped(in_plain_torch(dataset)[2], rows_of(dataset.clients, 2))
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 

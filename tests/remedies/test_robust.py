@@ -25,8 +25,8 @@ def centre(rows, blocks=1, **options):
         )
         for r in torch.from_numpy(rows).chunk(blocks)
     ]
-    tally = robust.robust_sum(Aggregation(**options), rows.shape[1], parts)
-    return (tally.total / tally.weight).numpy()
+    summed = robust.robust_sum(Aggregation(**options), rows.shape[1], parts)
+    return (summed.total / summed.weight).numpy()
 
 
 @given(st.integers(1, 30), st.integers(1, 4), st.sampled_from([0, 0.125, 0.25, 0.4375]))
@@ -102,5 +102,5 @@ def test_a_claimed_weight_changes_nothing():
     rows = torch.tensor([[1.0], [2.0], [9.0]])
     uploads = Clipper().uploads(np.arange(3), DenseUpdates(rows), np.ones(3))
     claimed = replace(uploads, weights=np.array([1, 1, 1e300]))
-    tally = robust.robust_sum(Aggregation(rule="median"), 1, [claimed])
-    assert (tally.total.item(), tally.weight) == (6, 3)
+    summed = robust.robust_sum(Aggregation(rule="median"), 1, [claimed])
+    assert (summed.total.item(), summed.weight) == (6, 3)

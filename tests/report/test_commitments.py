@@ -3,12 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from report.reading import observers, open_items, part, source, status
 from runs.small_run import write_audit
 from toys import blobs, round_log, send
 
 import hushfed
+from hushfed.privacy.sampling import Poisson
 from hushfed.privacy.statement import rounded_up
 
 MASKED = {"secure_aggregation": {}, "aggregation.clip": 1.0}
@@ -90,10 +92,13 @@ def change_summary(run, **fields):
     return summary
 
 
-def test_aborts_leave_only_the_epsilon_for_known_cohorts(run, cli):
-    before = observers(run)
+def test_aborts_leave_only_the_epsilon_for_known_cohorts(tmp_path, cli, monkeypatch):
+    settings = PRIVATE | {"training.cohort": 40, "training.min_cohort": 2, "training.rounds": 2}
+    send([0.5] * 100, settings, out=tmp_path / "whole")
+    before, run = observers(tmp_path / "whole"), tmp_path / "aborted"
     assert before[READER] != before[INSIDER]
-    change_summary(run, rounds={"completed": 1, "aborted": 1})
+    monkeypatch.setattr(Poisson, "draw", lambda *_: np.zeros(0, np.int64))
+    send([0.5] * 100, settings, out=run)
     assert cli("report", run, "--json").json["status"] == "verified"
     assert observers(run)[READER] == status(run, "private") == before[INSIDER]
     assert "'privacy.amplification': False" in open_items(run)["boundary"]

@@ -1,4 +1,4 @@
-"""With several threads a round trains while its charge and the last checkpoint are written."""
+"""A round trains while its charge and the last checkpoint are written."""
 
 import signal
 import threading
@@ -19,7 +19,7 @@ from hushfed.updates.clipping import Clipper
 
 @pytest.fixture(params=["loop", "fused"])
 def beside(request):
-    """`fused` trains in a kernel where there is one, and the charge starts with that."""
+    """`fused` trains in a kernel where there is one."""
     return UNSEEDED | {"run.threads": 2, "training.sampling": "all", "run.engine": request.param}
 
 
@@ -27,8 +27,8 @@ def beside(request):
 def slow_ledger(monkeypatch):
     """Each charge is held back until the round has trained, or has failed to."""
 
-    def call(before_writing=lambda: None, training=ClientSide.train):
-        append, trained, events = Ledger.append, threading.Event(), []
+    def call(before_writing=lambda: None, training=ClientSide.partial_sum):
+        append, trained, events = Ledger._write, threading.Event(), []
 
         def appending(ledger, entry):
             if isinstance(entry, Charged):
@@ -43,8 +43,8 @@ def slow_ledger(monkeypatch):
             return training(*arguments)
 
         add_noise = mechanism.add_noise
-        monkeypatch.setattr(Ledger, "append", appending)
-        monkeypatch.setattr(ClientSide, "train", noting)
+        monkeypatch.setattr(Ledger, "_write", appending)
+        monkeypatch.setattr(ClientSide, "partial_sum", noting)
         monkeypatch.setattr(
             mechanism, "add_noise", lambda *a: events.append("noise") or add_noise(*a)
         )
@@ -67,7 +67,7 @@ def test_each_release_waits_for_its_charge(slow_ledger, beside, tmp_path):
 
 
 def test_the_charge_is_written_while_the_round_trains(beside, tmp_path, monkeypatch):
-    append, tally, written = Ledger.append, Clipper.tally, threading.Semaphore(0)
+    append, partial_sum, written = Ledger._write, Clipper.partial_sum, threading.Semaphore(0)
 
     def appending(ledger, entry):
         append(ledger, entry)
@@ -75,13 +75,13 @@ def test_the_charge_is_written_while_the_round_trains(beside, tmp_path, monkeypa
             written.release()
 
     def outlasting_the_charge(*arguments):
-        found = tally(*arguments)
+        found = partial_sum(*arguments)
         assert written.acquire(timeout=60)
         return found
 
-    monkeypatch.setattr(Ledger, "append", appending)
-    monkeypatch.setattr(Clipper, "tally", outlasting_the_charge)
-    monkeypatch.setattr(SimulatedFleet, "blocks", lambda _, members: [members])
+    monkeypatch.setattr(Ledger, "_write", appending)
+    monkeypatch.setattr(Clipper, "partial_sum", outlasting_the_charge)
+    monkeypatch.setattr(SimulatedFleet, "blocks", lambda _, members, length: [members])
     assert train(tmp_path, beside)["privacy"]["charges"] == 3
 
 

@@ -108,9 +108,9 @@ def test_verify_ties_the_rate_and_steps_of_dp_sgd_to_the_spec(tmp_path, monkeypa
     settings = PLAIN | {"privacy.unit": "example", "training.batch_size": 1}
     train(tmp_path / "honest", settings | {"training.min_examples": 2})
     assert hushfed.verify(tmp_path / "honest").ok
-    mechanism = hushfed.rounds.plan.Plan._mechanism
-    lower = lambda *a: hushfed.rounds.plan.replace(mechanism(*a), batch_rate=1 / 3, steps=3)  # noqa: E731
-    monkeypatch.setattr(hushfed.rounds.plan.Plan, "_mechanism", lower)
+    monkeypatch.setattr(
+        "hushfed.privacy.mechanism._batches", lambda *_: {"batch_rate": 1 / 3, "steps": 3}
+    )
     train(tmp_path / "run", settings | {"training.min_examples": 2})
     assert "not those of spec.toml" in hushfed.verify(tmp_path / "run").problems[0]
 

@@ -202,7 +202,7 @@ def test_a_controller_costs_its_whole_bound_however_soon_it_stops(tmp_path):
     ledger = create_population(tmp_path / "people.sqlite", 9.0, 1e-5, "client").path
     steered = {"controller.max_cohort": 8, "privacy.epsilon": 8.0, "privacy.noise_multiplier": 1.5}
     train(tmp_path / "a", on(ledger, 20, UNSEEDED | steered), observe=interrupt_after(1))
-    assert held(ledger) == [1]
+    assert held(ledger) == [20]
     assert read_population(ledger).epsilon() == pytest.approx(8, abs=0.05)
     with pytest.raises(hushfed.SpecError, match="whole bound"):
         train(tmp_path / "b", on(ledger, 20, UNSEEDED | steered))

@@ -12,6 +12,7 @@ import hushfed
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import RULES, broken
 
+EXAMPLE = {"privacy.unit": "example", "training.min_examples": 2}
 NOISE = {"privacy.delta": 1e-5, "privacy.noise_multiplier": 4.0}
 SCHEDULE = {"schedule.from_round": [2], "schedule.cohort": [6]}
 CONTROLLER = {"controller.max_cohort": 6, "privacy.epsilon": 8.0}
@@ -44,7 +45,7 @@ OPTIONS = [
         {"privacy.delta": 1e-5, "privacy.amplification": False, "privacy.epsilon": 1.0},
         # These bring what they need, or too few draws would be accepted.
         NOISE | CLIPS[0] | {"schedule": None, "privacy.trust": "local"},
-        NOISE | CLIPS[0] | {"schedule": None, "privacy.unit": "example"},
+        NOISE | CLIPS[0] | {"schedule": None} | EXAMPLE,
         NOISE | CLIPS[0] | {"schedule": None, "training.min_cohort": 0} | BLT,
         NOISE | SAMPLINGS[1] | {"schedule": None, "training.min_cohort": 0} | CONTROLLER,
     ],
@@ -53,7 +54,7 @@ OPTIONS = [
 ]
 # The options that choose the mechanism are tried in every combination.
 MECHANISMS = [
-    [{"privacy.unit": unit} for unit in ("client", "person", "example")],
+    [{"privacy.unit": "client"}, {"privacy.unit": "person"}, EXAMPLE],
     [{"privacy.trust": trust} for trust in ("central", "local")],
     [{}, BLT],
     SAMPLINGS,
@@ -70,7 +71,7 @@ EXTRAS = [
     [
         PRIVATE,
         PRIVATE | {"privacy.unit": "person"},
-        PRIVATE | {"privacy.unit": "example"},
+        PRIVATE | EXAMPLE,
         PRIVATE | {"privacy.trust": "local"},
         PRIVATE | {"privacy.trust": "distributed"} | SECURE,
         PRIVATE | {"privacy.noise": "blt"},

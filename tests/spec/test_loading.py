@@ -16,7 +16,7 @@ def test_the_defaults_are_plain_fedavg():
     assert (spec.training.sampling, spec.training.min_cohort) == ("all", 1)
     assert (spec.server.optimizer, spec.server.lr, spec.server.momentum) == ("sgd", 1, 0)
     assert (spec.aggregation.weighting, spec.aggregation.clip) == ("examples", None)
-    assert (spec.privacy, spec.data.holdout, spec.population.dropout) == (None, 0, 0)
+    assert (spec.privacy, spec.data.holdout, spec.population.dropout) == (None, 0, None)
 
 
 def test_some_defaults_follow_other_keys():

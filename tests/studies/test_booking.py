@@ -22,7 +22,7 @@ def epsilon(runs):
 
 
 def with_room_for(runs, unit="client"):
-    create_population(Path("people.sqlite"), epsilon(runs + 0.1), 1e-5, unit)
+    create_population(Path("people.sqlite"), epsilon(runs + 0.1), 1e-5, unit, "gaussian")
 
 
 def spent():
@@ -79,5 +79,7 @@ def test_another_unit_or_adjacency_is_refused(write_spec, sweep):
     assert sweep("training.lr=0.1").status == 0
     local = sweep(RATES, out="local", more=["--set=privacy.trust=local"])
     assert "do not compose" in local.json["error"]
-    rows = sweep(RATES, out="rows", more=["--set=privacy.unit=example", "--set=training.rounds=1"])
+    rows = sweep(
+        RATES, out="rows", more=["--set=privacy.unit=example", "--set=training.batch_size=full"]
+    )
     assert "budget for each client" in rows.json["error"] and spent() == epsilon(1)

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import pytest
+from runs.small_run import filter_epsilon
 from toys import blobs
 
 import hushfed
@@ -101,7 +102,7 @@ def test_a_starting_model_counts_once(write_spec, sweep):
     write_spec(PRIVATE | {"model.init": "parent"})
     found = sweep("training.lr=0.1,0.2").json["privacy"]
     assert found["epsilon_inherited"] == pytest.approx(gaussian_epsilon(0.5**0.5, 1e-5))
-    assert found["epsilon"] == pytest.approx(gaussian_epsilon(1.5**0.5, 1e-5))
+    assert found["epsilon"] == pytest.approx(min(filter_epsilon(1.5, n) for n in range(2, 30)))
 
 
 def test_adjacencies_are_not_mixed(write_spec, sweep):

@@ -42,7 +42,9 @@ def test_the_best_spec_runs_as_it_is_from_anywhere(write_spec, sweep, monkeypatc
     path = write_spec({"data.holdout": 0.25, "training.cohort": 6, "server.optimizer": "adam"})
     found = sweep("model.hidden=[8,4],[8]").json
     monkeypatch.chdir("out")
-    assert hushfed.load_spec("best.toml") == hushfed.load_spec(path, found["best"])
+    assert hushfed.load_spec("best.toml") == hushfed.load_spec(
+        path, found["best"] | {"tuned_on_data": True}
+    )
     summary = hushfed.simulate("best.toml").summary
     assert summary["clients"]["training"] == 9 and summary["quality"]["examples"] == 18
 

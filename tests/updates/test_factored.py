@@ -50,9 +50,9 @@ def test_a_non_finite_client_adds_nothing(value, side):
     pair = factors(1)
     expected = clipped_sum(*(factor[1:] for factor in pair))
     pair[side][0, 2, 3] = value
-    tally = clipped_sum(*pair)
-    assert tally.included == 4
-    torch.testing.assert_close(tally.total, expected.total)
+    summed = clipped_sum(*pair)
+    assert summed.included == 4
+    torch.testing.assert_close(summed.total, expected.total)
 
 
 @pytest.mark.parametrize(("value", "moved"), [(torch.nan, 0), (1e12, 1)])

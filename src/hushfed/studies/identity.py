@@ -37,10 +37,12 @@ ALWAYS_HASHED = {
 def identity_of(search: Search) -> dict[str, str]:
     """The data is compared by its content, so it may move."""
     spec = search.spec
+    data = replace(spec.data, path=None, test_path=None)
+    population = replace(spec.population, dropout=spec.population.expected_dropout)
     parts = {
         "--grid": search.grid,
         "--folds": search.folds.count,
-        "the spec": replace(spec, run=Run(), data=replace(spec.data, path=None, test_path=None)),
+        "the spec": replace(spec, run=Run(), data=data, population=population),
         "the data": search.folds.whole.clients.fingerprint(),
         "a file that [model] names": [trial.terms for trial in search.trials],
     }
