@@ -23,7 +23,7 @@ from hushfed.rounds.algorithm import PARAMS
 from hushfed.rounds.plan import Plan
 from hushfed.runs.audit_record import Canaries
 from hushfed.simulation.runner import open_fleet
-from hushfed.spec.schema import Aggregation, Data, Server
+from hushfed.spec.schema import Aggregation, Data, Server, Training
 from hushfed.updates.updates import Updates
 
 Scores = NDArray[np.float64]
@@ -76,6 +76,9 @@ def _bare(plan: Plan) -> Plan:
         algorithm=None,
         optimizer="sgd",
         lr=1.0,
+        schedule="constant",
+        warmup_rounds=0,
+        weight_decay=0.0,
         momentum=0.0,
         proximal=0.0,
         min_examples=1,
@@ -172,6 +175,7 @@ class _CanaryEngine:
     """A client's first row names its weight, and the target how far it pushes it."""
 
     learner: Learner
+    training: Training
     block: int
     name: str = "canary"
 
@@ -197,7 +201,9 @@ def with_canaries(setup: LocalSetup, canaries: int, width: int, by_rows: bool) -
     clients = Block(rows % canaries, values, Groups.consecutive(sizes))
     module = nn.Linear(1, width, bias=False)
     learner = inspect_model(module, make_loss("mse", None), x, x.repeat(width, 1), None, 0)
-    engine = _CanaryEngine(learner, max(ROW_VALUES // width, 1) if by_rows else len(rows))
+    engine = _CanaryEngine(
+        learner, plan.spec.training, max(ROW_VALUES // width, 1) if by_rows else len(rows)
+    )
     dataset = Dataset(options=Data(), clients=clients, test=None, notes=())
     return replace(
         setup, code={}, dataset=dataset, learner=learner, choice=Choice(engine, "canaries")
