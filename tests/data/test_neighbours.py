@@ -24,6 +24,7 @@ from hushfed.runs.folder import RunFolder
 from hushfed.simulation.api import train_in
 
 UNITS, ROWS, CLIP, LR = 24, 8, 0.01, 0.5
+AT_SITE, PERSONS = "person-at-site", 4
 TABLES = ("csv", "folder", "parquet", "frame")
 ARRAYS = ("npz", "npz folder", "on disk", "tensors", "callable")
 
@@ -71,7 +72,7 @@ def rows_of(unit, case):
         {
             "note": "seen",
             "id": f"home {unit:02}{device}",
-            "owner": f"person {unit:02}",
+            "owner": f"person {unit:02}" + (f"/{i % PERSONS}" if case.unit == AT_SITE else ""),
             "day": day,
             "a": f"{rng.uniform(1, 9):.3f}",
             "b": str(rng.randrange(10)),
@@ -81,16 +82,21 @@ def rows_of(unit, case):
             "y": rng.choice("01"),
         }
         for device in devices
-        for day in days
+        for i, day in enumerate(days)
     ]
 
 
 def neighbours(case):
-    """Without the odd unit and with it. Where the unit is the example, one row is replaced."""
+    """Without the odd unit and with it. Where the unit is the example, one row is replaced.
+
+    A person at a site is replaced by one with more rows, which are scattered among the others'.
+    """
     units = [rows_of(unit, case) for unit in range(UNITS)]
     before, own, after = units[: case.odd], units[case.odd], units[case.odd + 1 :]
     odd = ODDITIES[case.oddity](own[:ROWS]) + own[ROWS:]
-    sides = (own if case.unit == "example" else [], odd)
+    if case.unit == AT_SITE:
+        odd = [odd[0], odd[0], *odd[1:3], odd[0], *odd[3:]]
+    sides = (own if case.unit in ("example", AT_SITE) else [], odd)
     return [
         pl.DataFrame(list(itertools.chain(*before, side, *after)), infer_schema_length=None)
         for side in sides
@@ -151,13 +157,15 @@ def spec_of(case, source_keys):
             "grade": ["none", 1, 2, "many"],
         }
         data |= {"client": "id", "target": "y", "time": "day"}
-        data |= {"person": "owner"} if case.unit == "person" else {}
+        data |= {"person": "owner"} if case.unit in ("person", AT_SITE) else {}
     data |= {"time": data.get("time", "time")} if case.holdout == "time" else {}
     data |= {"holdout": 0.25, "holdout_by": case.holdout} if case.holdout else {}
     data |= {"window": {"length": 2, "stride": 2}} if case.window else {}
     training = {"rounds": 1, "sampling": "all", "batch_size": 2, "lr": LR}
     if case.unit == "example":
         training |= {"batch_size": "full", "min_examples": trained_rows(case)}
+    elif case.unit == AT_SITE:
+        training |= {"batch_size": "full"}
     return {
         "name": "neighbours",
         "data": data,
@@ -198,13 +206,13 @@ def moved(tmp_path, monkeypatch, cli):
         Randomness, "key", lambda self, *of: seeded(Randomness(self.seed or 0), *of)
     )
 
-    def measure(case):
+    def measure(case, name=""):
         if case.source == "on disk":
             monkeypatch.setattr(disk, "MEMORY_BYTES", 100)
         copies, weights = [], []
         for side, table in enumerate(neighbours(case)):
-            keys, given = stored(table, case, tmp_path / f"data{side}")
-            run, public = tmp_path / f"run{side}", tmp_path / f"public{side}"
+            keys, given = stored(table, case, tmp_path / f"data{side}{name}")
+            run, public = tmp_path / f"run{side}{name}", tmp_path / f"public{side}{name}"
             train_in(RunFolder(run), load_spec(spec_of(case, keys)), data=given)
             done = cli("publish", run, "--out", public)
             assert done.status == 0, done.err
@@ -214,12 +222,21 @@ def moved(tmp_path, monkeypatch, cli):
         assert copies[0] == copies[1]
         # Replacing a row is zeroing it twice, in one step whose divisor is the client's rows.
         sensitivity = 2 * CLIP * LR / trained_rows(case) if case.unit == "example" else CLIP
-        return np.linalg.norm(weights[0] - weights[1]) / (sensitivity / UNITS)
+        divisor = UNITS
+        if case.unit == AT_SITE:  # The same, with the site's persons as divisor.
+            loaded = dataset.load_dataset(load_spec(spec_of(case, keys)), given)
+            persons = dict(zip(loaded.names, loaded.unit_counts, strict=True))
+            sensitivity = 2 * CLIP * LR / (persons.get(f"home {case.odd:02}") or PERSONS)
+            divisor = np.count_nonzero(loaded.unit_counts)
+        return np.linalg.norm(weights[0] - weights[1]) / (sensitivity / divisor)
 
     return measure
 
 
 def is_possible(case):
+    if case.unit == AT_SITE:
+        by_row = is_possible(case._replace(unit="example"))
+        return by_row and not case.window and case.source != "callable"
     if case.source in ARRAYS and (case.window or case.oddity != "plain"):
         return False
     if case.source == "callable" and (case.unit == "person" or case.holdout in ("rows", "time")):
@@ -234,7 +251,8 @@ def is_possible(case):
 
 def covering_cases():
     """Seeded. Each source meets each holdout and unit, and each oddity meets each unit."""
-    axes = (TABLES + ARRAYS, (None, "clients", "rows", "time"), ("client", "person", "example"))
+    units = ("client", "person", "example", AT_SITE)
+    axes = (TABLES + ARRAYS, (None, "clients", "rows", "time"), units)
     every = [Case(*values) for values in itertools.product(*axes, (False, True), ODDITIES, (0, 11))]
     random.Random(0).shuffle(every := list(filter(is_possible, every)))
     pairs = ("source holdout", "source unit", "oddity unit", "holdout unit window", "holdout odd")
@@ -263,6 +281,13 @@ def test_a_holdout_by_position_is_caught(moved, monkeypatch, holdout):
     monkeypatch.setattr(HoldoutByPosition, "tags", dataset.Holdout.tags)
     monkeypatch.setattr(dataset, "Holdout", HoldoutByPosition)
     assert moved(Case("csv", holdout)) > 1.5
+
+
+def test_clipping_a_persons_rows_one_by_one_is_caught(moved, monkeypatch):
+    assert 0 < moved(case := Case("csv", unit=AT_SITE)) <= 1.01
+    monkeypatch.setattr(dataset.Persons, "of", lambda *_: None)
+    monkeypatch.setattr(dataset.Dataset, "unit_counts", np.full(UNITS, PERSONS))
+    assert moved(case._replace(source="parquet"), "again") > 1.5
 
 
 def test_one_decimal_mark_for_all_units_is_caught(moved, monkeypatch):

@@ -12,6 +12,9 @@ TRIGGERS = {
     "window-needs-time": {"data.window.length": 3},
     "window-needs-real-clients": WINDOW | PARTITION,
     "example-windows-overlap": WINDOW | EXAMPLE,
+    "persons-at-a-site-are-whole": EXAMPLE
+    | {"privacy.unit": "person-at-site", "data.holdout": 0.3}
+    | {"data.holdout_by": "time", "data.time": "time"},
     "example-held-out-by-time": EXAMPLE
     | {"data.holdout": 0.3, "data.holdout_by": "time", "data.time": "time"},
 }

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushfed.data.clients import Block, Clients, Groups, Indices
+from hushfed.data.clients import Block, Clients, Indices
 from hushfed.data.scaling import centre_and_radius
+from hushfed.data.units import Persons, units_inside
 from hushfed.learning.learner import Learner
 from hushfed.learning.metrics import LOSS_DEGREES
 from hushfed.learning.scores import score_clients
@@ -25,38 +26,36 @@ class ClientScorer:
     plan: Plan
     learner: Learner
     held: Clients
+    persons: Persons | None  # Those inside `held`, where they are the units.
 
     def __call__(self, request: Request, members: Indices) -> Tensor:
-        block = self.held.select(members)
         if (mechanism := self.plan.mechanism.dp_sgd) is None:
-            return self._sums(request, block) / torch.from_numpy(block.sizes).clamp(min=1)[:, None]
-        # A held-out row is sampled and noised as a training row is, so it costs the same ε.
+            return self._means(request, self.held.select(members))
+        # A held-out unit is sampled and noised as a training unit is, so it costs the same ε.
         lines = []
-        for place, member in enumerate(members.tolist()):
+        for member in members.tolist():
             stream = mechanism.randomness.stream(f"scores/{member}", request.round)
-            rows = block.select(slice(place, place + 1)).groups.rows()
-            steps = range(mechanism.steps if len(rows) else 0)
-            draws = [rows[mechanism.batch(len(rows), stream)] for _ in steps]
-            drawn = np.concatenate([rows[:0], *draws])
-            alone = Block(block.x, block.y, Groups(drawn, np.ones_like(drawn)))
-            lines.append(
-                mechanism.with_clip(1.0).noised(
-                    self._sums(request, alone).sum(0), stream, mechanism.steps
-                )
-            )
+            units, _ = units_inside(self.held, member, self.persons)
+            count = len(units.sizes)
+            draws = [mechanism.batch(count, stream) for _ in range(mechanism.steps if count else 0)]
+            drawn = units.select(np.concatenate([np.arange(0), *draws]))
+            total = self._means(request, drawn).sum(0)
+            lines.append(mechanism.with_clip(1.0).noised(total, stream, mechanism.steps))
         return torch.stack(lines)
 
-    def _sums(self, request: Request, block: Block) -> Tensor:
+    def _means(self, request: Request, block: Block) -> Tensor:
         ceiling = _ceiling(self.plan)
         scores = score_clients(self.learner, request.params, block, ceiling=ceiling)
         second = scores.hits if self.learner.classifies else scores.absolute / ceiling
         shares = [scores.rows, 2 * scores.loss / ceiling - scores.rows, 2 * second - scores.rows]
-        return torch.from_numpy(np.stack(shares, axis=1) / LENGTH)
+        return torch.from_numpy(np.stack(shares, axis=1) / LENGTH / block.sizes.clip(1)[:, None])
 
 
-def scorer_for(plan: Plan, learner: Learner, held: Clients | None) -> ClientScorer | None:
+def scorer_for(
+    plan: Plan, learner: Learner, held: Clients | None, persons: Persons | None
+) -> ClientScorer | None:
     """`learner` takes raw rows, and `held` is numbered as the training clients are."""
-    return ClientScorer(plan, learner, held) if plan.spec.evaluation and held else None
+    return ClientScorer(plan, learner, held, persons) if plan.spec.evaluation and held else None
 
 
 def quality_of(plan: Plan, learner: Learner, rounds: Tensor | None) -> dict[str, float] | None:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from hushfed.algorithms.personalisation import KeepingLayers, OwnLayers, shared_layout
-from hushfed.data.clients import Block, Clients, Groups, Indices
+from hushfed.data.clients import Block, Clients, Indices
 from hushfed.data.dataset import Dataset
 from hushfed.data.placement import DiskClients
 from hushfed.data.tags import NUMBERS, Tags
-from hushfed.data.units import Devices
+from hushfed.data.units import Devices, Persons, largest_first, units_inside
 from hushfed.learning.engine import Engine, in_round
 from hushfed.learning.layout import Layout
 from hushfed.learning.local_optimizer import LocalOptimizer
@@ -29,7 +29,7 @@ from hushfed.updates.updates import DenseUpdates, Updates
 
 
 def engine_training(spec: Spec) -> Training:
-    return ONE_GRADIENT if spec.privacy and spec.privacy.unit == "example" else spec.training
+    return ONE_GRADIENT if spec.privacy and spec.privacy.is_within_clients else spec.training
 
 
 def own_starts(spec: Spec) -> bool:
@@ -43,7 +43,7 @@ def fedavg_work(plan: Plan, engine: Engine, dataset: Dataset, memory: Memory) ->
     spec, whole = plan.spec, engine.learner
     work: ClientWork = LocalTraining(engine, dataset.tags)
     if mechanism := plan.mechanism.dp_sgd:
-        work = PrivateSgd(engine, mechanism, spec.training)
+        work = PrivateSgd(engine, mechanism, spec.training, dataset.persons)
     elif dataset.devices:
         masked = spec.secure_aggregation is not None
         work = CombinedDevices(engine, dataset.devices, dataset.tags, whole.layout.size, masked)
@@ -113,7 +113,7 @@ class CombinedDevices:
         return DenseUpdates(sums.div_(torch.from_numpy(counts)[:, None])), examples
 
 
-# To an engine, an example is a client with one row, whose one such step is minus its gradient.
+# To an engine, a unit inside a client is a client, whose one such step is minus its mean gradient.
 ONE_GRADIENT = Training(batch_size="full", lr=1.0)
 
 
@@ -124,6 +124,7 @@ class PrivateSgd:
     engine: Engine
     mechanism: DpSgd
     training: Training
+    persons: Persons | None  # None where the units are single rows.
 
     def block_size(self, longest: int) -> int:
         return 1
@@ -131,38 +132,33 @@ class PrivateSgd:
     def updates(
         self, request: Request, clients: Clients, members: Indices
     ) -> tuple[Updates, Indices]:
-        block, starts = clients.select(members), request.params.expand(len(members), -1)
-        rows = [
-            self._update(
-                request.round, starts[place], block.select(slice(place, place + 1)), member
-            )
-            for place, member in enumerate(members.tolist())
-        ]
-        return DenseUpdates(torch.stack(rows)), block.sizes
+        starts, rows, counts = request.params.expand(len(members), -1), [], []
+        for start, member in zip(starts, members.tolist(), strict=True):
+            units, _ = units_inside(clients, member, self.persons)
+            rows.append(self._update(request.round, start, units, member))
+            counts.append(len(units.sizes))
+        return DenseUpdates(torch.stack(rows)), np.array(counts)
 
-    def _update(self, number: int, start: Tensor, client: Block, member: int) -> Tensor:
+    def _update(self, number: int, start: Tensor, units: Block, member: int) -> Tensor:
         mechanism = self.mechanism
         stream = mechanism.randomness.stream(f"dp-sgd/{member}", number)
-        params, rows = start.clone(), client.groups.rows()
+        params, count = start.clone(), len(units.sizes)
         optimizer = LocalOptimizer(self.training.in_round(number), [params[None]])
         for _ in range(mechanism.steps):
-            batch = rows[mechanism.batch(len(rows), stream)]
-            total = self._clipped_sum(params, client, batch, stream)
-            gradient = mechanism.noised(total, stream).div_(-mechanism.batch_rate * len(rows))
+            total = self._clipped_sum(params, units, mechanism.batch(count, stream), stream)
+            gradient = mechanism.noised(total, stream).div_(-mechanism.batch_rate * count)
             optimizer.step(slice(None), [gradient.to(params.dtype)[None]])
         return params - start
 
-    def _clipped_sum(self, params: Tensor, client: Block, batch: Indices, stream: Stream) -> Tensor:
+    def _clipped_sum(self, params: Tensor, units: Block, batch: Indices, stream: Stream) -> Tensor:
         clipper, total = (
             Clipper(clip=self.mechanism.clip),
             torch.zeros(len(params), dtype=torch.float64),
         )
-        size = self.engine.block_size(1)
-        for first in range(0, len(batch), size):
-            rows = batch[first : first + size]
-            examples = Block(client.x, client.y, Groups(rows, np.ones_like(rows)))
-            updates = self.engine.train(params, examples, stream.words(len(rows)))
-            total += clipper.partial_sum(updates, examples.sizes).total
+        for some in largest_first(units, batch, self.engine.block_size):
+            block = units.select(some)
+            updates = self.engine.train(params, block, stream.words(len(some)))
+            total += clipper.partial_sum(updates, block.sizes).total
         return total
 
 

@@ -20,7 +20,7 @@ def create(
     epsilon: Annotated[float, typer.Option(metavar="E", help="The cap on all runs together.")],
     delta: Annotated[float, typer.Option(metavar="D", help="The δ at which they are priced.")],
     unit: Annotated[
-        str, typer.Option(metavar="U", help="client, account, person or example.")
+        str, typer.Option(metavar="U", help="client, account, person, person-at-site or example.")
     ] = "client",
     kind: Annotated[
         str,

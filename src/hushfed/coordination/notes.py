@@ -24,7 +24,7 @@ def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
         if spec.aggregation.clip is not None:
             yield "Without [privacy], aggregation.clip guarantees nothing."
         return
-    units = examples if spec.privacy.unit == "example" else population
+    units = examples if spec.privacy.is_within_clients else population
     if delta_exposes_a_unit(spec, units):
         yield (
             f"δ = {spec.privacy.delta:g} is at least 1 / the number of units, which would allow "

@@ -21,7 +21,6 @@ from hushfed.coordination.warm_start import load_weights, plan_from, require_sam
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.dataset import Dataset, output_width
 from hushfed.data.fields import row_shape
-from hushfed.data.tags import NUMBERS
 from hushfed.errors import ModelError, SpecError
 from hushfed.learning.choice import Choice, choose_engine
 from hushfed.learning.inspection import inspect_model
@@ -31,7 +30,7 @@ from hushfed.learning.losses import make_loss
 from hushfed.learning.models import build_model
 from hushfed.learning.usercode import UserCode
 from hushfed.rounds.algorithm import PARAMS, Algorithm, State
-from hushfed.rounds.client import ClientSide, NoisedPerExample
+from hushfed.rounds.client import ClientSide, NoisedWithinClients
 from hushfed.rounds.memory import Memory, checked_state
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundState
@@ -123,7 +122,7 @@ class LocalSetup(Setup):
         if spec.trains_by_fedavg:
             work = fedavg_work(plan, self.choice.engine, dataset, memory)
         elif mechanism.dp_sgd:
-            work = NoisedPerExample(self.algorithm.client_work(NUMBERS, None), mechanism.dp_sgd)
+            work = NoisedWithinClients(self.algorithm, mechanism.dp_sgd, dataset.persons)
         else:
             work = self.algorithm.client_work(dataset.tags, memory)
         single = (
@@ -132,7 +131,7 @@ class LocalSetup(Setup):
         return ClientSide(
             work=work,
             mechanism=mechanism,
-            scorer=scorer_for(plan, self.learner, dataset.own_test),
+            scorer=scorer_for(plan, self.learner, dataset.own_test, dataset.own_test_persons),
             memory=memory,
             writes_out=bool(
                 single or mechanism.noises_uploads or own_starts(spec) or spec.training.algorithm
@@ -197,11 +196,14 @@ def set_up_model(
 def with_rows(setup: Setup, dataset: Dataset, rows: int | None = None) -> LocalSetup:
     """With the engine that suits these clients, or clients of so many `rows`."""
     spec, sizes = setup.plan.spec, dataset.clients.sizes
-    eligible, training = sizes[sizes >= spec.training.min_examples], engine_training(spec)
+    eligible = sizes[dataset.unit_counts >= spec.training.min_examples]
+    training, persons = engine_training(spec), dataset.persons
     whole = setup.whole.on(spec.run.device)
     if spec.trains_by_fedavg:
         typical = eligible if rows is None else np.array([rows])
-        trained = typical if training is spec.training and len(typical) else np.ones(1)
+        if training is not spec.training:  # To the engine, each unit inside a client is a client.
+            typical = persons.sizes if persons else typical[:0]
+        trained = typical if len(typical) else np.ones(1)
         choice = choose_engine(
             whole,
             training,
@@ -213,7 +215,12 @@ def with_rows(setup: Setup, dataset: Dataset, rows: int | None = None) -> LocalS
     else:
         choice = Choice(LoopEngine(whole, training), "the algorithm does the clients' work itself")
     known: dict[str, Any] = {field.name: getattr(setup, field.name) for field in fields(Setup)}
-    clients = Clients(training=len(sizes), eligible=len(eligible), examples=int(sizes.sum()))
+    clients = Clients(
+        training=len(sizes),
+        eligible=len(eligible),
+        examples=int(sizes.sum()),
+        persons=int(dataset.unit_counts.sum()) if persons else None,
+    )
     known.update(clients=clients, test=dataset.test)
     return LocalSetup(**known, dataset=dataset, choice=choice)
 

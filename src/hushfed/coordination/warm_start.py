@@ -96,7 +96,7 @@ def _require_same_subject(where: str, before: Privacy, now: Privacy) -> None:
             f"{where} protects each {before.unit}, and this one each {now.unit}: the two ε do not "
             f'add up. Set privacy.unit = "{before.unit}".'
         )
-    if before.trust != now.trust and now.unit != "example":  # DP-SGD is local under either.
+    if before.trust != now.trust and not now.is_within_clients:  # DP-SGD is local under either.
         raise SpecError(
             f"{where} had {before.trust} trust, and this one has {now.trust}: one claim cannot "
             f'cover both. Set privacy.trust = "{before.trust}".'

@@ -121,6 +121,7 @@ class HeldOut:
     y: Array
     client: Array | None = None
     segment: Codes | None = None
+    person: Indices | None = None  # Each row's tag, where persons are units inside the clients.
 
 
 def checksum(*arrays: Array, start: int = 0) -> int:

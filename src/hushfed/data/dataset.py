@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hushfed.data import labels
-from hushfed.data.clients import Array, Block, Clients, Codes, Groups, HeldOut
+from hushfed.data.clients import Array, Block, Clients, Codes, Groups, HeldOut, Indices
 from hushfed.data.division import commonest, divide
 from hushfed.data.federation import Federation, GivenFrame, GivenLoader
 from hushfed.data.format1 import HoldoutByPosition
@@ -23,7 +23,7 @@ from hushfed.data.scaling import check_encoding
 from hushfed.data.source import Source, scope_of
 from hushfed.data.sources import open_sources, open_test, refuse_windows
 from hushfed.data.tags import NUMBERS, Tags
-from hushfed.data.units import OWNERS, Devices
+from hushfed.data.units import AT_SITE, OWNERS, Devices, Persons
 from hushfed.data.windows import Windows
 from hushfed.errors import DataError
 from hushfed.randomness import Randomness
@@ -44,6 +44,7 @@ class Dataset:
     test: HeldOut | None
     notes: tuple[str, ...]
     devices: Devices | None = None  # Where each of `clients` is a person or an account.
+    persons: Persons | None = None  # Where the units are the persons inside `clients`.
     names: Array | None = None  # The id of each of `clients`. A partition's have none.
     tags: Tags = NUMBERS  # What seeds each one's own draws.
     segments: Codes | None = None  # For each of `clients`, that of most of its training rows.
@@ -55,6 +56,17 @@ class Dataset:
         if self.test is None or self.own_test_rows is None:
             return None
         return Block(self.test.x, self.test.y, self.own_test_rows)
+
+    @property
+    def own_test_persons(self) -> Persons | None:
+        if self.test is None or self.test.person is None or self.own_test_rows is None:
+            return None
+        return Persons.of(self.own_test_rows, self.test.person)
+
+    @property
+    def unit_counts(self) -> Indices:
+        """What `training.min_examples` and weights count: each client's persons, or its rows."""
+        return self.persons.of_client.sizes if self.persons else self.clients.sizes
 
     @property
     def encoding(self) -> Encoding:
@@ -84,6 +96,8 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
             refuse_windows(options)
         options = replace(options, path=None)
         if isinstance(given._given, GivenLoader):
+            if unit == AT_SITE:
+                raise DataError("Federation.from_callable names no persons. Use from_tensors.")
             if unit in OWNERS:
                 raise DataError(
                     f"Federation.from_callable names no {unit}s. Make each of its clients a whole "
@@ -127,7 +141,8 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
     segments = segment and commonest(segment, training)
     segment = segment and segment.select(tested)
     clients, test_x = place(x, y, training, tested)
-    test = None if test_x is None else HeldOut(test_x, y[tested], owners, segment)
+    person = None if division.person is None else division.person[tested]
+    test = None if test_x is None else HeldOut(test_x, y[tested], owners, segment, person)
     if test_source is not None:
         test = held_out(test_source, encoding, _form(x, y), seed, notes)
     return Dataset(
@@ -135,6 +150,7 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
         clients=clients,
         test=test,
         devices=division.devices,
+        persons=None if division.person is None else Persons.of(training, division.person),
         notes=(*(note for rows in sources for note in rows.notes), *notes),
         names=division.names,
         tags=division.tags,

@@ -8,8 +8,8 @@ from hushfed.data.clients import Array, Codes, Groups, Indices
 from hushfed.data.holdout import Holdout, held_units, one_stretch, split_rows
 from hushfed.data.source import Source
 from hushfed.data.table_source import WindowSource
-from hushfed.data.tags import Tags
-from hushfed.data.units import OWNERS, Devices, as_units, owner_of_each
+from hushfed.data.tags import Tags, tags_of
+from hushfed.data.units import AT_SITE, OWNERS, Devices, as_units, by_person, owner_of_each
 from hushfed.errors import DataError
 from hushfed.randomness import Randomness
 from hushfed.spec.schema import Data, Encoding, Partition
@@ -23,6 +23,7 @@ class Division:
     tags: Tags  # Of the training units.
     unit_of: Indices | None  # For each of `held`, where they are clients that also train.
     devices: Devices | None
+    person: Indices | None  # Each row's tag, where persons are units inside the clients.
 
 
 def divide(
@@ -39,9 +40,11 @@ def divide(
     ids = np.arange(len(groups.sizes)) if names is None else names
     owner, owner_names = _owners(source, client, groups, unit, notes)
     held, kept = None, np.arange(len(groups.sizes))
+    if (person := person_of_rows(source, unit, client is not None)) is not None:
+        groups = by_person(groups, person)
     by_row = options.holdout and options.holdout_by != "clients"
     if by_row:
-        groups, held = hold_out_rows(options, source, groups, ids, holdout)
+        groups, held = hold_out_rows(options, source, groups, ids, holdout, person)
         if not held.sizes.any():
             raise DataError(
                 f"data.holdout = {options.holdout} of each client's rows rounds to no rows at all. "
@@ -67,13 +70,42 @@ def divide(
         tags=holdout.tags(names),
         unit_of=unit_of if by_row else None,
         devices=devices,
+        person=person,
     )
 
 
+def person_of_rows(source: Source, unit: str | None, has_clients: bool = True) -> Indices | None:
+    """Each row's tag, where that is the privacy unit within its client."""
+    if unit != AT_SITE:
+        return None
+    persons = source.owner("person")
+    if persons is None or not has_clients:
+        raise DataError(
+            f'privacy.unit = "{unit}" needs real clients, and the person of each row. Set '
+            "data.client and data.person (for arrays, add ones named client and person)."
+        )
+    return tags_of(persons.names)[persons.codes]
+
+
 def hold_out_rows(
-    options: Data, source: Source, groups: Groups, ids: Array, holdout: Holdout
+    options: Data,
+    source: Source,
+    groups: Groups,
+    ids: Array,
+    holdout: Holdout,
+    person: Indices | None,
 ) -> tuple[Groups, Groups]:
-    """Each client's training rows, and its held-out ones."""
+    """Each client's training rows, and its held-out ones. A person is on one side at every site."""
+    if person is not None:
+        rows, owners, count = groups.rows(), groups.owners(), len(groups.sizes)
+        is_held = holdout.units(person[rows])
+        training, held = (
+            Groups.consecutive(np.bincount(owners[side], minlength=count), rows[side])
+            for side in (~is_held, is_held)
+        )
+        if not training.sizes.any():
+            raise DataError(f"Every person in {source.name} is held out. Lower data.holdout.")
+        return training, held
     if options.holdout_by == "time":
         rank = source.time()
     elif isinstance(source, WindowSource):

@@ -37,6 +37,7 @@ class Folds:
             self.whole,
             clients=clients,
             devices=devices and devices.select(units),
+            persons=self.whole.persons and self.whole.persons.select(units),
             names=None if names is None else names[units],
             tags=NUMBERS if self.format_1 else self.whole.tags.select(units),
             segments=segments and segments.select(units),
@@ -79,9 +80,9 @@ def load_folds(spec: Spec, count: int, format_1: bool = False) -> Folds:
             f"{count} folds need as many units to train on, and the data has {filled}. "
             "Lower --folds, which takes 2 or more."
         )
-    # With the example as unit, and with fixed cohorts, the claim takes who is there as given.
+    # With units inside the clients, and with fixed cohorts, the claim takes who is there as given.
     hides_presence = (
-        spec.privacy and spec.privacy.unit != "example" and spec.training.sampling != "fixed"
+        spec.privacy and not spec.privacy.is_within_clients and spec.training.sampling != "fixed"
     )
     if hides_presence and whole.names is not None and not format_1:
         fold_of = _by_own_ids(whole, count, spec.setup_seed)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hushfed.data.clients import Array, Groups, HeldOut
 from hushfed.data.dataset import Dataset
-from hushfed.data.division import commonest, hold_out_rows
+from hushfed.data.division import commonest, hold_out_rows, person_of_rows
 from hushfed.data.federation import Federation
 from hushfed.data.format1 import HoldoutByPosition
 from hushfed.data.holdout import Holdout
@@ -15,6 +15,7 @@ from hushfed.data.placement import place
 from hushfed.data.schema import form_of
 from hushfed.data.source import Source, scope_of
 from hushfed.data.sources import open_own
+from hushfed.data.units import Persons, by_person
 from hushfed.errors import DataError
 from hushfed.spec.schema import Spec
 
@@ -33,26 +34,32 @@ def load_own(spec: Spec, data: Path | Federation, client: str, format_1: bool = 
     notes: list[str] = []
     training, names, own = _clients_in(source, client, notes)
     held = Groups.consecutive(np.zeros(len(names), np.int64))
+    if (person := person_of_rows(source, spec.privacy.unit if spec.privacy else None)) is not None:
+        training = by_person(training, person)
     holdout = Holdout(options.holdout, spec.setup_seed)
     if format_1:
         by_file = len(names) == 1 or (isinstance(data, Path) and data.is_dir())
         holdout = HoldoutByPosition(options.holdout, spec.setup_seed, by_file)
     if options.holdout and options.holdout_by != "clients":
-        training, held = hold_out_rows(options, source, training, names, holdout)
+        training, held = hold_out_rows(options, source, training, names, holdout, person)
     training, tested = training.select(own), held.select(own).rows()
+    if not training.sizes.any():
+        raise DataError(f"Every person of {client!r} is held out, so it has nothing to train on.")
     x, y, segment = source.features(form.encoding), source.targets(form.encoding), source.segment()
     form.require(source.name, x, y)
     clients, test_x = place(x, y, training, tested)
     test = own_test = None
     if test_x is not None:
         owners = np.zeros(len(tested), np.int64)
-        test = HeldOut(test_x, y[tested], owners, segment and segment.select(tested))
+        tags = None if person is None else person[tested]
+        test = HeldOut(test_x, y[tested], owners, segment and segment.select(tested), tags)
         own_test = Groups.by_code(owners, 1)
     return Dataset(
         options=options,
         clients=clients,
         test=test,
         notes=(*source.notes, *notes),
+        persons=None if person is None else Persons.of(training, person),
         names=names[own],
         tags=holdout.tags(names[own]),
         segments=segment and commonest(segment, training),

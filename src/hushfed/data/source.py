@@ -50,4 +50,4 @@ def scope_of(spec: Spec) -> Scope:
     """Under [privacy], never those of another privacy unit."""
     if spec.privacy is None:
         return "file"
-    return "row" if spec.privacy.unit == "example" or spec.data.partition else "client"
+    return "row" if spec.privacy.is_within_clients or spec.data.partition else "client"

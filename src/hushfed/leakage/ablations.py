@@ -39,7 +39,7 @@ def lever_settings(least_batch: int) -> dict[Setting, tuple[str, ...]]:
 def own_setting(plan: Plan, sizes: Indices, least_batch: int) -> Setting:
     """The spec's, for the median client and whole batches. DP-SGD's is that of the least client."""
     spec, training = plan.spec, plan.spec.training
-    by_example = spec.privacy and spec.privacy.unit == "example"
+    by_example = spec.privacy and spec.privacy.is_within_clients
     planned = int(sizes.min()) if training.batch_size == "full" else training.min_examples
     rows = max(planned if by_example else int(np.median(sizes)), least_batch)
     batch = rows if training.batch_size == "full" else min(training.batch_size, rows)

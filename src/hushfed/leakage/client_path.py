@@ -66,7 +66,10 @@ class ClientPath:
         """Unless it is `secure`, a cohort's sum is taken without the protocol's rounding."""
         plan, members = self._plan_for(setting), np.arange(setting.cohort)
         mechanism, params = plan.mechanism, self.learner.layout.read(self.learner.module)
-        dataset = replace(self.dataset, devices=None, tags=NUMBERS, own_test_rows=None)
+        # Each victim's row stands for a person of its own, which leaks the most.
+        dataset = replace(
+            self.dataset, devices=None, persons=None, tags=NUMBERS, own_test_rows=None
+        )
         setup = with_rows(replace(self.setup, plan=plan), dataset, setting.client_rows)
         key, means, deviation = mechanism.randomness.key("audit"), [], 0.0
         if not mechanism.sends_counts:

@@ -25,7 +25,7 @@ FAINT = 1e-9  # Noise that no float32 shows.
 def audit_differences(setup: LocalSetup, params: Tensor) -> tuple[Difference, ...]:
     """Without the spec's noise, and with it. Empty where there are too few clients."""
     spec = setup.plan.spec
-    eligible = np.flatnonzero(setup.dataset.clients.sizes >= spec.training.min_examples)
+    eligible = np.flatnonzero(setup.dataset.unit_counts >= spec.training.min_examples)
     if (cohort := min(len(eligible), COHORT)) < 3:
         return ()
     noisy = _summing(setup.plan, cohort)

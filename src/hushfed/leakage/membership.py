@@ -41,7 +41,9 @@ def audit_membership(
     """None where there are too few clients to tell."""
     spec, clients = setup.plan.spec, setup.dataset.clients
     rng = Randomness(spec.setup_seed).generator("membership")
-    members = rng.permutation(np.flatnonzero(clients.sizes >= spec.training.min_examples))
+    members = rng.permutation(
+        np.flatnonzero(setup.dataset.unit_counts >= spec.training.min_examples)
+    )
     outsiders = _held_out(setup)
     if outsiders is None:
         left, members = np.split(members, [min(int(len(members) * LEFT_OUT), MOST)])
@@ -60,7 +62,7 @@ def audit_membership(
     # The widest that an AUC's variance can be, from Birnbaum and Klose.
     error = 1.96 * math.sqrt(max(auc * (1 - auc), 0.01) / min(len(inside), len(outside)))
     claim, limit = setup.plan.claim, None
-    if claim and claim.unit != "example":
+    if claim and not claim.is_within_clients:
         limit = min(1 / (1 + math.exp(-claim.epsilon(rounds))) + claim.delta, 1.0)
     return Membership(
         auc=auc,

@@ -107,7 +107,7 @@ def _view(spec: Spec) -> str:
     what_if = " Smaller cohorts show what it would learn without secure aggregation." * hidden
     if privacy is None:
         return f"The coordinator sees {seen}, and the spec has no [privacy].{what_if}"
-    if privacy.trust != "central" or privacy.unit == "example":
+    if privacy.trust != "central" or privacy.is_within_clients:
         return f"The coordinator sees {seen}, with the noise that clients add.{what_if}"
     return (
         f"Under central trust the coordinator sees {seen} before it adds the noise, so the noise "

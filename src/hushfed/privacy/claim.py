@@ -31,6 +31,7 @@ from hushfed.privacy.events import (
     StoredExampleGaussian,
 )
 from hushfed.spec.schema import Spec
+from hushfed.spec.sections.privacy import WITHIN_CLIENTS, Unit
 
 
 class Hiding(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -115,7 +116,6 @@ class SecureFigures(Hiding, frozen=True, kw_only=True):
 
 Count = Annotated[int, Meta(ge=1)]
 Trust = Literal["central", "distributed", "local"]
-Unit = Literal["client", "account", "person", "example"]
 
 
 class _Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -188,13 +188,17 @@ class Claim(_Terms, frozen=True, kw_only=True):
         return all(event.rate == 1 for event in (self.event, *(p.event for p in self.phases)))
 
     @property
+    def is_within_clients(self) -> bool:
+        return self.unit in WITHIN_CLIENTS
+
+    @property
     def has_rate_from_data(self) -> bool:
         return isinstance(self.event, StoredExampleGaussian)
 
     @property
     def is_filtered_lineage(self) -> bool:
         """Whether its composition with a starting model holds for adaptive choices."""
-        always_gaussian = self.trust == "local" and self.unit != "example"
+        always_gaussian = self.trust == "local" and not self.is_within_clients
         return self.inherited is None or always_gaussian or fixed_order(self.before) is not None
 
     @property
@@ -333,7 +337,7 @@ class Claim(_Terms, frozen=True, kw_only=True):
 def trust_of(spec: Spec) -> Trust:
     """DP-SGD's noise is the client's own, whatever the spec says."""
     assert spec.privacy
-    return "local" if spec.privacy.unit == "example" else spec.privacy.trust
+    return "local" if spec.privacy.is_within_clients else spec.privacy.trust
 
 
 def claimed_min_cohort(spec: Spec) -> int:

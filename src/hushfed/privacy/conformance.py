@@ -30,12 +30,12 @@ def follows_spec(claim: Claim, spec: Spec, format_1: bool = False) -> bool:
 
 
 def _is_the_mechanism(claim: Claim, privacy: Privacy) -> bool:
-    event, by_example = claim.event, privacy.unit == "example"
+    event, by_dp_sgd = claim.event, privacy.is_within_clients
     separation = event.separation if isinstance(event, BltGaussian) else None
     return (
-        isinstance(event, ExampleGaussian) == by_example
-        and isinstance(event, LocalGaussian) == (privacy.trust == "local" and not by_example)
-        and isinstance(event, SkellamSum) == (privacy.trust == "distributed" and not by_example)
+        isinstance(event, ExampleGaussian) == by_dp_sgd
+        and isinstance(event, LocalGaussian) == (privacy.trust == "local" and not by_dp_sgd)
+        and isinstance(event, SkellamSum) == (privacy.trust == "distributed" and not by_dp_sgd)
         and separation == (privacy.min_separation if privacy.noise == "blt" else None)
     )
 

@@ -512,7 +512,7 @@ def mechanism_of(spec: Spec, population: int, claim: Claim | None) -> Mechanism:
     }
     if privacy is None or clip is None:
         return Mechanism(**common)
-    if privacy.unit == "example":
+    if privacy.is_within_clients:
         common["clipper"] = replace(clipper, clip=None)
         return DpSgd(**common, unit_clip=clip, **_batches(spec, claim))
     if privacy.trust == "local":

@@ -98,6 +98,13 @@ class Statement(Struct, frozen=True, kw_only=True):
                 "rows counts as public. Replacing a row with another is two such changes, and "
                 "costs up to twice this ε."
             )
+        elif self.unit == "person-at-site":
+            yield (
+                "It covers one person's rows at one site, however many they are. Someone at "
+                "several sites gets less: each site adds to their ε. Each site's number of "
+                "persons counts as public. Replacing a person's rows with others is two such "
+                "changes, and costs up to twice this ε."
+            )
         else:
             yield f"It covers what a {self.unit} sent, not that it took part."
 
@@ -140,6 +147,8 @@ def stated_terms(claim: Claim) -> dict[str, Any]:
 def adjacency_in_words(adjacency: Adjacency, unit: str) -> str:
     if unit == "example":  # Whatever format 1 stored.
         return "setting one example's gradients to zero"
+    if unit == "person-at-site":
+        return "setting all that one person contributes at one site to zero"
     return {
         "add-remove": f"adding or removing one {unit}",
         "replace-one": f"replacing one {unit}'s data with any other",

@@ -7,6 +7,7 @@ from typing import Literal
 from hushfed.privacy.statement import CLIENTS_KNOW_COHORTS, Statement, rounded_up
 from hushfed.report.evidence import Evidence, Records
 from hushfed.report.wording import NO_GUARANTEE, count
+from hushfed.spec.sections.privacy import WITHIN_CLIENTS
 
 FAILED = "The records do not agree, so no figure in them can be relied on."
 REFUTED = "The audit's canaries showed a higher ε than the run claimed. Do not rely on it."
@@ -203,6 +204,8 @@ def _edges(records: Records, privacy: Statement) -> Iterator[str]:
     if spec.data.partition:
         repeats = ", and a row may be in several" if spec.data.partition.repeat else ""
         yield f"The clients are made up{repeats}. The guarantee is for one {unit}, not a person."
+    elif unit == "person-at-site":
+        yield "A person with rows at several sites is protected less: each site adds to their ε."
     elif unit != "person":
         yield f"A person behind more than one {unit} is protected less."
     if unit == "example" and spec.data.window:
@@ -216,6 +219,6 @@ def _edges(records: Records, privacy: Statement) -> Iterator[str]:
         yield "ε includes the starting model, and holds only against those whom its ε held against."
     if records.has_derived_encoding:
         yield "The model's ranges, categories and classes came from the data, and are not covered."
-    if spec.population.size is None and unit != "example":
+    if spec.population.size is None and unit not in WITHIN_CLIENTS:
         yield "The population's size was counted in the data, and is not covered."
     yield "Other runs on the same people add to ε, and settings tuned on their data are not in it."

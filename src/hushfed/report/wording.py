@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hushfed.privacy.statement import Statement
+from hushfed.spec.sections.privacy import WITHIN_CLIENTS
 
 NO_GUARANTEE = "No privacy is claimed: this run has no [privacy] section."
 STOPS = {
@@ -54,7 +55,7 @@ def headline_quality(quality: Mapping[str, Any], most: int | None = None) -> str
 def noise_in_words(privacy: Statement) -> str:
     where = "each client's update" if privacy.trust == "local" else "each round's sum"
     where += ", in shares that the clients add" if privacy.trust == "distributed" else ""
-    where = "each local step's sum of gradients" if privacy.unit == "example" else where
+    where = "each local step's sum of gradients" if privacy.unit in WITHIN_CLIENTS else where
     how = ", correlated between rounds" if privacy.noise == "blt" else ""
     later = " at first, then as scheduled" if privacy.changes == "schedule" else ""
     return f"{privacy.noise_multiplier:g} times the clip{later}, on {where}{how}"

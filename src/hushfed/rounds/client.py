@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushfed.data.clients import Block, Clients, Groups, Indices
+from hushfed.data.clients import Block, Clients, Indices
+from hushfed.data.tags import Tags
+from hushfed.data.units import Persons, largest_first, units_inside
 from hushfed.privacy.mechanism import DpSgd, Mechanism
-from hushfed.rounds.algorithm import BLOCK_VALUES, ClientWork, Request
+from hushfed.rounds.algorithm import BLOCK_VALUES, Algorithm, ClientWork, Request
 from hushfed.rounds.memory import Memory
 from hushfed.updates.clipping import Clipper, PartialSum, Uploads
 from hushfed.updates.updates import DenseUpdates, Updates
@@ -51,11 +53,12 @@ class ClientSide:
 
 
 @dataclass(frozen=True)
-class NoisedPerExample:
-    """Where the unit is the example: each row answers alone, and the client noises their mean."""
+class NoisedWithinClients:
+    """Each unit inside a client answers alone and is clipped, and the client noises their mean."""
 
-    work: ClientWork
+    algorithm: Algorithm
     mechanism: DpSgd
+    persons: Persons | None  # None where the units are single rows.
 
     def block_size(self, longest: int) -> int:
         return 1
@@ -63,17 +66,21 @@ class NoisedPerExample:
     def updates(
         self, request: Request, clients: Clients, members: Indices
     ) -> tuple[Updates, Indices]:
-        block, query = clients.select(members), request.query
-        mechanism, means = self.mechanism.with_clip(query.clip), []
-        clipper = Clipper(clip=mechanism.clip)
-        size = max(1, min(self.work.block_size(1), BLOCK_VALUES // query.length))
-        for place, member in enumerate(members.tolist()):
-            rows = block.groups.select(slice(place, place + 1)).rows()
-            units = Block(block.x, block.y, Groups(rows, np.ones_like(rows)))
-            some = np.split(np.arange(len(rows)), range(size, len(rows), size))
-            sums = (clipper.partial_sum(*self.work.updates(request, units, s)) for s in some)
+        mechanism, means, counts = self.mechanism.with_clip(request.query.clip), [], []
+        for member in members.tolist():
+            units, tags = units_inside(clients, member, self.persons)
+            total = self._clipped_sum(request, units, tags, Clipper(clip=mechanism.clip))
             stream = mechanism.randomness.stream(f"dp-sgd/{member}", request.round)
-            means.append(
-                mechanism.noised(PartialSum.of(query.length, sums).total, stream) / len(rows)
-            )
-        return DenseUpdates(torch.stack(means).to(query.dtype)), block.sizes
+            counts.append(len(units.sizes))
+            means.append(mechanism.noised(total, stream) / max(counts[-1], 1))
+        return DenseUpdates(torch.stack(means).to(request.query.dtype)), np.array(counts)
+
+    def _clipped_sum(self, request: Request, units: Block, tags: Tags, clipper: Clipper) -> Tensor:
+        work, length = self.algorithm.client_work(tags, None), request.query.length
+        blocks = largest_first(
+            units,
+            np.arange(len(units.sizes)),
+            lambda longest: max(1, min(work.block_size(longest), BLOCK_VALUES // length)),
+        )
+        sums = (clipper.partial_sum(*work.updates(request, units, some)) for some in blocks)
+        return PartialSum.of(length, sums).total

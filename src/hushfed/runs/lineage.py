@@ -73,7 +73,7 @@ def _inherited(spec: Spec, run: VerifiedRun) -> Inherited | None:
         raise SpecError(f"No ε can cover a model that starts from the run in {where}. {fault}")
     cost = claim.before + claim.cost(charges)
     # Under local trust every run of a lineage is one Gaussian, and those compose exactly.
-    is_gaussian = claim.trust == "local" and claim.unit != "example"
+    is_gaussian = claim.trust == "local" and not claim.is_within_clients
     needs_order = not (is_gaussian or fixed_order(cost))
     # The realised count of participations is the operator's secret, and this ledger is public.
     known = claim.cost_cohort_known(charges, claim.most_participations(charges))

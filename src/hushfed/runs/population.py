@@ -15,11 +15,11 @@ from msgspec import Meta, Struct
 from hushfed.errors import InputError, RunError, SpecError, suggestion
 from hushfed.privacy.accounting import epsilon_of, filter_aborts
 from hushfed.privacy.calibration import order_for_cap
-from hushfed.privacy.claim import Unit
 from hushfed.privacy.costs import Cost, FixedOrder, filtered, gathered, is_gaussian
 from hushfed.privacy.events import Adjacency
 from hushfed.runs.database import INSERT, SELECT, Row, connect, create_table, decoded, next_row
 from hushfed.runs.folder import require_known_format
+from hushfed.spec.sections.privacy import WITHIN_CLIENTS, Unit
 
 APPLICATION_ID = int.from_bytes(b"hfpl")  # Tells the file from a run's ledger.
 LOCK_WAIT_SECONDS = 60
@@ -91,7 +91,7 @@ class Population:
     def adjacency(self) -> Adjacency | None:
         """Set by the first run that spends. Beside zero-out, add-remove holds only as zero-out."""
         found = [spend.adjacency for spend in self.spends.values() if spend.charges]
-        zeroed = "zero-out" in found or (found and self.unit == "example")
+        zeroed = "zero-out" in found or (found and self.unit in WITHIN_CLIENTS)
         return "zero-out" if zeroed else next(iter(found), None)
 
     def with_filter(self, cost: Cost) -> Cost:

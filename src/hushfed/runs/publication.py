@@ -64,8 +64,8 @@ def _refusals(run: VerifiedRun) -> Iterator[str]:
         way = "the `hushfed serve` command that began it" if summary.deployment else f"{resume}`"
         yield f"The run was interrupted. Finish it with {way}."
     yield from (caveat.text for caveat in caveats(run.chain, spec, folder) if caveat.grave)
-    examples = summary.clients.examples if summary and opened.claim.unit == "example" else None
-    if delta_exposes_a_unit(spec, examples):
+    units = summary.clients.inner_units if summary and opened.claim.is_within_clients else None
+    if delta_exposes_a_unit(spec, units):
         yield (
             f"δ = {opened.claim.delta:g} is at least 1 / the number of units, which would allow "
             "one of them to be exposed in full. Lower privacy.delta, and train again."

@@ -30,6 +30,11 @@ class Clients(Struct, frozen=True, kw_only=True):
     training: int
     eligible: int | None  # A real coordinator learns neither.
     examples: int | None
+    persons: int | None = None  # Where they are units inside the clients.
+
+    @property
+    def inner_units(self) -> int | None:
+        return self.examples if self.persons is None else self.persons
 
 
 class Summary(Struct, frozen=True, kw_only=True):

@@ -32,7 +32,7 @@ def simulated_side(setup: LocalSetup) -> ClientSide:
     if not spec.hostile:
         return side
     classes = setup.interface.outputs if setup.learner.classifies else None
-    hostile = hostile_clients(spec, setup.dataset.clients.sizes)
+    hostile = hostile_clients(spec, setup.dataset.unit_counts)
     middle = middle_of_targets(spec, setup.dataset.clients) if classes is None else 0.0
     return with_hostile(spec, side, hostile, classes, middle)
 
@@ -50,7 +50,7 @@ def _figures(
     summary: Summary, setup: LocalSetup, memory: Memory, state: RoundState
 ) -> Iterator[tuple[str, Any]]:
     spec = setup.plan.spec
-    sizes = setup.dataset.clients.sizes
+    sizes = setup.dataset.unit_counts
     hostile = hostile_clients(spec, sizes)
     if spec.hostile:
         yield "hostile", {"attack": spec.hostile.attack, "clients": int(hostile.sum())}

@@ -30,7 +30,7 @@ def setup_notes(setup: LocalSetup) -> Iterator[str]:
     if spec.privacy is not None:
         yield from _outside_the_guarantee(setup)
     yield from extension_notes(setup)
-    yield from plan_notes(setup.plan, clients.examples)
+    yield from plan_notes(setup.plan, clients.inner_units)
 
 
 def _outside_the_guarantee(setup: LocalSetup) -> Iterator[str]:
@@ -40,7 +40,7 @@ def _outside_the_guarantee(setup: LocalSetup) -> Iterator[str]:
             "The ranges, categories and classes in [data.encoding] came from the data, and are "
             'outside the guarantee. Review them, then set data.encoding.source = "public".'
         )
-    if spec.population.size is None and spec.privacy and spec.privacy.unit != "example":
+    if spec.population.size is None and spec.privacy and not spec.privacy.is_within_clients:
         yield (
             "The population's size was counted in the data, and is outside the guarantee. "
             "State it as population.size."

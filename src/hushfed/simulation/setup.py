@@ -35,7 +35,7 @@ def set_up(
         else load_dataset(in_own_units(spec, folder), data, format_1)
     )
     spec = resolved(spec, dataset.options, live_model=module is not None)
-    sizes = dataset.clients.sizes
+    sizes = dataset.unit_counts
     eligible = int((sizes >= spec.training.min_examples).sum())
     facts = replace(facts, clients=len(sizes), eligible=eligible, tested=dataset.test is not None)
     return with_rows(

@@ -29,7 +29,7 @@ def escapes_the_clip(spec: Spec) -> bool:
 
 def _trust(spec: Spec) -> str | None:
     """Who adds noise to a clipped update. DP-SGD's is in the update already."""
-    return spec.privacy.trust if spec.privacy and spec.privacy.unit != "example" else None
+    return spec.privacy.trust if spec.privacy and not spec.privacy.is_within_clients else None
 
 
 def _noises_a_sum(spec: Spec) -> bool:
@@ -125,7 +125,7 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
     Rule(
         code="personal-layers-mix-examples",
         applies=lambda spec, _: (
-            has_personal_layers(spec) and spec.privacy and spec.privacy.unit == "example"
+            has_personal_layers(spec) and spec.privacy and spec.privacy.is_within_clients
         ),
         why="A personal layer learns from all of a client's examples without noise, and would "
         "carry each of them into the gradients of the others.",

@@ -70,6 +70,18 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
         why='privacy.unit = "example" protects one window, and a reading lies in many.',
         fix='Set data.window.stride to data.window.length, or privacy.unit = "client".',
     ),
+    Rule(
+        code="persons-at-a-site-are-whole",
+        applies=lambda spec, _: (
+            spec.privacy
+            and spec.privacy.unit == "person-at-site"
+            and (spec.data.window or (spec.data.holdout and spec.data.holdout_by == "time"))
+        ),
+        why="Windows and a holdout by time follow a client's rows in order, and so would let one "
+        "person's rows decide what is done with another's.",
+        fix='Remove [data.window] and set data.holdout_by = "rows", which holds whole persons out; '
+        "or make each person a client, with data.client.",
+    ),
 )
 
 DATA_RULES: tuple[Rule, ...] = (

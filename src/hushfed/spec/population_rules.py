@@ -54,7 +54,7 @@ POPULATION_RULES: tuple[Rule, ...] = (
         applies=lambda spec, facts: (
             not facts.serving
             and spec.privacy
-            and spec.privacy.unit != "example"
+            and not spec.privacy.is_within_clients
             and spec.seed is None
             and any(spec.population.stated("share", "spread"))
             and _turns_away(spec.population)
@@ -83,7 +83,7 @@ POPULATION_RULES: tuple[Rule, ...] = (
             not facts.serving
             and spec.privacy
             and spec.privacy.trust != "local"
-            and spec.privacy.unit != "example"
+            and not spec.privacy.is_within_clients
             and _clock_couples(spec.population)
         ),
         why="One slow client would delay the later rounds to a time of day when other clients "
@@ -95,11 +95,15 @@ POPULATION_RULES: tuple[Rule, ...] = (
         applies=lambda spec, facts: (
             not facts.serving
             and spec.privacy
-            and (spec.privacy.trust, spec.privacy.unit) == ("local", "client")
+            and (
+                (spec.privacy.trust, spec.privacy.unit) == ("local", "client")
+                or spec.privacy.unit == "person-at-site"
+            )
             and (spec.population.trace or spec.population.stated("examples_per_second"))
             and (spec.population.deadline or _clock_couples(spec.population))
         ),
         why="A client that is late for having many rows tells the coordinator so, unnoised.",
-        fix='Remove population.trace and examples_per_second, or set privacy.trust = "central".',
+        fix='Remove population.trace and examples_per_second, or set privacy.trust = "central" '
+        "with the client as unit.",
     ),
 )

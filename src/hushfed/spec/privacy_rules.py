@@ -6,7 +6,7 @@ from hushfed.spec.schema import Spec
 
 def _is_plain_central(spec: Spec) -> bool:
     privacy = spec.privacy
-    central = privacy is not None and privacy.trust == "central" and privacy.unit != "example"
+    central = privacy is not None and privacy.trust == "central" and not privacy.is_within_clients
     return central and not _is_blt(spec)
 
 
@@ -18,7 +18,7 @@ def delta_exposes_a_unit(spec: Spec, units: int | None = None) -> bool:
     """Publishing one unit in 1 / δ, at random, meets any (ε, δ). `units` may be a count of them."""
     if spec.privacy is None:
         return False
-    each = spec.training.min_examples if spec.privacy.unit == "example" else 1
+    each = spec.training.min_examples if spec.privacy.is_within_clients else 1
     return spec.privacy.delta * max((spec.population.size or 0) * each, units or 0) >= 1
 
 
@@ -46,7 +46,7 @@ PRIVACY_RULES = (
         code="privacy-needs-bounded-weights",
         applies=lambda spec, _: (
             spec.privacy
-            and spec.privacy.unit != "example"
+            and not spec.privacy.is_within_clients
             and spec.aggregation.weighting == "examples"
         ),
         why="Weighting by examples lets one large client outweigh the clip that the noise hides.",
@@ -114,7 +114,7 @@ PRIVACY_RULES = (
         why="An adaptive clip, [schedule] and [controller] are accounted only for independent "
         "noise that the coordinator adds.",
         fix="Give a fixed aggregation.clip and cohort, or remove privacy.trust, privacy.noise "
-        'and privacy.unit = "example".',
+        'and a privacy.unit of "example" or "person-at-site".',
     ),
     Rule(
         code="controller-needs-filter",
@@ -173,7 +173,7 @@ PRIVACY_RULES = (
         applies=lambda spec, _: (
             spec.privacy
             and spec.privacy.trust != "central"
-            and spec.privacy.unit != "example"
+            and not spec.privacy.is_within_clients
             and spec.training.min_examples > 1
         ),
         why="A client that stays silent for having few rows tells the coordinator so, unnoised.",
@@ -183,20 +183,20 @@ PRIVACY_RULES = (
         code="examples-need-a-public-count",
         applies=lambda spec, facts: (
             spec.privacy
-            and spec.privacy.unit == "example"
+            and spec.privacy.is_within_clients
             and spec.training.min_examples == 1
             and spec.training.batch_size != "full"
             and not facts.resumes_format_1
         ),
-        why="DP-SGD samples rows at the rate training.batch_size / training.min_examples, and the "
-        "spec does not say how many rows a client has at least.",
+        why="DP-SGD samples each {spec.privacy.unit} at the rate training.batch_size / "
+        "training.min_examples, and the spec does not say how many a client has at least.",
         fix="Set training.min_examples to a number that may be published and that each client "
         'reaches, or set training.batch_size = "full".',
     ),
     Rule(
         code="examples-must-train-alone",
         applies=lambda spec, facts: (
-            spec.privacy and spec.privacy.unit == "example" and facts.needs_batches
+            spec.privacy and spec.privacy.is_within_clients and facts.needs_batches
         ),
         why="DP-SGD clips each example's own gradient, and BatchNorm mixes the examples.",
         fix="Use GroupNorm or LayerNorm, or freeze the layer and call its eval().",
@@ -205,7 +205,7 @@ PRIVACY_RULES = (
         code="examples-must-not-repeat",
         applies=lambda spec, _: (
             spec.privacy
-            and spec.privacy.unit == "example"
+            and spec.privacy.is_within_clients
             and spec.data.partition
             and spec.data.partition.repeat
         ),
@@ -217,10 +217,11 @@ PRIVACY_RULES = (
         applies=lambda spec, _: (
             _is_blt(spec)
             and spec.privacy
-            and (spec.privacy.trust != "central" or spec.privacy.unit == "example")
+            and (spec.privacy.trust != "central" or spec.privacy.is_within_clients)
         ),
         why="Correlated noise is kept and added by the coordinator.",
-        fix='Remove privacy.noise, or remove privacy.trust and privacy.unit = "example".',
+        fix='Remove privacy.noise, or remove privacy.trust and a privacy.unit of "example" or '
+        '"person-at-site".',
     ),
     Rule(
         code="blt-never-aborts",

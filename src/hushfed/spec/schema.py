@@ -124,5 +124,5 @@ class Spec(Section, frozen=True, kw_only=True):
     def has_bounded_uploads(self) -> bool:
         """Whether what a client sends, times its weight, is within a known clip."""
         privacy, options = self.privacy, self.aggregation
-        noised = privacy is not None and (privacy.trust == "local" or privacy.unit == "example")
+        noised = privacy is not None and (privacy.trust == "local" or privacy.is_within_clients)
         return options.clip is not None and options.weighting != "examples" and not noised

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from hushfed.coordination.setup import LocalSetup, in_own_units
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.dataset import Dataset, load_dataset
-from hushfed.data.units import OWNERS
+from hushfed.data.units import AT_SITE, OWNERS
 from hushfed.errors import DataError, DivergedError, SpecError
 from hushfed.learning.metrics import Quality
 from hushfed.learning.torch_settings import own_torch_settings
@@ -60,7 +60,7 @@ class Contest:
             raise DataError(
                 "The spec names no data, so there is nothing to compare. Set data.path."
             )
-        unit = spec.privacy and spec.privacy.unit in OWNERS and spec.privacy.unit
+        unit = spec.privacy and spec.privacy.unit in (*OWNERS, AT_SITE) and spec.privacy.unit
         key = msgspec.json.encode((seed, spec.data, spec.model.loss, unit or None))
         if key not in self.loaded:
             self.loaded[key] = load_dataset(in_own_units(spec))

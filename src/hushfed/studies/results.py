@@ -129,7 +129,7 @@ def _order(row: Row) -> tuple[float, float]:
 def _notes(search: Search, journal: Journal) -> Iterator[str]:
     spec, units = search.spec, len(search.folds.fold_of)
     noisier = ""
-    if spec.privacy and spec.privacy.unit != "example":
+    if spec.privacy and not spec.privacy.is_within_clients:
         noisier = " Fewer units share the noise, so the scores tend to be pessimistic."
     yield (
         f"A trial's population is {search.trials[0].spec.population.size:,} in place of "

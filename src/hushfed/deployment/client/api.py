@@ -94,7 +94,7 @@ def join(
         for note in trainer.notes:
             tell(f"Note: {note}")
         if not trainer.has_enough_rows:
-            tell("Note: This client has fewer rows than training.min_examples, and never trains.")
+            tell("Note: This client is below training.min_examples, and never trains.")
         tell(f"Joined as {invite.client}.")
         participant = Participant(
             agreement, trainer, client_state, ledger, known, limits.least_group, eligible, tell

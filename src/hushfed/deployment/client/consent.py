@@ -120,10 +120,11 @@ class Agreement:
 
     def _sent(self) -> Iterator[str]:
         spec = self.terms.spec
-        options, by_example = spec.aggregation, spec.privacy and spec.privacy.unit == "example"
+        options, privacy = spec.aggregation, spec.privacy
         yield "a model update"
-        if options.weighting != "equal" and (by_example or not spec.privacy):
-            yield "its number of rows"
+        if options.weighting != "equal" and (not privacy or privacy.is_within_clients):
+            at_site = privacy and privacy.unit == "person-at-site"
+            yield f"its number of {'persons' if at_site else 'rows'}"
         # A masked vector carries it for the exact sum, which a central coordinator sees.
         masked = spec.secure_aggregation and self.statement and self.statement.trust == "central"
         if options.clip == "adaptive" or (options.clip and (masked or not spec.privacy)):

@@ -68,7 +68,7 @@ class LocalTrainer:
         spec = _with_own_spelling(_with_own_code(terms, code), reading)
         dataset = load_own(spec, data, client, format_1=terms.run_format == 1)
         self.notes = dataset.notes
-        self.has_enough_rows = dataset.clients.sizes[0] >= spec.training.min_examples
+        self.has_enough_rows = dataset.unit_counts[0] >= spec.training.min_examples
         with _torch_to_itself():
             shared = set_up_model(spec, dataset.sample(), terms.facts, plan=plan)
             self.layout = shared.learner.layout
@@ -85,7 +85,8 @@ class LocalTrainer:
                 setup.client_side(),
             )
             held = dataset.own_test and _AnyNumber(dataset.own_test)
-            self._side = replace(side, scorer=scorer_for(plan, setup.learner, held))
+            scorer = scorer_for(plan, setup.learner, held, dataset.own_test_persons)
+            self._side = replace(side, scorer=scorer)
             # Bounds on what a coordinator can make this client allocate.
             self.longest_answer = max(4 * setup.answer_length, MOST_EXTRA // 8)
         model = self.layout.size * self.layout.dtype.itemsize

@@ -28,7 +28,8 @@ def populated(setup: LocalSetup) -> tuple[LocalSetup, Clock]:
     up, down = client_traffic(setup)
     if secure := secure_figures(setup.plan, setup.answer_length):
         down, up = down + (secure.client_bytes_down or 0), secure.client_bytes_up or 0
-    clock = Clock(spec, dataset.clients.sizes, load_devices(spec, dataset), down, up)
+    devices = load_devices(spec, dataset)
+    clock = Clock(spec, dataset.clients.sizes, dataset.unit_counts, devices, down, up)
     return replace(setup, dataset=dataset), clock
 
 

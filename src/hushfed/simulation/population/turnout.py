@@ -51,13 +51,14 @@ class Clock:
 
     spec: Spec
     sizes: Indices
+    unit_counts: Indices
     devices: Devices | None
     down: int  # One client's bytes in a round.
     up: int
 
     def turnout(self, number: int, invited: Indices, now: float) -> Turnout:
         """`now` is in simulated seconds."""
-        enough = self.sizes[invited] >= self.spec.training.min_examples
+        enough = self.unit_counts[invited] >= self.spec.training.min_examples
         if self.devices is None:
             silent = self._silent(number, participating := invited[enough])
             return Turnout(

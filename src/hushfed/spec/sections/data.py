@@ -158,7 +158,9 @@ class Data(Section, frozen=True, kw_only=True):
     segment: Column | None = None
     """A column by whose values quality is also given."""
     person: Column | None = None
-    """The column that says which person is behind a client, for `privacy.unit = "person"`."""
+    """The column that says which person a row is of, for `privacy.unit = "person"` or
+    `"person-at-site"`.
+    """
     account: Column | None = None
     """The same for `privacy.unit = "account"`."""
     time: Column | DateAndClock | None = None

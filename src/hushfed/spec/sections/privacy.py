@@ -13,6 +13,10 @@ from hushfed.spec.sections.keys import (
     Share,
 )
 
+Unit = Literal["client", "account", "person", "person-at-site", "example"]
+# The units of which a client holds many. It samples, clips and noises them itself.
+WITHIN_CLIENTS = ("person-at-site", "example")
+
 
 class Privacy(Section, frozen=True, kw_only=True):
     """[Privacy](privacy.md) states the guarantee and its limits, and [Mechanisms](mechanisms.md)
@@ -41,9 +45,9 @@ class Privacy(Section, frozen=True, kw_only=True):
     each client adds a share of it under [secure aggregation](secure-aggregation.md). With
     `"local"`, each adds all of it.
     """
-    unit: Literal["client", "account", "person", "example"] = "client"
-    """What ε protects: one `"client"`, all the clients of one `"account"` or `"person"`, or one
-    `"example"`.
+    unit: Unit = "client"
+    """What ε protects: one `"client"`, all the clients of one `"account"` or `"person"`, one
+    person's rows at a client that holds many persons (`"person-at-site"`), or one `"example"`.
 
     Default: `"person"` with `data.person`, else `"account"` with `data.account`, else `"client"`
     """
@@ -53,6 +57,10 @@ class Privacy(Section, frozen=True, kw_only=True):
     """For `"blt"`: a client's rounds are at least this far apart."""
     ledger: File | None = None
     """A population's [budget](budget.md), which this run shares with others."""
+
+    @property
+    def is_within_clients(self) -> bool:
+        return self.unit in WITHIN_CLIENTS
 
 
 class SecureAggregation(Section, frozen=True, kw_only=True):

@@ -53,7 +53,8 @@ class Training(Section, frozen=True, kw_only=True):
     """
     min_examples: Count = 1
     """A client with fewer rows never trains. [DP-SGD](mechanisms.md#the-example-as-unit) needs it,
-    since it sets the rate at which rows are sampled.
+    since it sets the rate at which rows are sampled. With `privacy.unit = "person-at-site"` it
+    counts persons, and so does `batch_size`.
     """
     max_participations: Count | None = None
     """The most rounds that one client is invited to."""
