@@ -186,7 +186,7 @@ def test_a_folders_client_column_may_span_its_files(load, tmp_path):
 def test_a_totals_row_gets_no_prediction(load, tmp_path):
     options = load("id,x,y\na,0,1\nb,4,2\n").options
     (path := tmp_path / "new.csv").write_text("id,x\na,1\nb,3\nTotal,4\n")
-    inputs = read_inputs(path, options)
+    inputs = read_inputs(path, load_spec({"data": options}))
     assert (inputs.client.to_list(), len(inputs.notes)) == (["a", "b"], 1)
 
 

@@ -106,7 +106,7 @@ def test_each_row_gets_the_prediction_of_the_window_around_it(tmp_path):
     frame = readings(a=[0, 1, 2, 3, 9], b=[0, 1, 2])
     frame.drop("y").write_csv(path := tmp_path / "new.csv")
     options = form_of(spec_of(stride=2)).options
-    inputs = read_inputs(path, options)
+    inputs = read_inputs(path, load_spec({"data": options}))
     lines = inputs.lines({"prediction": inputs.x[:, 0, 1] * 1024}, options)
     assert lines.columns == ["id", "t", "prediction"]
     assert lines["prediction"].to_list() == [x if x in (1, 2, 6) else None for x in frame["x"]]

@@ -11,6 +11,9 @@ TRIGGERS = {
     "repeat-needs-size": REPEAT,
     "window-needs-time": {"data.window.length": 3},
     "window-needs-real-clients": WINDOW | PARTITION,
+    "window-needs-ranges": WINDOW | {"data.encoding.scale": "private"},
+    "numeric-needs-scale": {"data.encoding.numeric": ["0"]},
+    "statistics-has-no-target": {"data.task": "statistics", "data.target": "y"},
     "example-windows-overlap": WINDOW | EXAMPLE,
     "persons-at-a-site-are-whole": EXAMPLE
     | {"privacy.unit": "person-at-site", "data.holdout": 0.3}

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from hushfed.data import labels
+from hushfed.data.cell_form import array_cells, indexed_columns
 from hushfed.data.clients import Array, Codes, Groups
 from hushfed.data.disk import DiskRows
 from hushfed.data.fields import fields, input_type
@@ -20,9 +21,11 @@ from hushfed.spec.schema import Encoding, Label, Task
 class ArraySource:
     """`x` and `y`, and optionally `client`, `segment` and `time`, with one entry a row."""
 
-    def __init__(self, name: str, arrays: Arrays) -> None:
+    def __init__(self, name: str, arrays: Arrays, task: Task | None = None) -> None:
         self.name = name
         self.notes: list[str] = []
+        if task == "statistics" and "x" in arrays:
+            arrays = {**arrays, "y": np.zeros(arrays["x"].shape[:1])}
         check_arrays(name, arrays)
         self._arrays = dict(arrays)
         if (y := arrays["y"]).dtype.kind == "f" and np.isnan(y).any():
@@ -61,7 +64,12 @@ class ArraySource:
             return range(max(int(found[-1]) + 1, 2))
         return labels.distinct(found[: labels.MAX_CLASSES + 1].tolist())
 
-    def describe(self, stated: Encoding, training: Groups, scale_target: bool) -> Encoding:
+    def describe(
+        self, stated: Encoding, training: Groups, scale_target: bool, as_cells: bool
+    ) -> Encoding:
+        if as_cells:
+            x = self._arrays["x"]
+            return indexed_columns(self.name, x.shape[1:], bool(x.dtype.names), stated)
         if stated.ranges or stated.categories or stated.target_range:
             raise DataError(
                 f"{self.name} holds arrays, which reach the model unchanged. "
@@ -72,6 +80,9 @@ class ArraySource:
     def features(self, encoding: Encoding) -> Rows:
         x: Array | DiskRows = self._arrays["x"]
         return x
+
+    def cells(self, encoding: Encoding) -> Array:
+        return array_cells(self.name, self._arrays["x"], encoding)
 
     def targets(self, encoding: Encoding) -> Array:
         if not encoding.classes:

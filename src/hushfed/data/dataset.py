@@ -10,6 +10,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from hushfed.data import labels
+from hushfed.data.arrays import ArraySource
+from hushfed.data.cell_form import examples, indexed_columns, with_segments
 from hushfed.data.clients import Array, Block, Clients, Codes, Groups, HeldOut, Indices
 from hushfed.data.division import commonest, divide
 from hushfed.data.federation import Federation, GivenFrame, GivenLoader
@@ -17,7 +19,7 @@ from hushfed.data.format1 import HoldoutByPosition
 from hushfed.data.holdout import Holdout, held_units, tested_on
 from hushfed.data.npz import Arrays
 from hushfed.data.on_demand import CalledClients, survey
-from hushfed.data.placement import place, taken
+from hushfed.data.placement import place, place_with_units, taken
 from hushfed.data.rows import Rows
 from hushfed.data.scaling import check_encoding
 from hushfed.data.source import Source, scope_of
@@ -49,6 +51,10 @@ class Dataset:
     tags: Tags = NUMBERS  # What seeds each one's own draws.
     segments: Codes | None = None  # For each of `clients`, that of most of its training rows.
     own_test_rows: Groups | None = None  # Its rows in `test`, under a holdout by rows or time.
+    # Under `holdout_by = "clients"`, the held-out units with all their rows, in the roster's order.
+    held_out_clients: Clients | None = None
+    held_out_names: Array | None = None
+    held_out_tags: Tags = NUMBERS
 
     @property
     def own_test(self) -> Block | None:
@@ -126,8 +132,11 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
     training, held = division.training, division.held
     # A loss of the user's own sees the target as it is, unless the spec gives a range.
     scale_target = task == "regression" and spec.model.loss in (None, *LOSS_TASKS)
-    encoding = source.describe(encoding, training, scale_target)
-    x, y = source.features(encoding), source.targets(encoding)
+    scale_target &= encoding.scale == "ranges"
+    encoding = source.describe(encoding, training, scale_target, spec.reads_cells)
+    if spec.reads_cells:
+        encoding = with_segments(source, encoding, training)
+    x, y = examples(source, encoding, spec.reads_cells)
     tested, segment, owners, own_test = np.arange(0), source.segment(), None, None
     if held is not None:
         count = int(held.sizes.sum())
@@ -140,13 +149,19 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
             own_test = Groups.by_code(division.unit_of[owners], len(training.sizes))
     segments = segment and commonest(segment, training)
     segment = segment and segment.select(tested)
-    clients, test_x = place(x, y, training, tested)
+    held_clients, units = None, division.held_units
+    if held is None or units is None:
+        clients, test_x = place(x, y, training, tested)
+    else:
+        clients, test_x, held_clients = place_with_units(
+            x, y, training, held.rows(), chosen, units.groups
+        )
     person = None if division.person is None else division.person[tested]
     test = None if test_x is None else HeldOut(test_x, y[tested], owners, segment, person)
     if test_source is not None:
-        test = held_out(test_source, encoding, _form(x, y), seed, notes)
+        test = held_out(test_source, encoding, _form(x, y), spec, notes)
     return Dataset(
-        options=resolved(options, task, encoding),
+        options=resolved(options, task, encoding, is_table=not isinstance(source, ArraySource)),
         clients=clients,
         test=test,
         devices=division.devices,
@@ -156,6 +171,9 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
         tags=division.tags,
         segments=segments,
         own_test_rows=own_test,
+        held_out_clients=held_clients,
+        held_out_names=None if units is None else units.names,
+        held_out_tags=NUMBERS if units is None else units.tags,
     )
 
 
@@ -182,18 +200,24 @@ def _called_dataset(
     clients, task, classes = survey(loader, options.task, options.encoding or Encoding())
     encoding = with_classes(options, task, classes)
     clients = replace_field(clients, encoding=encoding)
+    if spec.reads_cells:
+        x = clients.select(np.flatnonzero(clients.sizes)[:1]).x
+        encoding = indexed_columns("The federation", x.shape[1:], bool(x.dtype.names), encoding)
+        clients = replace_field(clients, encoding=encoding, as_cells=True)
     randomness, test = Randomness(spec.setup_seed), None
+    held_clients, held_names = None, None
     notes: list[str] = []
     ids = np.fromiter(loader.ids, object)
     if options.holdout:
         filled = np.flatnonzero(clients.sizes)
         held = filled[held_units(holdout, ids[filled])]
-        test = _called_test(clients.only(held), randomness, notes)
+        held_clients, held_names = clients.only(held), ids[held]
+        test = _called_test(held_clients, randomness, notes)
         clients = clients.only(np.setdiff1d(clients.members, held))
     elif (test_source := open_test(options, test_arrays)) is not None:
         block = clients.select(np.flatnonzero(clients.sizes)[:1])
-        test = held_out(test_source, encoding, _form(block.x, block.y), spec.setup_seed, notes)
-    options = resolved(options, task, encoding)
+        test = held_out(test_source, encoding, _form(block.x, block.y), spec, notes)
+    options = resolved(options, task, encoding, is_table=False)
     names = ids[clients.members]
     return Dataset(
         options=options,
@@ -202,6 +226,9 @@ def _called_dataset(
         notes=tuple(notes),
         names=names,
         tags=holdout.tags(names),
+        held_out_clients=held_clients,
+        held_out_names=held_names,
+        held_out_tags=holdout.tags(held_names),
     )
 
 
@@ -219,6 +246,8 @@ def _called_test(held: CalledClients, randomness: Randomness, notes: list[str]) 
 
 def with_classes(options: Data, task: Task, found: Iterable[Label]) -> Encoding:
     encoding = options.encoding or Encoding()
+    if task == "statistics":
+        return replace(encoding, classes=None, target_range=None)
     if task == "regression":
         return replace(encoding, classes=None)
     if not (classes := encoding.classes or labels.distinct(found)):  # Sequences need list none.
@@ -241,17 +270,17 @@ def with_classes(options: Data, task: Task, found: Iterable[Label]) -> Encoding:
 
 
 def held_out(
-    source: Source, encoding: Encoding, form: str | None, seed: int, notes: list[str]
+    source: Source, encoding: Encoding, form: str | None, spec: Spec, notes: list[str]
 ) -> HeldOut:
     """A test file's rows. `form` is that of the training rows."""
     if not len(source):
         raise DataError(f"{source.name} has no rows with a target. Add some.")
-    x, y = source.features(encoding), source.targets(encoding)
+    x, y = examples(source, encoding, spec.reads_cells)
     if form and _form(x, y) != form:
         raise DataError(
             f"{source.name} has {_form(x, y)}, and the training data has {form}. Make them alike."
         )
-    rows = tested_on(len(y), Randomness(seed).generator("test"), notes, x)
+    rows = tested_on(len(y), Randomness(spec.setup_seed).generator("test"), notes, x)
     client, segment = source.client(), source.segment()
     return HeldOut(
         taken(x, rows),
@@ -266,6 +295,6 @@ def _form(x: Rows | Windows, y: Array) -> str:
     return f"{kind}rows of shape {x.shape[1:]} with {math.prod(y.shape[1:])} target values"
 
 
-def resolved(options: Data, task: Task | None, encoding: Encoding) -> Data:
-    features = (*encoding.ranges, *encoding.categories) or None
+def resolved(options: Data, task: Task | None, encoding: Encoding, is_table: bool = True) -> Data:
+    features = encoding.columns if is_table else None
     return replace(options, task=task, encoding=encoding, features=features)

@@ -16,6 +16,15 @@ from hushfed.spec.schema import Data, Encoding, Partition
 
 
 @dataclass(frozen=True, kw_only=True)
+class HeldUnits:
+    """Whole units that are held out, in the roster's order."""
+
+    groups: Groups  # Its "rows" are places in `Division.held.rows()`.
+    names: Array | None
+    tags: Tags
+
+
+@dataclass(frozen=True, kw_only=True)
 class Division:
     training: Groups  # By unit.
     held: Groups | None  # By client.
@@ -24,6 +33,7 @@ class Division:
     unit_of: Indices | None  # For each of `held`, where they are clients that also train.
     devices: Devices | None
     person: Indices | None  # Each row's tag, where persons are units inside the clients.
+    held_units: HeldUnits | None
 
 
 def divide(
@@ -39,7 +49,7 @@ def divide(
     names = None if client is None else client.names
     ids = np.arange(len(groups.sizes)) if names is None else names
     owner, owner_names = _owners(source, client, groups, unit, notes)
-    held, kept = None, np.arange(len(groups.sizes))
+    held, whole, kept = None, None, np.arange(len(groups.sizes))
     if (person := person_of_rows(source, unit, client is not None)) is not None:
         groups = by_person(groups, person)
     by_row = options.holdout and options.holdout_by != "clients"
@@ -58,6 +68,12 @@ def divide(
             chosen = np.flatnonzero(np.isin(owner, held_units(holdout, owner_names)))
         kept = np.delete(kept, chosen)
         groups, held = groups.select(kept), groups.select(chosen)
+        places, held_ids = Groups.consecutive(held.sizes), ids[chosen]
+        if owner is not None and owner_names is not None:
+            places, _ = as_units(places, owner[chosen], holdout.tags(held_ids))
+            held_ids = owner_names[np.unique(owner[chosen])]
+        held_names = None if names is None else held_ids
+        whole = HeldUnits(groups=places, names=held_names, tags=Tags(tags_of(held_ids)))
     devices, unit_of = None, kept
     if owner is not None:
         groups, devices = as_units(groups, owner[kept], holdout.tags(ids[kept]))
@@ -71,6 +87,7 @@ def divide(
         unit_of=unit_of if by_row else None,
         devices=devices,
         person=person,
+        held_units=whole,
     )
 
 

@@ -8,6 +8,7 @@ import polars as pl
 from msgspec.structs import replace
 
 from hushfed.data import disk, labels
+from hushfed.data.cell_form import empty_cells
 from hushfed.data.cells import header_key
 from hushfed.data.clients import Array
 from hushfed.data.rows import Rows, Streamed, in_memory
@@ -20,6 +21,7 @@ MAX_INPUTS = 20_000
 NAMED_COLUMNS = 5
 CACHED_CELLS = 1 << 18  # Scaling makes several passes, which are cheap while in the cache.
 Misfits = defaultdict[str, Counter[str]]  # For each way not to fit, a count by column.
+OUT_OF_RANGE = "values outside their range count as its nearest end"
 NOT_A_NUMBER_FIX = (
     "Mend it, list it in data.missing, or list the column's values in data.encoding.categories."
 )
@@ -29,27 +31,33 @@ def complete_encoding(
     table: Table, rows: Array | None, features: Sequence[str], stated: Encoding
 ) -> Encoding:
     """An entry for each feature: the stated one, or else one taken from the marked rows."""
-    for column in (*stated.ranges, *stated.categories, *stated.optional):
+    for column in (*stated.columns, *stated.optional):
         if not table.has(column):
             hint = suggestion(column, features, "features")
             raise DataError(f"[data.encoding] names {column!r}, which {table.name} lacks. {hint}")
     stated_ranges = {header_key(name): bounds for name, bounds in stated.ranges.items()}
     stated_categories = {header_key(name): listed for name, listed in stated.categories.items()}
     stated_optional = set(map(header_key, stated.optional))
-    ranges, categories, optional, unstated = {}, {}, [], []
+    stated_numeric = set(map(header_key, stated.numeric))
+    ranges, categories, numeric, optional, unstated = {}, {}, [], [], []
     for column in features:
         if (key := header_key(column)) in stated_categories:
             categories[column] = stated_categories[key]
         elif key in stated_ranges:
             ranges[column] = stated_ranges[key]
             optional += [column] if key in stated_optional else []
+        elif key in stated_numeric:
+            numeric.append(column)
         elif stated.source == "public":
+            amounts = "numeric" if stated.scale == "private" else "ranges"
             raise DataError(
                 f"The encoding is declared public, and has no entry for the feature {column!r}. "
-                "Add it to data.encoding.ranges or data.encoding.categories."
+                f"Add it to data.encoding.{amounts} or data.encoding.categories."
             )
         elif table.holds_labels(column):
             categories[column] = _categories(table, rows, column)
+        elif stated.scale == "private":
+            numeric.append(column)
         else:
             unstated.append(column)
     for column, (bounds, gaps) in zip(
@@ -60,6 +68,7 @@ def complete_encoding(
     encoding = replace(
         stated,
         ranges={column: ranges[column] for column in features if column in ranges},
+        numeric=tuple(numeric),
         categories=categories,
         optional=tuple(column for column in features if column in optional),
     )
@@ -106,6 +115,30 @@ def encode_features(table: Table, encoding: Encoding, notes: list[str]) -> Rows:
     return rows if disk.is_large(shape, dtype) else in_memory(rows)
 
 
+def encode_cells(table: Table, encoding: Encoding, notes: list[str]) -> Array:
+    """The inputs in cell form, with no segment marked yet."""
+    numeric = [*encoding.ranges, *encoding.numeric]
+    for column in numeric:
+        _require_numbers(table, column)
+    cells = [*map(table.number, numeric), *map(table.category, encoding.categories)]
+    x, start = empty_cells(len(table), encoding), 0
+    misfits: Misfits = defaultdict(Counter)
+    for batch in table.batches(cells):
+        rows, start = x[start : start + len(batch)], start + len(batch)
+        if numeric:
+            rows[:, : len(numeric)] = batch.drop(batch.columns[len(numeric) :]).to_numpy()
+            require_finite(table, numeric, rows[:, : len(numeric)], batch["row"].to_numpy())
+        for i, (column, (low, high)) in enumerate(encoding.ranges.items()):
+            misfits[OUT_OF_RANGE][column] += int(((rows[:, i] < low) | (rows[:, i] > high)).sum())
+            rows[:, i] = rows[:, i].clip(low, high)
+        for i, listed in enumerate(encoding.categories.values(), len(numeric)):
+            places = _places(values := batch.to_series(i), listed)
+            rows[:, i] = np.where(places < 0, len(listed), places)
+            rows[values.is_null().to_numpy(), i] = np.nan
+    notes += _misfit_notes(table, misfits)
+    return x
+
+
 def require_finite(table: Table, columns: Sequence[str], values: Array, rows: Array) -> None:
     if np.isinf(values).any():
         row, column = np.argwhere(np.isinf(values))[0]
@@ -127,17 +160,24 @@ def _encoded(table: Table, encoding: Encoding, notes: list[str]) -> Iterator[Arr
             np.concatenate(parts, axis=1, out=x[start : start + step, :filled])
         for i, (column, listed) in enumerate(encoding.categories.items(), len(encoding.ranges)):
             values = batch.to_series(i)
-            found = values.drop_nulls().unique()
-            spots = pl.Series(labels.positions(found, listed), dtype=pl.Int32)
-            chosen = values.replace_strict(found, spots, default=-1, return_dtype=pl.Int32)
-            x[:, filled : filled + len(listed)] = chosen.to_numpy()[:, None] == np.arange(
-                len(listed)
-            )
+            chosen = _places(values, listed)
+            x[:, filled : filled + len(listed)] = chosen[:, None] == np.arange(len(listed))
             filled += len(listed)
             unlisted = int((chosen == -1).sum()) - values.null_count()
             misfits["values outside the listed categories count as missing"][column] += unlisted
         yield x
-    notes += (f"{table.name}: {what} ({_listed(+n)})." for what, n in misfits.items() if n.total())
+    notes += _misfit_notes(table, misfits)
+
+
+def _places(values: pl.Series, listed: Sequence[Label]) -> Array:
+    """Where each value stands in the list, or -1."""
+    found = values.drop_nulls().unique()
+    spots = pl.Series(labels.positions(found, listed), dtype=pl.Int32)
+    return values.replace_strict(found, spots, default=-1, return_dtype=pl.Int32).to_numpy()
+
+
+def _misfit_notes(table: Table, misfits: Misfits) -> list[str]:
+    return [f"{table.name}: {what} ({_listed(+n)})." for what, n in misfits.items() if n.total()]
 
 
 def _listed(counts: Counter[str]) -> str:
@@ -157,7 +197,7 @@ def _numeric_inputs(
     missing = np.isnan(values)
     outside = ((values < low) | (values > high)).sum(axis=0)
     for column, beyond, gaps in zip(columns, outside, missing.sum(axis=0), strict=True):
-        misfits["values outside their range count as its nearest end"][column] += int(beyond)
+        misfits[OUT_OF_RANGE][column] += int(beyond)
         if column not in encoding.optional:
             misfits["missing values count as the middle of their range"][column] += int(gaps)
     scaled = values.clip(low, high)

@@ -71,7 +71,14 @@ def load_folds(spec: Spec, count: int, format_1: bool = False) -> Folds:
         )
     untested = replace_key(spec, data=replace_key(spec.data, test_path=None))
     loaded = load_dataset(untested, format_1=format_1)
-    whole = replace(loaded, test=None, own_test_rows=None)
+    whole = replace(
+        loaded,
+        test=None,
+        own_test_rows=None,
+        held_out_clients=None,
+        held_out_names=None,
+        held_out_tags=NUMBERS,
+    )
     if whole.encoding.classes and not (spec.data.encoding and spec.data.encoding.classes):
         whole = _with_own_classes(whole)
     sizes = whole.clients.sizes

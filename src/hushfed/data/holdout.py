@@ -99,7 +99,8 @@ class Roster:
 def roster(spec: Spec, ids: Iterable[str]) -> Roster:
     """`ids` are those of privacy units: of the persons or accounts, where these are."""
     options = spec.data
-    ordered = _in_order(set(ids), in_table=options.target is not None and options.arrays is None)
+    has_columns = bool(options.target or options.features)
+    ordered = _in_order(set(ids), in_table=has_columns and options.arrays is None)
     held = held_out_among(spec, ordered)
     return Roster(
         tuple(name for name in ordered if name not in held),

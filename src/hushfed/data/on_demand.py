@@ -6,6 +6,7 @@ import numpy as np
 
 from hushfed.data import labels
 from hushfed.data.arrays import ArraySource
+from hushfed.data.cell_form import examples
 from hushfed.data.clients import Block, Groups, Indices, checksum
 from hushfed.data.federation import GivenLoader, as_arrays
 from hushfed.data.rows import in_memory
@@ -20,18 +21,21 @@ class CalledClients:
     sizes: Indices
     digest: int
     encoding: Encoding
+    task: Task
+    as_cells: bool = False
 
     def select(self, clients: Indices) -> Block:
         sizes = self.sizes[clients]
-        sources = [_load(self.loader, member) for member in self.members[clients[sizes > 0]]]
+        members = self.members[clients[sizes > 0]]
+        sources = [_load(self.loader, member, self.task) for member in members]
         if [len(source) for source in sources] != sizes[sizes > 0].tolist():
             raise RunError("A client's rows changed during the run. Give the same rows each time.")
         if not sources:
             one = self.select(np.flatnonzero(self.sizes)[:1])
             return Block(one.x[:0], one.y[:0], Groups.consecutive(sizes))
-        x = np.concatenate([in_memory(source.features(self.encoding)) for source in sources])
-        y = np.concatenate([source.targets(self.encoding) for source in sources])
-        return Block(x, y, Groups.consecutive(sizes))
+        xs, ys = zip(*(examples(s, self.encoding, self.as_cells) for s in sources), strict=True)
+        x = np.concatenate(list(map(in_memory, xs)))
+        return Block(x, np.concatenate(ys), Groups.consecutive(sizes))
 
     def only(self, clients: Indices) -> "CalledClients":
         return replace(self, members=self.members[clients], sizes=self.sizes[clients])
@@ -48,7 +52,7 @@ def survey(
     digest, first_form = 0, None
     classes: set[Label] = set()
     for member in range(len(sizes)):
-        source = _load(loader, member)
+        source = _load(loader, member, task)
         if not len(source):
             continue
         sizes[member] = len(source)
@@ -64,10 +68,10 @@ def survey(
         digest = checksum(x, y, start=digest)
     if task is None or not sizes.any():
         raise DataError("The federation has no client with any rows. Give at least one.")
-    return CalledClients(loader, np.arange(len(sizes)), sizes, digest, stated), task, classes
+    return CalledClients(loader, np.arange(len(sizes)), sizes, digest, stated, task), task, classes
 
 
-def _load(loader: GivenLoader, member: int) -> ArraySource:
+def _load(loader: GivenLoader, member: int, task: Task | None) -> ArraySource:
     name = f"Client {loader.ids[member]!r}"
     try:
         x, y = loader.load(loader.ids[member])
@@ -75,4 +79,4 @@ def _load(loader: GivenLoader, member: int) -> ArraySource:
         raise DataError(
             f"{name} did not load ({first_line(error)}). The function must return (x, y)."
         ) from error
-    return ArraySource(name, as_arrays(x=x, y=y))
+    return ArraySource(name, as_arrays(x=x, y=y), task)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from hushfed.data.cell_form import examples
 from hushfed.data.clients import Array, Groups, HeldOut
 from hushfed.data.dataset import Dataset
 from hushfed.data.division import commonest, hold_out_rows, person_of_rows
@@ -45,7 +46,7 @@ def load_own(spec: Spec, data: Path | Federation, client: str, format_1: bool = 
     training, tested = training.select(own), held.select(own).rows()
     if not training.sizes.any():
         raise DataError(f"Every person of {client!r} is held out, so it has nothing to train on.")
-    x, y, segment = source.features(form.encoding), source.targets(form.encoding), source.segment()
+    (x, y), segment = examples(source, form.encoding, spec.reads_cells), source.segment()
     form.require(source.name, x, y)
     clients, test_x = place(x, y, training, tested)
     test = own_test = None

@@ -41,6 +41,21 @@ def taken(x: Rows | Windows, rows: Indices) -> Array:
     return as_array(x if len(rows) == len(x) else picked(x, rows))
 
 
+def place_with_units(
+    x: Rows | Windows, y: Array, training: Groups, held: Indices, tested: Indices, units: Groups
+) -> tuple[Clients, Array | None, Clients]:
+    """As `place` for the rows `held[tested]`, and all of `held` as the clients that `units` makes
+    of their places.
+    """
+    if isinstance(x, Windows | np.ndarray):
+        groups = Groups.consecutive(units.sizes, held[units.rows()])
+        return *place(x, y, training, held[tested]), place(x, y, groups, held[:0])[0]
+    clients, held_x = place(x, y, training, held)
+    assert held_x is not None
+    test_x = held_x if len(tested) == len(held) else as_array(picked(held_x, tested))
+    return clients, test_x, Block(held_x, y[held], units)
+
+
 def place(
     x: Rows | Windows, y: Array, training: Groups, held: Indices
 ) -> tuple[Clients, Array | None]:

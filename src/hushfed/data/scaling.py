@@ -1,5 +1,7 @@
 """The arithmetic of an encoding, which needs no table."""
 
+from collections import Counter
+
 from hushfed.data import labels
 from hushfed.errors import SpecError
 from hushfed.spec.schema import Encoding
@@ -12,6 +14,16 @@ def check_encoding(encoding: Encoding) -> None:
             raise SpecError(
                 f"data.encoding.{key} = {list(bounds)} runs downwards. Write [lowest, highest]."
             )
+    for column, count in Counter(encoding.numeric).items():
+        if count > 1 or column in encoding.ranges or column in encoding.categories:
+            raise SpecError(
+                f"{column!r} is in data.encoding.numeric, and again in [data.encoding]. "
+                "List it once."
+            )
+    if len(labels.distinct(encoding.segments)) < len(encoding.segments):
+        raise SpecError(
+            "data.encoding.segments has a value twice, whatever the letter case. List each once."
+        )
     for column, listed in encoding.categories.items():
         if column in encoding.ranges:
             raise SpecError(
@@ -34,4 +46,4 @@ def centre_and_radius(bounds: tuple[float, float] | None) -> tuple[float, float]
 
 def input_width(encoding: Encoding) -> int:
     categories = sum(map(len, encoding.categories.values()))
-    return len(encoding.ranges) + len(encoding.optional) + categories
+    return len(encoding.ranges) + len(encoding.numeric) + len(encoding.optional) + categories

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from dataclasses import replace as replace_field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
+from hushfed.data.cell_form import indexed_columns
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.dataset import (
     LOSS_TASKS,
@@ -40,6 +42,7 @@ class Form:
     input_shape: tuple[int, ...]
     input_type: np.dtype[Any]
     target_shape: tuple[int, ...] = ()
+    as_cells: bool = False
 
     @property
     def encoding(self) -> Encoding:
@@ -59,6 +62,14 @@ class Form:
         x = np.empty((SAMPLE_ROWS, *self.input_shape), self.input_type)
         for values in fields(x).values() or [x]:
             values[...] = 2 * rng.random(values.shape)
+        if self.as_cells:
+            x[:, -1] = -1
+            for column, count in enumerate(self.encoding.category_counts):
+                x[:, column] = rng.integers(count, size=SAMPLE_ROWS) if count else x[:, column]
+            for column, bounds in enumerate(self.encoding.ranges.values()):
+                x[:, column] = x[:, column].clip(*bounds)
+        if self.options.task == "statistics":
+            return x, np.zeros(SAMPLE_ROWS)
         if self.classifies:
             y = np.arange(SAMPLE_ROWS * math.prod(self.target_shape)) % (self.outputs or 2)
             return x, y.reshape(SAMPLE_ROWS, *self.target_shape)
@@ -83,10 +94,13 @@ def form_of(spec: Spec) -> Form:
     if options.task is None and encoding.source == "public":
         options = replace(options, task="regression")
     named = Path(options.path or options.test_path or "-").suffix.lower()
-    has_columns = options.target or options.features or encoding.ranges or encoding.categories
+    has_columns = options.target or options.features or not all(map(str.isdigit, encoding.columns))
     if options.arrays or named == ".npz" or not (has_columns or named in TABLES):
-        return _array_form(options)
-    return _table_form(options, own_loss=spec.model.loss not in (None, *LOSS_TASKS))
+        form = _array_form(options)
+        return _in_cells(_with_indexed_columns(form)) if spec.reads_cells else form
+    takes_raw_target = spec.reads_cells or spec.model.loss not in (None, *LOSS_TASKS)
+    form = _table_form(options, takes_raw_target)
+    return _in_cells(form) if spec.reads_cells else form
 
 
 def load_public_test(spec: Spec, notes: list[str]) -> HeldOut | None:
@@ -94,7 +108,7 @@ def load_public_test(spec: Spec, notes: list[str]) -> HeldOut | None:
     form = form_of(spec)
     if (source := open_test(form.options, {})) is None:
         return None
-    test = held_out(source, form.encoding, None, spec.setup_seed, notes)
+    test = held_out(source, form.encoding, None, spec, notes)
     form.require(source.name, test.x, test.y)
     notes += source.notes
     return test
@@ -107,29 +121,47 @@ def array_form(x: Header, y: Header) -> ArrayForm:
     return ArrayForm(shape=x[0][1:], type=input_type(x[1]), target_shape=y[0][1:])
 
 
-def _table_form(options: Data, own_loss: bool) -> Form:
+def _in_cells(form: Form) -> Form:
+    return Form(
+        options=form.options,
+        input_shape=(len(form.encoding.columns) + 1,),
+        input_type=np.dtype(np.float64),
+        as_cells=True,
+    )
+
+
+def _with_indexed_columns(form: Form) -> Form:
+    has_fields = bool(form.input_type.names)
+    encoding = indexed_columns("data.arrays", form.input_shape, has_fields, form.encoding)
+    return replace_field(form, options=replace(form.options, encoding=encoding))
+
+
+def _table_form(options: Data, takes_raw_target: bool) -> Form:
     stated = options.encoding or Encoding()
     ranges, categories = (
         {folded(column): entry for column, entry in entries.items()}
         for entries in (stated.ranges, stated.categories)
     )
     features = list(dict.fromkeys(options.features or _in_header_order(options, stated)))
+    numeric, described = set(map(folded, stated.numeric)), set(map(folded, stated.columns))
+    entry = "an entry in numeric" if stated.scale == "private" else "a range"
     lacking = [
-        f"a range or categories for {column!r} in [data.encoding]"
+        f"{entry} or categories for {column!r} in [data.encoding]"
         for column in features
-        if folded(column) not in ranges and folded(column) not in categories
+        if folded(column) not in described
     ]
     lacking += ["the features' ranges or categories in [data.encoding]"] * (not features)
-    lacking += ["data.target"] * (options.target is None)
-    unscaled = stated.target_range is None and stated.source != "public" and not own_loss
+    lacking += ["data.target"] * (options.target is None and options.task != "statistics")
+    unscaled = stated.target_range is None and stated.source != "public" and not takes_raw_target
     lacking += ["data.encoding.target_range"] * (options.task == "regression" and unscaled)
     optional = set(map(folded, stated.optional))
     encoding = _with_outputs(options, lacking)
     encoding = replace(
         encoding,
-        ranges={c: ranges[folded(c)] for c in features if folded(c) not in categories},
+        ranges={c: ranges[folded(c)] for c in features if folded(c) in ranges},
+        numeric=tuple(c for c in features if folded(c) in numeric),
         categories={c: categories[folded(c)] for c in features if folded(c) in categories},
-        optional=tuple(c for c in features if folded(c) in optional - categories.keys()),
+        optional=tuple(c for c in features if folded(c) in optional & ranges.keys()),
     )
     return Form(
         options=resolved(options, options.task, encoding),
@@ -144,6 +176,8 @@ def _array_form(options: Data) -> Form:
     for path in _files_at_hand(options):
         with suppress(DataError, KeyError):
             headers = read_headers(path)
+            if options.task == "statistics":
+                headers["y"] = (), np.dtype(np.float64)
             arrays = arrays or array_form(headers["x"], headers["y"])
             if options.task is None:
                 amounts = headers["y"][1].kind == "f"
@@ -179,7 +213,7 @@ def _with_outputs(options: Data, lacking: list[str], sequences: bool = False) ->
 
 def _in_header_order(options: Data, stated: Encoding) -> list[str]:
     """Without data.features, a simulation takes the columns as the file orders them."""
-    columns = {folded(column): column for column in (*stated.ranges, *stated.categories)}
+    columns = {folded(column): column for column in stated.columns}
     if stated.source == "public" and options.path and Path(options.path).is_dir():
         return list(columns.values())
     for path in _files_at_hand(options):

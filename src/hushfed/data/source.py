@@ -8,6 +8,8 @@ from hushfed.data.rows import Rows
 from hushfed.data.windows import Windows
 from hushfed.spec.schema import Encoding, Label, Spec, Task
 
+NO_SEGMENT = "(none)"
+
 
 class Source(Protocol):
     """The rows of one file that have a target. Reading them may add to `notes`."""
@@ -33,11 +35,16 @@ class Source(Protocol):
     def classes(self) -> Sequence[Label]:
         """The distinct targets."""
 
-    def describe(self, stated: Encoding, training: Groups, scale_target: bool) -> Encoding:
+    def describe(
+        self, stated: Encoding, training: Groups, scale_target: bool, as_cells: bool
+    ) -> Encoding:
         """`stated`, with the ranges and categories that it lacks taken from the training rows."""
 
     def features(self, encoding: Encoding) -> Rows | Windows:
         """An array, unless they are too large for memory."""
+
+    def cells(self, encoding: Encoding) -> Array:
+        """The inputs in cell form, with no segment marked yet."""
 
     def targets(self, encoding: Encoding) -> Array:
         """Class numbers if the encoding has classes, and else values as the model sees them."""

@@ -29,26 +29,32 @@ def open_sources(
         test = _frame_table("The test frame", held.test, options)
         return training, _table_source(test, needs_client=False)
     if given and isinstance(held, GivenArrays):
-        return ArraySource("The tensors", held.training), open_test(options, given._test)
+        return ArraySource("The tensors", held.training, options.task), open_test(
+            options, given._test
+        )
     path = existing(options.path or "")
     if is_npz(path):
         arrays, test_arrays = read_arrays(
             path, options.partition is None, _same_kind(options, scope)
         )
         _refuse_column_keys(options, path)
-        return ArraySource(path.name, arrays), open_test(options, test_arrays)
+        return ArraySource(path.name, arrays, options.task), open_test(options, test_arrays)
     return _table_source(open_table(path, options, scope)), open_test(options, {})
 
 
 def open_test(options: Data, bundled: Arrays) -> Source | None:
     """`test_path` if there is one, and otherwise any test arrays that came with the data."""
     if options.test_path is None:
-        return ArraySource("The test data", bundled) if bundled and not options.holdout else None
+        return (
+            ArraySource("The test data", bundled, options.task)
+            if bundled and not options.holdout
+            else None
+        )
     path = existing(options.test_path)
     if is_npz(path):
         refuse_windows(options)
         arrays, test_arrays = read_arrays(path)
-        return ArraySource(path.name, test_arrays or arrays)
+        return ArraySource(path.name, test_arrays or arrays, options.task)
     return _table_source(open_table(path, options), needs_client=False)
 
 
@@ -59,8 +65,8 @@ def open_own(options: Data, data: Path | Federation, scope: Scope) -> Source:
         if options.features:
             raise DataError("The spec is for a table, not for arrays. Give one with its columns.")
         if isinstance(given, Path):
-            return ArraySource(given.name, read_arrays(given)[0])
-        return ArraySource("The tensors", given.training)
+            return ArraySource(given.name, read_arrays(given)[0], options.task)
+        return ArraySource("The tensors", given.training, options.task)
     if not options.features:
         raise DataError("The spec is for arrays, not for a table. Give an .npz with x and y.")
     if isinstance(given, GivenFrame):

@@ -8,16 +8,19 @@ import polars as pl
 from msgspec.structs import replace
 
 from hushfed.data import labels
+from hushfed.data.cell_form import NEEDS_CELLS, OTHER_MODEL
 from hushfed.data.cells import header_key
 from hushfed.data.clients import Array, Codes, Groups
 from hushfed.data.encoding import (
     complete_encoding,
+    encode_cells,
     encode_features,
     observed_ranges,
     require_finite,
 )
 from hushfed.data.rows import Rows, in_memory
 from hushfed.data.scaling import centre_and_radius
+from hushfed.data.source import NO_SEGMENT
 from hushfed.data.table import Table
 from hushfed.data.times import row_times
 from hushfed.data.warnings import doubtful_ids, doubtful_labels, doubtful_marks
@@ -26,7 +29,6 @@ from hushfed.errors import DataError, suggestion
 from hushfed.spec.schema import Encoding, Label, Task
 from hushfed.spec.sections.data import Window
 
-NO_SEGMENT = "(none)"
 TARGET_FIX = 'Mend it, list it in data.missing, or set data.task = "classification".'
 
 
@@ -37,12 +39,15 @@ class TableSource:
         options = table.options
         if not (needs_segment or table.has(options.segment or "")):
             options = replace(options, segment=None)
-        if options.target is None:
+        if options.target is None and options.task != "statistics":
             hint = suggestion("", filter(None, table.headers), "columns")
             raise DataError(f"data.target must name the column to predict. {hint}")
         self.name, self.table = table.name, table
         self.notes = table.notes
-        self._options, self._target, self._needs_client = options, options.target, needs_client
+        self._options, self._needs_client = options, needs_client
+        self._target = options.target or ""
+        if not self._target:
+            return
         if table.kind(self._target) in ("date", "other"):
             raise DataError(
                 f"{self.name}: {self._target!r} holds neither numbers nor labels. "
@@ -93,7 +98,9 @@ class TableSource:
         found = self.table.distinct(self.table.category(self._target)).drop_nulls()
         return labels.distinct(found.head(2 * labels.MAX_CLASSES))
 
-    def describe(self, stated: Encoding, training: Groups, scale_target: bool) -> Encoding:
+    def describe(
+        self, stated: Encoding, training: Groups, scale_target: bool, as_cells: bool
+    ) -> Encoding:
         rows = None
         if training.sizes.sum() != len(self):
             rows = np.zeros(len(self), dtype=bool)
@@ -110,11 +117,17 @@ class TableSource:
         return encoding
 
     def features(self, encoding: Encoding) -> Rows:
-        self.notes += doubtful_marks(self.table, [*encoding.ranges, self._target])
+        self._note_marks(encoding)
         return encode_features(self.table, encoding, self.notes)
+
+    def cells(self, encoding: Encoding) -> Array:
+        self._note_marks(encoding)
+        return encode_cells(self.table, encoding, self.notes)
 
     def targets(self, encoding: Encoding) -> Array:
         table, target = self.table, self._target
+        if not target:
+            return np.zeros(len(self))
         if table.kind(target) == "number":
             for batch in table.batches([table.number(target)]):
                 require_finite(table, [target], batch[:, :1].to_numpy(), batch["row"].to_numpy())
@@ -152,6 +165,10 @@ class TableSource:
             )
         return features
 
+    def _note_marks(self, encoding: Encoding) -> None:
+        numeric = filter(None, (*encoding.ranges, *encoding.numeric, self._target))
+        self.notes += doubtful_marks(self.table, list(numeric))
+
     def _without_a_role(self) -> list[str]:
         options = self._options
         roles = (*options.id_columns, options.target, *options.time_columns, "")
@@ -160,7 +177,7 @@ class TableSource:
 
     def _encoded_columns(self, stated: Encoding) -> list[str]:
         """Those that a public encoding describes, whatever the rows hold."""
-        listed = {header_key(name): name for name in (*stated.ranges, *stated.categories)}
+        listed = {header_key(name): name for name in stated.columns}
         columns = {header_key(name): name for name in self._without_a_role()}
         if not listed:
             return list(columns.values())  # Each is refused by name, for lack of an entry.
@@ -225,13 +242,18 @@ class WindowSource:
     def classes(self) -> Sequence[Label]:
         return self._readings.classes()
 
-    def describe(self, stated: Encoding, training: Groups, scale_target: bool) -> Encoding:
+    def describe(
+        self, stated: Encoding, training: Groups, scale_target: bool, as_cells: bool
+    ) -> Encoding:
         rows = self.cuts.covered(training.rows())
         seen = Groups.consecutive(np.array([len(rows)]), rows)
-        return self._readings.describe(stated, seen, scale_target)
+        return self._readings.describe(stated, seen, scale_target, as_cells)
 
     def features(self, encoding: Encoding) -> Windows:
         return self.cuts.of(in_memory(self._readings.features(encoding)))
+
+    def cells(self, encoding: Encoding) -> Array:
+        raise DataError(f"{NEEDS_CELLS} flat rows, and [data.window] makes windows. {OTHER_MODEL}")
 
     def targets(self, encoding: Encoding) -> Array:
         return self._readings.targets(encoding)[self.cuts.midpoints]

@@ -8,15 +8,17 @@ import polars as pl
 from msgspec.structs import replace
 
 from hushfed.data.arrays import check_arrays, read_arrays
+from hushfed.data.cell_form import array_cells, mark_segments
 from hushfed.data.clients import Array
-from hushfed.data.encoding import encode_features
+from hushfed.data.encoding import encode_cells, encode_features
 from hushfed.data.files import existing, is_npz
 from hushfed.data.rows import as_array
+from hushfed.data.source import NO_SEGMENT
 from hushfed.data.sources import open_table
 from hushfed.data.times import row_times
 from hushfed.data.windows import cut
 from hushfed.errors import DataError
-from hushfed.spec.schema import Data, Encoding
+from hushfed.spec.schema import Data, Encoding, Spec
 
 
 @dataclass(frozen=True)
@@ -40,29 +42,34 @@ class Inputs:
         return table
 
 
-def read_inputs(file: Path, options: Data) -> Inputs:
-    path = existing(file)
+def read_inputs(file: Path, spec: Spec) -> Inputs:
+    path, options = existing(file), spec.data
     if is_npz(path) == bool(options.features):
         wanted = "a table with the run's columns" if options.features else "an .npz with an array x"
         raise DataError(f"{path.name} is not the kind of data that this run had. Give {wanted}.")
-    inputs = _from_arrays(path) if is_npz(path) else _from_table(path, options)
+    inputs = _from_arrays(path, spec) if is_npz(path) else _from_table(path, spec)
     if not len(inputs.x):
         raise DataError(f"{path.name} has no rows. Give at least one.")
     return inputs
 
 
-def _from_arrays(path: Path) -> Inputs:
+def _from_arrays(path: Path, spec: Spec) -> Inputs:
     training, test = read_arrays(path)
     arrays = {role: a for role, a in (test or training).items() if role in ("x", "client")}
     check_arrays(path.name, arrays, needed=("x",))
     notes = [f"{path.name}: these are the predictions for x_test."] if test and training else []
-    return Inputs(as_array(arrays["x"]), arrays.get("client"), notes)
+    x, encoding = arrays["x"], spec.data.encoding or Encoding()
+    x = array_cells(path.name, x, encoding) if spec.reads_cells else as_array(x)
+    return Inputs(x, arrays.get("client"), notes)
 
 
-def _from_table(path: Path, options: Data) -> Inputs:
-    table = open_table(path, replace(options, target=None))
+def _from_table(path: Path, spec: Spec) -> Inputs:
+    table = open_table(path, replace(spec.data, target=None))
     notes, options = table.notes, table.options
-    x = as_array(encode_features(table, options.encoding or Encoding(), notes))
+    encoding = options.encoding or Encoding()
+    x = as_array((encode_cells if spec.reads_cells else encode_features)(table, encoding, notes))
+    if spec.reads_cells and options.segment and table.has(options.segment):
+        mark_segments(x, table.codes(options.segment, missing=NO_SEGMENT), encoding)
     if skipped := table.empty_rows:
         notes.append(f"{path.name}: empty rows among the others get no prediction ({skipped:,}).")
     named = options.client if options.client and table.has(options.client) else None

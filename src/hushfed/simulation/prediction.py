@@ -39,7 +39,7 @@ def predict(folder: RunFolder, spec: Spec, data: Path, trust_code: bool) -> Pred
         raise InputError(f"{folder.path} has no model yet. Finish the run with --resume.")
     interface = read_model_record(folder.model).interface
     module = _stored_model(folder, spec, interface, trust_code)
-    inputs = read_inputs(data, spec.data)
+    inputs = read_inputs(data, spec)
     if (shape := row_shape(inputs.x)) != interface.input_shape:
         raise DataError(
             f"{data.name} has rows of shape {shape}, and the model was trained on "

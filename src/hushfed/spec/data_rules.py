@@ -60,6 +60,28 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
         fix="Name the real clients with data.client, and remove [data.partition].",
     ),
     Rule(
+        code="window-needs-ranges",
+        applies=lambda spec, _: spec.data.window and spec.reads_cells,
+        why='Private scaling, statistics and model.kind = "auto" or "trees" take flat rows, and '
+        "[data.window] makes windows.",
+        fix='Remove [data.window], or set model.kind = "seq2point" and data.encoding.scale = '
+        '"ranges".',
+    ),
+    Rule(
+        code="numeric-needs-scale",
+        applies=lambda spec, _: (
+            spec.data.encoding and spec.data.encoding.numeric and not spec.reads_cells
+        ),
+        why="The columns in data.encoding.numeric have no range to be scaled by.",
+        fix='Set data.encoding.scale = "private", or move them to data.encoding.ranges.',
+    ),
+    Rule(
+        code="statistics-has-no-target",
+        applies=lambda spec, _: spec.data.task == "statistics" and spec.data.target,
+        why='data.task = "statistics" describes the features and predicts nothing.',
+        fix="Remove data.target. To describe that column too, list it in data.features.",
+    ),
+    Rule(
         code="example-windows-overlap",
         applies=lambda spec, _: (
             (window := spec.data.window)

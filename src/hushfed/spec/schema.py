@@ -117,6 +117,15 @@ class Spec(Section, frozen=True, kw_only=True):
         return replace(self, **{table: replace(getattr(self, table), **{key: reference})})
 
     @property
+    def reads_cells(self) -> bool:
+        """Whether the run takes its rows in cell form, unscaled: see `data/cell_form.py`."""
+        return (
+            (self.data.encoding or Encoding()).scale == "private"
+            or self.model.kind in ("auto", "trees")
+            or self.data.task == "statistics"
+        )
+
+    @property
     def trains_by_fedavg(self) -> bool:
         return self.training.algorithm is None
 

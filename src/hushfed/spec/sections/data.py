@@ -34,6 +34,10 @@ class Encoding(Section, frozen=True, kw_only=True):
     """Set `"public"` once the encoding reveals nobody's extreme value or rare category. Until then
     it is outside the guarantee.
     """
+    scale: Literal["ranges", "private"] = "ranges"
+    """With `"private"`, numeric columns and the target are scaled by noised statistics that the run
+    pays for, so they need no range. A range that is given is still used, and costs nothing.
+    """
     classes: Labels | None = None
     """The target's values, in the order of the model's outputs.
 
@@ -49,6 +53,16 @@ class Encoding(Section, frozen=True, kw_only=True):
 
     Default: from the data
     """
+    numeric: Columns = ()
+    """Numeric features that have no range, for `scale = "private"`.
+
+    Default: from the data
+    """
+    segments: Labels = ()
+    """The values of `data.segment` for which statistics and private quality are also given.
+
+    Default: from the data
+    """
     ranges: dict[str, Range] = field(default_factory=dict)
     """`column = [lowest, highest]` for each numeric feature.
 
@@ -61,10 +75,21 @@ class Encoding(Section, frozen=True, kw_only=True):
     """
 
     @property
+    def columns(self) -> tuple[str, ...]:
+        """The features, in the order in which rows hold them."""
+        return *self.ranges, *self.numeric, *self.categories
+
+    @property
+    def category_counts(self) -> tuple[int, ...]:
+        """For each of `columns`: 0 if it is numeric, or else its categories and one for others."""
+        counts = (len(listed) + 1 for listed in self.categories.values())
+        return *(0,) * (len(self.ranges) + len(self.numeric)), *counts
+
+    @property
     def is_derived(self) -> bool:
         """Whether it tells anything of the data, and was not declared public."""
-        told = self.ranges or self.categories or self.classes or self.target_range
-        return bool(told) and self.source != "public"
+        told = self.columns or self.classes or self.target_range or self.segments
+        return (bool(told) or self.scale == "private") and self.source != "public"
 
 
 class Partition(Section, frozen=True, kw_only=True):
@@ -142,7 +167,8 @@ class Data(Section, frozen=True, kw_only=True):
     holdout_by: Literal["clients", "rows", "time"] = "clients"
     """Whole `"clients"`, random `"rows"` of each client, or each client's latest by `"time"`."""
     task: Task | None = None
-    """`"classification"` or `"regression"`. Needed where a column's whole numbers could be either.
+    """`"classification"`, `"regression"`, or `"statistics"`, which describes every feature and has
+    no target. Needed where a target's whole numbers could be classes or amounts.
 
     Default: from the loss, the encoding or the target
     """

@@ -20,7 +20,7 @@ Range = Annotated[tuple[float, float], Meta(description="[lowest, highest]")]
 Label = str | bool | int | float
 Labels = Annotated[tuple[Label, ...], Meta(description="a list of values")]
 Columns = Annotated[tuple[str, ...], Meta(description="a list of column names")]
-Task = Literal["classification", "regression"]
+Task = Literal["classification", "regression", "statistics"]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -17,7 +17,7 @@ class Model(Section, frozen=True, kw_only=True):
     trust.
     """
 
-    kind: Literal["linear", "mlp", "cnn", "seq2point"] | None = None
+    kind: Literal["auto", "trees", "linear", "mlp", "cnn", "seq2point"] | None = None
     """`"linear"`, `"mlp"` (ReLU), `"cnn"` (convolutions of width 5 with 16 and 32 channels, each
     pooled by 2, then dense layers) or `"seq2point"` (convolutions of widths 9 and 5 with 16
     channels along a window, then dense layers). See [models](models.md).
