@@ -396,16 +396,18 @@ def test_clients_in_a_file_train_as_in_memory_until_it_is_cut_short(build, asked
     rows.write(0, block.x)
     params, file = problem.learner.layout.read(problem.learner.module), rows.file.number
     clients = DiskClients(rows, block.y, block.groups)
-    train = partial(choice.engine.ready_from_file, clients, members, np.arange(3, dtype="u8"))
+    train = partial(
+        choice.engine.train_from_file, params, clients, members, np.arange(3, dtype="u8")
+    )
     expected = changes(problem, choice, block.select(members))
     for _ in ("cached", "dropped from the cache"):
-        assert torch.equal(train()(params).matrix(), expected)
+        assert torch.equal(train().matrix(), expected)
         os.fsync(file)
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
     os.ftruncate(file, rows.offset + block.x.nbytes - 4)
     with pytest.raises(RunError, match="cut short"):
-        Clipper().partial_sum(train()(params), block.sizes[members])
+        Clipper().partial_sum(train(), block.sizes[members])
 
 
 LAYOUTS = [

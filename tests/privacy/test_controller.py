@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace as replace_field
 from itertools import pairwise
 
 import dp_accounting
@@ -8,8 +9,8 @@ from privacy.watching import Crash, Spy
 
 import hushfed
 from hushfed.privacy.claim import RenyiFilter
+from hushfed.privacy.mechanism import Mechanism
 from hushfed.privacy.steering import Controller
-from hushfed.rounds.plan import Plan
 from hushfed.runs.ledger import read_chain
 
 SETTINGS = {
@@ -58,10 +59,12 @@ def test_a_hostile_schedule_is_stopped_before_the_release(cohort, crashes, run, 
 
 
 def test_a_schedule_that_lowers_the_noise_is_stopped_before_the_release(run, monkeypatch):
-    planned_noise = Plan._multiplier_at
-    monkeypatch.setattr(
-        Plan, "_multiplier_at", lambda plan, n: planned_noise(plan, n) * (0.99 if n == 3 else 1)
-    )
+    def lowering(mechanism, skip=Mechanism.skip):
+        following = skip(mechanism)
+        lower = replace_field(following, multiplier=0.99 * following.multiplier)
+        return lower if following.round == 3 else following
+
+    monkeypatch.setattr(Mechanism, "skip", lowering)
     spy = Spy()
     with pytest.raises(hushfed.RunError, match="not on the run's terms"):
         run(spy, 10)

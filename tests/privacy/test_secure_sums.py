@@ -78,9 +78,9 @@ def test_an_abort_that_the_claim_ruled_out_is_flagged_and_stops_publishing(monke
     summary = run([0.0] * 20, settings, out=tmp_path / "run").summary
     assert summary["privacy"]["epsilon"] == summary["privacy"]["epsilon_cohort_known"]
     assert not summary["privacy"]["amplified"] and summary["rounds"]["aborted"] == 1
-    assert any("rely on epsilon_cohort_known" in note for note in summary["notes"])
+    assert any("only the ε for known cohorts holds" in note for note in summary["notes"])
     with (
-        pytest.raises(hushfed.InputError, match="cannot be relied on"),
+        pytest.raises(hushfed.InputError, match="Rounds aborted"),
         published_copy(RunFolder(tmp_path / "run"), tmp_path / "out"),
     ):
         pass

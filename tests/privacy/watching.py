@@ -132,5 +132,7 @@ def largest_stored(folder):
     numbers = list(map(float, re.findall(r"(?<![\w.])\d+\.?\d*(?:e[+-]?\d+)?\b", text)))
     for file in folder.glob("*.safetensors"):
         arrays = safetensors.numpy.load_file(file)
+        if "mechanism/controller" in arrays:  # Its last is a ratio of noised values, of any size.
+            arrays["mechanism/controller"] = arrays["mechanism/controller"][:-1]
         numbers += [abs(a).max() for name, a in arrays.items() if not name.startswith("fleet/")]
     return np.max(numbers)
