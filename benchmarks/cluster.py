@@ -21,8 +21,8 @@ from benchmarks.isolation import on_loopback_only, require_loopback_only, why_no
 from benchmarks.workloads import WORKLOADS, Workload
 from hushfed.data.clients import Clients, Indices
 from hushfed.learning.torch_settings import own_torch_settings
-from hushfed.rounds.client import ClientHalf
-from hushfed.rounds.fleet import Train, at_once
+from hushfed.rounds.algorithm import Request
+from hushfed.rounds.client import ClientSide
 from hushfed.simulation import runner
 from hushfed.simulation.cluster.crew import WORKER_THREADS
 from hushfed.simulation.cluster.driver import ray_workers
@@ -31,7 +31,7 @@ from hushfed.simulation.cluster.session import session
 from hushfed.simulation.cluster.tree import FAN_OUT, Children
 from hushfed.simulation.threads import thread_workers
 from hushfed.spec.schema import Run
-from hushfed.updates.clipping import Tally
+from hushfed.updates.clipping import PartialSum
 
 NODES = 100
 CORES = 16  # of a node
@@ -61,23 +61,23 @@ class Parts:
 class Probe:
     """Trains on one thread in a run's place, and keeps what it was given."""
 
-    prepare, spare = staticmethod(at_once), None
+    in_process = True
 
     def __init__(self) -> None:
         self.rounds: list[tuple[float, int]] = []
 
     @contextmanager
-    def open(self, _: object, half: ClientHalf, clients: Clients) -> Iterator["Probe"]:
-        self.half, self.clients = half, clients
-        with thread_workers(half, clients, 1) as self._workers:
+    def open(self, _: object, side: ClientSide, clients: Clients) -> Iterator["Probe"]:
+        self.side, self.clients = side, clients
+        with thread_workers(side, clients, 1) as self._workers:
             yield self
 
-    def train(self, request: Train, blocks: list[Indices]) -> Tally:
+    def sum(self, request: Request, blocks: list[Indices]) -> PartialSum:
         started = time.perf_counter()
         self.request, self.blocks = request, blocks
-        self.tally = self._workers.train(request, blocks)
+        self.summed = self._workers.sum(request, blocks)
         self.rounds.append((time.perf_counter() - started, sum(map(len, blocks))))
-        return self.tally
+        return self.summed
 
 
 def timed(work: Callable[[], object], repeats: int = REPEATS) -> float:
@@ -95,18 +95,18 @@ def measure(workload: Workload, folder: Path) -> Parts:
     workload.write_spec(spec, data)
     with patch.object(runner, "open_workers", probe.open):
         seconds = hushfed.simulate(spec).summary["cost"]["train_seconds"]
-    half, clients, request, blocks = probe.half, probe.clients, probe.request, probe.blocks
+    side, clients, request, blocks = probe.side, probe.clients, probe.request, probe.blocks
     with (
         own_torch_settings(),
-        thread_workers(half, clients, 1) as local,
-        ray_workers(half, clients, Run(backend="ray", threads=1)) as workers,
+        thread_workers(side, clients, 1) as local,
+        ray_workers(side, clients, Run(backend="ray", threads=1)) as workers,
     ):
         (actor,) = workers.crew.actors.values()
         packed, members = pack(request), np.concatenate(blocks)
-        total = probe.tally.total.clone()
+        total = probe.summed.total.clone()
 
         def pass_sum() -> None:
-            arrived = Tally(**unpack(ray.get(ray.put(pack(probe.tally)))))
+            arrived = PartialSum(**unpack(ray.get(ray.put(pack(probe.summed)))))
             total.add_(arrived.total)
 
         call = timed(lambda: ray.get(actor.ping.remote()), BURST)
@@ -119,7 +119,7 @@ def measure(workload: Workload, folder: Path) -> Parts:
             deal = timed(lambda: workers.crew.shares(cohort))
         return Parts(
             parameter_bytes=request.params.nbytes,
-            sum_bytes=probe.tally.total.nbytes,
+            sum_bytes=probe.summed.total.nbytes,
             client=statistics.median(taken / count for taken, count in probe.rounds),
             call=call,
             submit=submit,
@@ -127,8 +127,8 @@ def measure(workload: Workload, folder: Path) -> Parts:
             deal=deal,
             add=timed(pass_sum),
             driver=(seconds - sum(taken for taken, _ in probe.rounds)) / len(probe.rounds),
-            local_round=timed(lambda: local.train(request, blocks), 3),
-            ray_round=timed(lambda: workers.train(request, blocks), 3),
+            local_round=timed(lambda: local.sum(request, blocks), 3),
+            ray_round=timed(lambda: workers.sum(request, blocks), 3),
         )
 
 

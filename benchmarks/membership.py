@@ -18,9 +18,10 @@ import torch
 from scipy.stats import beta
 
 import hushfed
+from hushfed.coordination.setup import LocalSetup
 from hushfed.runs.folder import RunFolder
 from hushfed.simulation.runner import run_simulation
-from hushfed.simulation.setup import Setup, set_up
+from hushfed.simulation.setup import set_up
 from hushfed.spec.schema import Spec
 
 CONFIDENCE = 0.95
@@ -30,7 +31,7 @@ QUIET = {"population.devices": None, "run.threads": 1, "run.evaluate_every": 100
 NOISELESS = {"seed": 0, "privacy.epsilon": None, "privacy.noise_multiplier": 0.001}
 
 
-def weights(setup: Setup) -> np.ndarray:
+def weights(setup: LocalSetup) -> np.ndarray:
     """Of one whole run, on fresh noise. The data is loaded, and the noise calibrated, only once."""
     with TemporaryDirectory() as folder:
         model, _ = run_simulation(setup, RunFolder(Path(folder)), False, None)

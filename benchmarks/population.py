@@ -64,14 +64,13 @@ def main() -> None:
             spec = hushfed.load_spec(folder / "spec.toml", {"seed": 0, "population": model})
             setup = set_up(spec, None, None)
             fleet = stack.enter_context(open_fleet(setup, setup.plan))
-            cases.append(partial(next_state, setup.plan, fleet))
-        params = setup.learner.layout.read(setup.learner.module)
-        states = [setup.plan.first_state(params, fleet.roster)] * len(cases)
+            cases.append(partial(next_state, setup, fleet))
+        states = [setup.first_state(fleet.roster)] * len(cases)
         seconds, generator = np.empty((ROUNDS, len(cases))), np.random.default_rng(0)
         for number in range(ROUNDS):
             for case in generator.permutation(len(cases)):
                 started = time.process_time()
-                states[case] = cases[case](states[case], len(params))
+                states[case] = cases[case](states[case])
                 seconds[number, case] = time.process_time() - started
     print(f"{cpu_model()}; one thread; a round takes {1000 * np.median(seconds[:, 0]):.1f} ms")
     for name, added in zip(list(models)[1:], seconds.T[1:] / seconds[:, 0] - 1, strict=True):

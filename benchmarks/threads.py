@@ -25,17 +25,17 @@ def simulate(spec: Path) -> None:
     """Train as `hushfed simulate` does. The first turn is the start-up, the last gives the rate."""
     sys.stdin.readline()
     from hushfed import load_spec
-    from hushfed.coordination import figures
+    from hushfed.coordination import progress
     from hushfed.runs.folder import RunFolder
     from hushfed.simulation.api import train_in
 
-    def wait_for_turn(now: figures.Progress) -> None:
+    def wait_for_turn(now: progress.Progress) -> None:
         if now.round in (turn * now.planned // TURNS for turn in range(TURNS)):
             print(flush=True)
             signal.raise_signal(signal.SIGSTOP)  # At once, so that no thread works on untimed.
             sys.stdin.readline()
 
-    figures.MARKS = 1  # Nor may a thread work behind the accountant, which is not timed.
+    progress.MARKS = 1  # Nor may a thread work behind the accountant, which is not timed.
     _, summary = train_in(RunFolder(spec.with_name("run")), load_spec(spec), observe=wait_for_turn)
     print(json.dumps(summary.cost.client_updates / summary.cost.train_seconds), flush=True)
 
