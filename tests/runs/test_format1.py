@@ -65,6 +65,18 @@ def test_an_unfinished_run_resumes_and_keeps_its_lost_charge(cli, tmp_path):
     assert hushfed.verify(run).problems == []
 
 
+@pytest.mark.parametrize("name", ["controller", "blt"])
+def test_a_mechanisms_state_and_the_scores_carry_over(name, cli, tmp_path):
+    run = shutil.copytree(STORED / "steered" / name, tmp_path / "run")
+    expected = json.loads((STORED / "steered/expected.json").read_text())[name]
+    after = resume(cli, run)
+    for key, tensor in safetensors.numpy.load_file(run / "model.safetensors").items():
+        assert tensor.ravel() == pytest.approx(expected["weights"][key], abs=1e-5)
+    assert after["client_quality"] == pytest.approx(expected["client_quality"], abs=1e-5)
+    assert after["privacy"]["epsilon"] == pytest.approx(expected["epsilon"])
+    assert hushfed.verify(run).problems == []
+
+
 def test_a_search_resumes_with_the_scores_that_it_had(cli, tmp_path):
     out = shutil.copytree(STORED / "search", tmp_path / "search")
     search = ("sweep", STORED / "search.toml", "--grid", "training.lr=0.1,0.5", "--folds", 2)

@@ -130,6 +130,11 @@ def understates_noise(cheat):
     cheat.terms = replace(cheat.terms, claim=with_multiplier(cheat.terms.claim, 0.5))
 
 
+def sets_nothing_aside(cheat):
+    assert cheat.terms.claim.abort_probability > 0
+    cheat.terms = replace(cheat.terms, claim=replace(cheat.terms.claim, abort_probability=0.0))
+
+
 def inherits_a_refund(cheat):
     refund = (Gaussian(-2.0),)
     past = Inherited(
@@ -162,6 +167,8 @@ def declares_a_huge_model(cheat):
 
 SAMPLED, LIMITED = CENTRAL | {"training.cohort": 1}, LOCAL | {"training.max_participations": 2}
 APART = SAMPLED | {"privacy.noise": "blt", "privacy.min_separation": 2}
+ABORTING = CENTRAL | {"training.cohort": 40, "training.min_cohort": 2}
+ABORTING |= {"population": {"size": 100, "dropout": 0.1}}
 NAN = np.full(15, np.nan, "<f4").tobytes()
 CHEATS = {
     "another clip": (CENTRAL, rounds(1, clip=5.0), 0, "announces the clip 5.0"),
@@ -183,6 +190,7 @@ CHEATS = {
     "a broken model": ({}, rounds(1, model=NAN), 0, "not finite"),
     "a huge model": ({}, declares_a_huge_model, 0, "the plan allows"),
     "a false claim": (LOCAL, understates_noise, 0, "another noise"),
+    "no allowance for aborts": (ABORTING, sets_nothing_aside, 0, "less aside for aborts"),
     "no claim": (LOCAL, changes(claim=None), 0, "another noise"),
     "a refund": (LOCAL, inherits_a_refund, 0, "Expected `float` >= 0"),
     "a hidden seed": (LOCAL, changes(noise_seed=1), 0, "a seed for the noise"),
