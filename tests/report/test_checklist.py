@@ -56,7 +56,6 @@ def test_the_commands_that_train_meet_their_items(cli, run):
 # Without a seed, so small an audit now and then finds no leak.
 @pytest.mark.parametrize("run", ["seed = 0"], indirect=True)
 def test_an_audit_joins_the_report(cli, run, monkeypatch):
-    monkeypatch.setattr("hushfed.report.audit._curve", lambda *_: "")  # Slow, and tested apart.
     meet(cli, run, "audit", "--effort", "0.01")
     assert "Leaks" in part(run, "item-audit")
 

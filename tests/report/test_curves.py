@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from hushfed.report.audit import _curve
 from hushfed.report.curves import curve
+from hushfed.runs.audit_record import Result
 
 
 @pytest.mark.parametrize(
@@ -31,4 +33,25 @@ def test_a_value_can_be_read_back_from_the_labels(values, log):
 def test_a_long_run_is_thinned_and_keeps_its_last_round():
     drawn = curve([(n, n / 1e5) for n in range(1, 100_001)], "", unit="%")
     assert (len(drawn.points) <= 501, drawn.points[-1]) == (True, (100, 0))
-    assert (drawn.levels[-1], drawn.rounds[-1]) == ((0, "100%"), (100, "100,000"))
+    assert (drawn.levels[-1], drawn.ticks[-1]) == ((0, "100%"), (100, "100,000"))
+
+
+def test_an_audits_chart_has_each_prior_on_a_logarithmic_axis():
+    same = {"steps": 1, "cohort": 1, "noise": False, "attack": "reconstruction", "clients": 3}
+    same |= {"spread": 0.25, "prior_only": 0.25, "prior_only_spread": 0.0, "batch_average": 0.5}
+    scores = {"none": [0.5, 0.25, 0.0], "learnt": [1.0, 0.75, 0.5]}
+    results = [
+        Result(batch=batch, prior=prior, score=score, **same)
+        for prior in scores
+        for batch, score in zip((1, 4, 16), scores[prior], strict=True)
+    ]
+    drawn = _curve("batch", results[::-1])
+    assert drawn.ticks == [(0, "1"), (50, "4"), (100, "16")]
+    assert (drawn.levels[0], drawn.levels[-1]) == ((100, "0"), (0, "1"))
+    assert drawn.points == [(0, 0), (50, 25), (100, 50)]
+    assert drawn.band == [(0, 0), (50, 0), (100, 25), (100, 75), (50, 50), (0, 25)]
+    assert drawn.others == {
+        "no-prior": [(0, 50), (50, 75), (100, 100)],
+        "prior-alone": [(0, 75), (50, 75), (100, 75)],
+        "batch-average": [(50, 50), (100, 50)],
+    }

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from markupsafe import Markup
+from PIL import Image
 from torch import Tensor
 
 from hushfed.data.clients import Array
@@ -56,13 +57,11 @@ def private_page(spec: Spec, kind: Kind, exhibits: Sequence[Exhibit]) -> str:
 
 
 def _picture(values: Array, true: Array) -> Markup:
-    from matplotlib.image import imsave
-
     shades = ((values - true.min()) / (np.ptp(true) or 1)).clip(0, 1)
     if shades.ndim == 3:
         shades = np.moveaxis(shades, int(np.argmin(shades.shape)), 2)
         shades = shades[..., :3] if shades.shape[2] >= 3 else shades[..., 0]
-    imsave(png := io.BytesIO(), shades, cmap="gray", vmin=0, vmax=1, metadata={"Software": None})  # type: ignore[dict-item]
+    Image.fromarray((255 * shades).round().astype(np.uint8)).save(png := io.BytesIO(), "png")
     encoded = base64.b64encode(png.getvalue()).decode()
     return Markup('<img alt="" src="data:image/png;base64,{}">').format(encoded)
 

@@ -1,14 +1,16 @@
 """The audit as a section of a run's report, and as a page of its own."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from markupsafe import Markup
 
 from hushfed.report import audit_wording
+from hushfed.report.curves import Curve, Places
 from hushfed.report.rendering import render
 from hushfed.runs.audit_record import LEVERS, Audit, Result
 
-LINES = {"none": ":", "smooth": "--", "learnt": "-"}
+LINES = {"none": "no-prior", "smooth": "smooth-prior", "learnt": "learnt-prior"}  # Weakest first.
 
 
 def audit_page(audit: Audit) -> str:
@@ -34,30 +36,34 @@ def audit_section(audit: Audit) -> Markup:
     )
 
 
-def _curve(lever: str, results: Sequence[Result]) -> Markup:
-    from matplotlib import rc_context  # A second to import.
-    from matplotlib.figure import Figure
+def _curve(setting: str, results: Sequence[Result]) -> Curve:
+    """The sizes lie on a logarithmic axis."""
+    results = sorted(results, key=lambda r: getattr(r, setting))
+    sizes = sorted({getattr(r, setting) for r in results})
+    floor = min(0, math.floor(4 * min(min(r.score, r.prior_only) for r in results)) / 4)
 
-    from hushfed.report.charts import ACCENT, INK, STYLE, svg
+    def across(size: int) -> float:
+        return round(100 * math.log(size / sizes[0], sizes[-1] / sizes[0]), 2) if sizes[1:] else 50
 
-    results = sorted(results, key=lambda r: getattr(r, lever))
-    with rc_context(STYLE | {"svg.hashsalt": f"{lever}{results[0].noise}"}):
-        figure = Figure(figsize=(4, 3.5))
-        figure.subplots_adjust(0.17, 0.15, 0.98, 0.77)
-        axes = figure.subplots()
-        for prior, line in LINES.items():
-            if own := [r for r in results if r.prior == prior]:
-                sizes, scores = [getattr(r, lever) for r in own], [r.score for r in own]
-                label = audit_wording.PRIORS[prior]
-                axes.plot(sizes, scores, line, color=ACCENT, marker="o", ms=3, label=label)
-        low, high = ([r.score + sign * r.spread for r in own] for sign in (-1, 1))
-        axes.fill_between(sizes, low, high, color=ACCENT, alpha=0.15, linewidth=0)
-        axes.plot(sizes, [r.prior_only for r in own], color=INK, label="prior alone")
-        blends = [r.batch_average if r.rows > 1 else float("nan") for r in own]
-        axes.plot(sizes, blends, "x", color=INK, label="batch's average")  # type: ignore[arg-type]
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(sizes, list(map(str, sizes)))
-        floor = min(0, *(r.score for r in results)) - 0.03
-        axes.set(xlabel=audit_wording.LEVERS[lever], ylabel="correlation", ylim=(floor, 1.03))
-        figure.legend(loc="upper center", ncols=2, frameon=False, labelcolor=INK, fontsize=10)
-        return svg(figure)
+    def height(score: float) -> float:
+        return round(100 * (1 - min(max(score, floor), 1)) / (1 - floor), 2)
+
+    def line(own: Sequence[Result], score: Callable[[Result], float]) -> Places:
+        return [(across(getattr(r, setting)), height(score(r))) for r in own]
+
+    by_prior = {kind: [r for r in results if r.prior == prior] for prior, kind in LINES.items()}
+    *weaker, (_, best) = ((kind, own) for kind, own in by_prior.items() if own)
+    others = {kind: line(own, lambda r: r.score) for kind, own in weaker}
+    others["prior-alone"] = line(best, lambda r: r.prior_only)
+    if batches := [r for r in best if r.rows > 1]:
+        others["batch-average"] = line(batches, lambda r: r.batch_average or 0.0)
+    return Curve(
+        caption=f"Correlation with the true rows, by {audit_wording.LEVERS[setting]}",
+        exact=True,
+        points=line(best, lambda r: r.score),
+        ticks=[(across(size), str(size)) for size in sizes],
+        levels=[(height(n / 4), f"{n / 4:g}") for n in range(int(4 * floor), 5)],
+        others=others,
+        band=line(best, lambda r: r.score + r.spread)
+        + line(best[::-1], lambda r: r.score - r.spread),
+    )

@@ -1,24 +1,27 @@
-"""A figure by round, as places in per cent. parts.html draws them, at any width."""
+"""A figure by round or by size, as places in per cent. parts.html draws them, at any width."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hushfed.report.evidence import Evidence
 from hushfed.report.wording import METRICS
 
 MOST_POINTS = 500
 Points = Sequence[tuple[int, float]]
+Places = list[tuple[float, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Curve:
     caption: str
     exact: bool  # Else it follows from public settings and noised values alone.
-    points: list[tuple[float, float]]
-    rounds: list[tuple[float, str]]
+    points: Places
+    ticks: list[tuple[float, str]]
     levels: list[tuple[float, str]]
-    limit: float | None
+    limit: float | None = None
+    others: dict[str, Places] = field(default_factory=dict)  # By their class in report.css.
+    band: Places = field(default_factory=list)  # An outline around `points`.
 
 
 def curves(run: Evidence) -> dict[str, Curve]:
@@ -97,7 +100,7 @@ def curve(
         caption=caption,
         exact=exact,
         points=[(round(100 * number / last, 2), height(scaled(value))) for number, value in shown],
-        rounds=[(100 * n / last, f"{n:,.0f}") for n in _ticks(0, last, whole=True) if n <= last],
+        ticks=[(100 * n / last, f"{n:,.0f}") for n in _ticks(0, last, whole=True) if n <= last],
         levels=[(height(level), label(level)) for level in levels],
         limit=height(scaled(limit)) if limit else None,
     )
