@@ -96,14 +96,14 @@ class Statement(Struct, frozen=True, kw_only=True):
             yield (
                 "It covers one row, not a client or a person with many. Each client's number of "
                 "rows counts as public. Replacing a row with another is two such changes, and "
-                "costs up to twice this ε."
+                "costs up to twice this ε, at (1 + e^ε) times this δ."
             )
         elif self.unit == "person-at-site":
             yield (
                 "It covers one person's rows at one site, however many they are. Someone at "
                 "several sites gets less: each site adds to their ε. Each site's number of "
                 "persons counts as public. Replacing a person's rows with others is two such "
-                "changes, and costs up to twice this ε."
+                "changes, and costs up to twice this ε, at (1 + e^ε) times this δ."
             )
         else:
             yield f"It covers what a {self.unit} sent, not that it took part."
