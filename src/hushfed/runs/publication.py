@@ -64,7 +64,8 @@ def _refusals(run: VerifiedRun) -> Iterator[str]:
         way = "the `hushfed serve` command that began it" if summary.deployment else f"{resume}`"
         yield f"The run was interrupted. Finish it with {way}."
     yield from (caveat.text for caveat in caveats(run.chain, spec, folder) if caveat.grave)
-    units = summary.clients.inner_units if summary and opened.claim.is_within_clients else None
+    counted, inner = summary.clients if summary else None, opened.claim.is_within_clients
+    units = (counted.inner_units if inner else counted.training) if counted else None
     if delta_exposes_a_unit(spec, units):
         yield (
             f"δ = {opened.claim.delta:g} is at least 1 / the number of units, which would allow "
