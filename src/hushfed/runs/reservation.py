@@ -16,6 +16,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hushfed.errors import HushfedError, RunError, SpecError
+from hushfed.privacy.calibration import affordable_rounds
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.statement import rounded_up
 from hushfed.runs.folder import RunFolder
@@ -50,10 +51,7 @@ def allowance(
     _require_same_terms(population, claim, wanted, run, charged)
 
     def too_many(charges: int) -> bool:
-        mixes = _clash(population, claim, charges, run)
-        return (
-            bool(mixes) or not population.epsilon_with(run, claim.cost(charges)) <= population.cap
-        )
+        return not _fits(population, claim, charges, run)
 
     charges = max(wanted, charged)
     if wanted > charged and too_many(wanted):
@@ -106,6 +104,10 @@ class Reservation:
         self.allowed = Allowance(wanted)
         if (claim := ledger.chain.claim) is None:
             return
+        if ledger.chain.aborted:  # What was wanted counted on the credit for sampling.
+            fits = affordable_rounds(claim, wanted) if self._is_within_budget() else 0
+            wanted = max(fits, ledger.chain.charges)
+            self.allowed = Allowance(wanted)
         if population := population_of(spec):
             self.allowed = self._reserve(population.path, claim, wanted)
         # A filter's whole bound is spent by its first round.
@@ -118,17 +120,24 @@ class Reservation:
             ledger.append(planned)
 
     def enter_abort(self) -> bool:
-        """An abort voids the credit for sampling. Says whether the population can pay for that."""
+        """An abort voids the credit for sampling. Says whether the run may go on without it."""
         chain = self._ledger.chain
         if chain.claim is None or not chain.claim.amplified:
             return True
         self._ledger.append(Aborted())
         self._update(settled=False)
-        population = population_of(self._spec)
-        return population is None or population.epsilon() <= population.cap
+        population, run = population_of(self._spec), self._held.run if self._held else ""
+        return self._is_within_budget() and (
+            population is None
+            or _fits(population, chain.claim.unamplified(), self._ledger.chain.priced, run)
+        )
 
     def settle(self) -> None:
         self._update(settled=True)
+
+    def _is_within_budget(self) -> bool:
+        claim, priced = self._ledger.chain.claim, self._ledger.chain.priced
+        return claim is None or claim.budget is None or claim.epsilon(priced) <= claim.budget
 
     def _reserve(self, path: Path, claim: Claim, wanted: int) -> Allowance:
         chain, token = self._ledger.chain, secrets.token_hex(16)
@@ -136,14 +145,11 @@ class Reservation:
             population = read_population(path)
             self._held = account_of(population, chain)
             run, paid = (self._held.run, self._held.charges) if self._held else (token, 0)
-            allowed = allowance(
-                population, claim, wanted, run, max(chain.priced, min(paid, wanted))
-            )
+            # Format 1 gave a stopped run's rounds back, so its plan may be more than it has paid.
+            kept = max(chain.charges, paid) if chain.charges else 0
+            allowed = allowance(population, claim, max(wanted, chain.priced), run, kept)
             charges = min(allowed.charges, wanted)
-            if (
-                chain.aborted
-                and population.epsilon_with(run, claim.cost(allowed.charges)) > population.cap
-            ):
+            if chain.aborted and not _fits(population, claim, allowed.charges, run):
                 charges = 0
             if charges <= chain.charges:
                 return Allowance(chain.charges, allowed.notes)
@@ -169,7 +175,7 @@ class Reservation:
             # A copy of the folder took the reservation over meanwhile, so this is a run of its own.
             spent_more = chain.charges > self._charged_before
             return replace(owed, run=secrets.token_hex(16)) if spent_more else None
-        if chain.charges and held.charges > owed.charges and not chain.aborted:
+        if chain.charges and held.charges != owed.charges and not chain.aborted:
             owed = replace(held, settled=settled, time=owed.time, ledger_head=chain.head)
         return None if replace(owed, time=held.time) == held else owed
 
@@ -209,6 +215,13 @@ def _require_same_terms(
             f"{population.path} holds {other.adjacency} runs, and this one is "
             f"{claim.adjacency(charges)}: the two do not compose. {way_to(other.adjacency)}"
         )
+
+
+def _fits(population: Population, claim: Claim, charges: int, run: str) -> bool:
+    return (
+        not _clash(population, claim, charges, run)
+        and population.epsilon_with(run, claim.cost(charges)) <= population.cap
+    )
 
 
 def _clash(population: Population, claim: Claim, charges: int, run: str) -> Spend | None:
