@@ -1,16 +1,29 @@
 """Ways in which a claim could come out stronger than what ran."""
 
 import json
+import math
 import signal
 
 import pytest
 import safetensors
 from msgspec.structs import replace
-from runs.small_run import PLAIN, SPEC, UNSEEDED, gaussian_epsilon, spec_file, sql, summary, train
+from runs.small_run import (
+    PLAIN,
+    SPEC,
+    UNSEEDED,
+    charges,
+    gaussian_epsilon,
+    spec_file,
+    sql,
+    summary,
+    train,
+)
+from scipy.stats import binom
 from toys import blobs
 
 import hushfed
 from hushfed.coordination import warm_start
+from hushfed.privacy.costs import gathered
 from hushfed.runs.population import create_population, read_population
 from hushfed.simulation.population.turnout import Clock
 
@@ -66,14 +79,74 @@ def test_a_child_of_a_stopped_run_inherits_its_plan(tmp_path):
     assert child["privacy"]["epsilon_inherited"] == pytest.approx(gaussian_epsilon(9 / 25))
 
 
-@pytest.mark.parametrize(("cap", "rounds"), [(100.0, 3), (12.0, 1)])
-def test_an_abort_is_entered_and_costs_the_unamplified_price(
-    tmp_path, monkeypatch, cli, cap, rounds
-):
+@pytest.fixture
+def nobody_answers(monkeypatch):
     turnout = Clock.turnout
     monkeypatch.setattr(
         Clock, "turnout", lambda self, n, invited, now: turnout(self, n, invited[:0], now)
     )
+
+
+def test_an_abort_stops_a_run_at_its_own_budget(tmp_path, nobody_answers):
+    settings = AMPLIFIED | {"privacy.noise_multiplier": 2.0, "privacy.epsilon": 3.0}
+    assert gaussian_epsilon(3 / 2**2) > 3
+    for resume in (False, True):
+        found = train(tmp_path, settings, resume=resume, clients=100)
+        assert (found["stopped"], charges(tmp_path)) == ("budget", 1)
+
+
+def test_a_run_that_has_aborted_is_extended_at_the_unamplified_price(tmp_path, nobody_answers):
+    settings = AMPLIFIED | {"privacy.noise_multiplier": 2.0, "privacy.epsilon": 4.5}
+    assert gaussian_epsilon(4 / 2**2) < 4.5 < gaussian_epsilon(5 / 2**2)
+    train(tmp_path, settings, clients=100)
+    found = train(tmp_path, settings | {"training.rounds": 6}, resume=True, clients=100)
+    assert (found["stopped"], charges(tmp_path)) == ("budget", 4)
+
+
+def test_an_abort_stops_a_run_that_no_longer_composes(tmp_path, monkeypatch, nobody_answers):
+    books = create_population(tmp_path / "people.sqlite", 9.0, 1e-5, "client")
+    monkeypatch.setattr("hushfed.runs.population.filter_aborts", lambda *_: 1.0)
+    settings = AMPLIFIED | {"privacy.ledger": str(books.path), "privacy.noise_multiplier": 9.0}
+    settings |= {"training.sampling": "fixed"}
+    train(tmp_path / "first", settings | {"training.min_cohort": 0}, clients=100)
+    for resume in (False, True):
+        train(tmp_path / "run", settings, resume=resume, clients=100)
+        assert charges(tmp_path / "run") == 1
+
+
+def test_a_run_that_can_abort_fits_a_high_cap(tmp_path):
+    books = create_population(tmp_path / "people.sqlite", 12.0, 1e-5, "client")
+    settings = AMPLIFIED | {"privacy.ledger": str(books.path), "privacy.noise_multiplier": 4.0}
+    settings |= {"training.cohort": 50}
+    for name in "ab":
+        assert train(tmp_path / name, settings, clients=100)["stopped"] == "rounds"
+    aborts = gathered(read_population(books.path).cost)[2]
+    assert 6 * binom.cdf(1, 100, 0.5) <= aborts <= 1e-6 / (1 + math.exp(12))
+
+
+def test_a_controller_may_take_a_whole_cap(tmp_path):
+    books = create_population(tmp_path / "people.sqlite", 2.0, 1e-5, "client")
+    settings = UNSEEDED | PUBLIC | {"privacy.noise_multiplier": None, "privacy.epsilon": 2.0}
+    train(
+        tmp_path / "run", settings | {"controller.max_cohort": 8, "privacy.ledger": str(books.path)}
+    )
+    assert 1.9 < read_population(books.path).epsilon() <= 2
+
+
+def test_a_controller_needs_its_usual_noise_under_a_ledger_with_a_higher_cap(tmp_path):
+    books = create_population(tmp_path / "people.sqlite", 8.0, 1e-5, "client")
+    settings = UNSEEDED | PUBLIC | {"privacy.noise_multiplier": None, "privacy.epsilon": 2.0}
+    settings |= {"controller.max_cohort": 8}
+    free = train(tmp_path / "free", settings)["privacy"]
+    charged = train(tmp_path / "run", settings | {"privacy.ledger": str(books.path)})["privacy"]
+    assert charged["noise_multiplier"] == pytest.approx(free["noise_multiplier"], rel=0.01)
+    assert 2 < read_population(books.path).epsilon() < 8 and hushfed.verify(tmp_path / "run").ok
+
+
+@pytest.mark.parametrize(("cap", "rounds"), [(100.0, 3), (12.0, 1)])
+def test_an_abort_is_entered_and_costs_the_unamplified_price(
+    tmp_path, monkeypatch, nobody_answers, cli, cap, rounds
+):
     books = create_population(tmp_path / "people.sqlite", cap, 0.5 if cap > 99 else 1e-5, "client")
     monkeypatch.setattr("hushfed.runs.population.filter_aborts", lambda *_: 1.0)
     run = tmp_path / "run"
@@ -126,6 +199,15 @@ def test_a_rehearsals_model_file_says_so(tmp_path, seed, said):
         assert "rehearsal" in hushfed.verify(tmp_path).problems[0]
 
 
+def test_replacing_a_row_costs_twice_the_epsilon_only_at_a_higher_delta(tmp_path, cli):
+    once = PLAIN | PUBLIC | {"privacy.unit": "example", "privacy.noise_multiplier": 1.0}
+    once |= {"training.rounds": 1, "training.cohort": None, "training.batch_size": "full"}
+    planned = cli("plan", spec_file(tmp_path, once)).out
+    assert "twice this ε, at (1 + e^ε) times this δ" in " ".join(planned.split())
+    epsilon = gaussian_epsilon(1)
+    assert gaussian_epsilon(4, (1 + math.exp(epsilon)) * 1e-5) <= 2 * epsilon < gaussian_epsilon(4)
+
+
 def test_publish_refuses_clients_that_were_made_up(tmp_path, cli):
     data = hushfed.Federation.from_tensors(*(blobs(10, rows=3)[name] for name in "xy"))
     spec = hushfed.load_spec(SPEC, PLAIN | PUBLIC | {"data.partition.clients": 10})
@@ -133,8 +215,9 @@ def test_publish_refuses_clients_that_were_made_up(tmp_path, cli):
     assert "made the clients up" in cli("publish", tmp_path / "run", "--out", tmp_path / "copy").err
 
 
-def test_publish_refuses_a_delta_that_could_expose_a_unit(tmp_path, cli):
-    train(tmp_path / "run", PLAIN | PUBLIC | {"privacy.delta": 0.1})
+@pytest.mark.parametrize("stated", [10, 5])
+def test_publish_refuses_a_delta_that_could_expose_a_unit(tmp_path, cli, stated):
+    train(tmp_path / "run", PLAIN | PUBLIC | {"privacy.delta": 0.1, "population.size": stated})
     refused = cli("publish", tmp_path / "run", "--out", tmp_path / "copy")
     assert refused.status == 2 and "exposed in full" in refused.err
 

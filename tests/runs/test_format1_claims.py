@@ -1,6 +1,7 @@
 """Runs of format 1 whose claim a fault touched, and a population's ledger of that format."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import pytest
 from runs.small_run import PLAIN, filter_epsilon, gaussian_epsilon, summary, train
 
 import hushfed
+from hushfed.privacy.costs import gathered
 from hushfed.privacy.statement import rounded_up
+from hushfed.runs.population import read_population
 
 STORED = Path(__file__).parent / "format1"
 
@@ -77,3 +80,34 @@ def test_a_ledger_that_is_over_its_cap_by_the_filter_admits_no_more(tmp_path, cl
     assert "An earlier release admitted" in cli("budget", "show", ledger).out
     with pytest.raises(hushfed.SpecError, match="No spec lifts the cap"):
         train(tmp_path / "run", PLAIN | {"privacy.ledger": ledger, "privacy.noise_multiplier": 99})
+
+
+def test_a_ledger_whose_aborts_do_not_fit_its_cap_gets_the_highest_that_they_do(tmp_path, cli):
+    ledger = shutil.copy(STORED / "plans/aborts.sqlite", tmp_path)
+    aborts = gathered(read_population(ledger).cost)[2]
+    before = cli("budget", "show", ledger, "--json").json
+    cap = before["cap"]
+    assert aborts * (1 + math.exp(cap)) <= 1e-6 < aborts * (1 + math.exp(cap + 0.01))
+    assert before["status"] == "verified" and before["epsilon"] < cap < before["stated_cap"] == 12
+    train(tmp_path / "run", PLAIN | {"privacy.ledger": ledger, "privacy.noise_multiplier": 0.8})
+    after = cli("budget", "show", ledger, "--json").json
+    assert summary(tmp_path / "run")["stopped"] == "budget"
+    assert before["epsilon"] < after["epsilon"] <= after["cap"] == cap
+
+
+def resumed(name, tmp_path, cli, *settings):
+    run = shutil.copytree(STORED / name, tmp_path / "run")
+    settings = (f"data.path={STORED / 'rows.csv'}", *settings)
+    if (ledger := STORED / f"{name}.sqlite").exists():
+        settings += (f"privacy.ledger={shutil.copy(ledger, tmp_path / 'people.sqlite')}",)
+    options = (part for setting in settings for part in ("--set", setting))
+    outcome = cli("simulate", run / "spec.toml", "--out", run, "--resume", *options)
+    assert outcome.status == 0, outcome.err
+    return run
+
+
+@pytest.mark.parametrize("name", ["killed"])
+def test_a_shortened_run_is_charged_its_plan_by_its_population(name, tmp_path, cli):
+    resumed(f"plans/{name}", tmp_path, cli, "training.rounds=4")
+    total = read_population(tmp_path / "people.sqlite").epsilon()
+    assert total == pytest.approx(filter_epsilon(8 / 25, 4))

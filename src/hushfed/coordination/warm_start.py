@@ -10,6 +10,7 @@ from torch import nn
 
 from hushfed.errors import ModelError, SpecError
 from hushfed.privacy.accounting import epsilon_of
+from hushfed.privacy.claim import claimed_min_cohort
 from hushfed.privacy.statement import rounded_up
 from hushfed.randomness import Randomness
 from hushfed.rounds.plan import Plan, make_plan
@@ -27,8 +28,14 @@ USED_UP = 0.999
 
 def plan_from(start: Start | None, spec: Spec, facts: Facts) -> Plan:
     """A plan whose ε is that of the model's whole history."""
-    if spec.controller and (population := population_of(spec)):
-        facts = replace(facts, ledger_order=population.order)
+    can_abort = spec.privacy and claimed_min_cohort(spec) and not facts.resumes_format_1
+    if (spec.controller or can_abort) and (books := population_of(spec)):
+        facts = replace(
+            facts,
+            ledger_order=books.order,
+            ledger_room=books.room,
+            ledger_aborts=books.tolerable_aborts,
+        )
     if start is None or start.inherited is None or spec.privacy is None:
         return make_plan(spec, facts)
     refuse(spec, facts)

@@ -101,19 +101,28 @@ def order_for_lineage(first: Cost, delta: float) -> int:
 
 
 def with_filter(
-    claim: Claim, rounds: int, top_rate: float, calibrate: bool, order: int | None = None
+    claim: Claim,
+    rounds: int,
+    top_rate: float,
+    calibrate: bool,
+    order: int | None = None,
+    room: float = math.inf,
 ) -> Claim | None:
     """One order and one bound, both fixed before the first round.
 
     The order suits a rate midway to `top_rate`. The noise is the least with which `rounds` at the
     first rate would fit, so a growing cohort ends the run sooner. None if no noise would do.
-    A population's `order` or the lineage's takes the choice away.
+    A bound holds at its own order and below, so a population's `order` or the lineage's is the
+    least that may be chosen. A higher one has a larger bound, which must fit the population's
+    `room`.
     """
-    fixed = max(order or 0, fixed_order(claim.before) or 0)
+    fixed = max(order or 0, fixed_order(claim.before) or 0, ORDERS[0])
+    orders = (fixed, *(a for a in ORDERS if a > fixed))
+    least, *higher = (_filter(claim, a, rounds, in_ledger=bool(order)) for a in orders)
+    options = [least, *(option for option in higher if option.divergence <= room)]
 
     def best(claim: Claim) -> Claim:
         middle = replace(claim.event, rate=math.sqrt(claim.event.rate * top_rate))
-        options = [_filter(claim, order, rounds) for order in ((fixed,) if fixed else ORDERS)]
         return replace(claim, filter=min(options, key=lambda option: option.share(middle)))
 
     def excess(multiplier: float) -> float:
@@ -124,9 +133,9 @@ def with_filter(
     return None if multiplier is None else best(with_multiplier(claim, multiplier))
 
 
-def _filter(claim: Claim, order: int, rounds: int) -> RenyiFilter:
+def _filter(claim: Claim, order: int, rounds: int, in_ledger: bool) -> RenyiFilter:
     own = fixed_order(claim.before)  # A lineage is priced at its own order, which is no higher.
-    delta, priced = claim.delta * (1 - FILTER_ABORT_SHARE if own else 1), own or order
+    delta, priced = claim.delta * (1 - FILTER_ABORT_SHARE if own or in_ledger else 1), own or order
     spent = float(divergences(claim.before, (priced,))[0]) + renyi_conversion(priced, delta)
     room = max((claim.budget or 0) * (1 - MARGIN) - spent, 0.0)
     return RenyiFilter(order=order, divergence=room, most_charges=rounds)

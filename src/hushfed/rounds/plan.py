@@ -97,7 +97,9 @@ def _settled(claim: Claim, plan: Plan, facts: Facts) -> Claim:
 
     if spec.controller:
         top_rate = spec.controller.max_cohort / plan.population
-        filtered = with_filter(claim, rounds, top_rate, calibrates, facts.ledger_order)
+        filtered = with_filter(
+            claim, rounds, top_rate, calibrates, facts.ledger_order, facts.ledger_room
+        )
         refuse(spec, replace(facts, noise_exists=filtered is not None))
         claim = filtered or claim
         fits = affordable_rounds(claim, rounds) > 0 and claim.epsilon(1) <= (budget or 0)
@@ -124,7 +126,8 @@ def _abort_ceiling(plan: Plan, facts: Facts, tolerable: float) -> float:
     """
     spec, population = plan.spec, plan.population
     stated = abort_chance(spec, population, population)
-    ceiling = min(max(10 * stated, tolerable / 10_000), 0.99 * tolerable)
+    floor = min(tolerable, facts.ledger_aborts / spec.training.rounds) / 10_000
+    ceiling = min(max(10 * stated, floor), 0.99 * tolerable)
     # More clients than were stated make a minimum easier to reach, and a secure sum overflow.
     eligible = facts.eligible if facts.eligible is not None else population
     true = abort_chance(

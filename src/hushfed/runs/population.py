@@ -13,9 +13,16 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hushfed.errors import InputError, RunError, SpecError, suggestion
-from hushfed.privacy.accounting import epsilon_of, filter_aborts
+from hushfed.privacy.accounting import epsilon_of, filter_aborts, renyi_conversion
 from hushfed.privacy.calibration import order_for_cap
-from hushfed.privacy.costs import Cost, FixedOrder, filtered, gathered, is_gaussian
+from hushfed.privacy.costs import (
+    FILTER_ABORT_SHARE,
+    Cost,
+    FixedOrder,
+    filtered,
+    gathered,
+    is_gaussian,
+)
 from hushfed.privacy.events import Adjacency
 from hushfed.runs.database import INSERT, SELECT, Row, connect, create_table, decoded, next_row
 from hushfed.runs.folder import require_known_format
@@ -72,6 +79,7 @@ class Population:
 
     path: Path
     cap: float
+    stated_cap: float  # In format 1, runs that can abort may have lowered `cap` from this.
     delta: float
     unit: Unit
     order: int | None  # Of its Rényi filter. Without one, the filter is Gaussian DP.
@@ -94,6 +102,17 @@ class Population:
         zeroed = "zero-out" in found or (found and self.unit in WITHIN_CLIENTS)
         return "zero-out" if zeroed else next(iter(found), None)
 
+    @property
+    def room(self) -> float:
+        """The divergence that the whole cap admits at the filter's order."""
+        kept = self.delta * (1 - FILTER_ABORT_SHARE)
+        return self.cap - renyi_conversion(self.order, kept) if self.order else math.inf
+
+    @property
+    def tolerable_aborts(self) -> float:
+        """What aborts cost grows with ε, and the claim is the cap."""
+        return filter_aborts(self.cap, self.delta)
+
     def with_filter(self, cost: Cost) -> Cost:
         return (FixedOrder(self.order), *cost) if self.order else cost
 
@@ -115,8 +134,7 @@ class Population:
             )
 
     def _priced(self, cost: Cost) -> float:
-        # What aborts cost grows with ε, and the claim is the cap.
-        if gathered(cost)[2] > filter_aborts(self.cap, self.delta):
+        if gathered(cost)[2] > self.tolerable_aborts:
             return math.inf
         return float(epsilon_of(self.with_filter(cost), self.delta))
 
@@ -192,20 +210,37 @@ def read_population(file: str | os.PathLike[str]) -> Population:
     history = tuple(entry for entry in entries if isinstance(entry, Spend))
     if len(entries) - len(history) != 1 or not isinstance(terms := entries[0], Created):
         raise RunError(f"{path} does not begin with its one cap. Restore it from a copy.")
-    order = terms.order
+    order, cap = terms.order, terms.epsilon
     if terms.format == 1:  # A controller's bound holds at its own order and below.
         bounds = (bound.order for spend in history if (bound := filtered(spend.cost)))
         order = min((order_for_cap(terms.epsilon, terms.delta), *bounds))
+        cap = min(cap, _highest_cap(history, terms.delta))
     return Population(
         order=order,
         format=terms.format,
         path=path,
-        cap=terms.epsilon,
+        cap=cap,
+        stated_cap=terms.epsilon,
         delta=terms.delta,
         unit=terms.unit,
         history=history,
         last_row=rows[-1],
     )
+
+
+def _highest_cap(history: tuple[Spend, ...], delta: float) -> float:
+    """The most ε, in hundredths, at which δ pays for all the aborts that were ever admitted.
+
+    Format 1 judged them at the ε spent. Later runs must fit under this, so they never move it.
+    """
+    chances: dict[str, float] = {}
+    most = 0.0
+    for spend in history:
+        chances[spend.run] = gathered(spend.cost)[2]
+        most = max(most, sum(chances.values()))
+    if not most:
+        return math.inf
+    return math.floor(100 * math.log(max(FILTER_ABORT_SHARE * delta / most - 1, 1))) / 100
 
 
 @contextmanager

@@ -31,6 +31,7 @@ class Account(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     status: Literal["verified", "failed", "unchecked"]
     cap: float
+    stated_cap: float
     delta: float
     unit: str
     filter: str
@@ -66,6 +67,11 @@ class Account(Struct, frozen=True, kw_only=True):
                 f"these at ε = {rounded_up(self.epsilon_without_filter)}, which holds only if no "
                 "run's rate, noise or length was chosen after seeing another's results."
             )
+        if self.cap < self.stated_cap:
+            yield (
+                f"The cap was made as {self.stated_cap:g}. An earlier release admitted runs that "
+                f"can abort, and δ pays for that risk only up to ε = {self.cap:g}."
+            )
         if self.amplified:
             known = rounded_up(self.epsilon_cohort_known)
             yield f"Against someone who does know the cohorts, ε = {known}, which has no cap."
@@ -91,6 +97,7 @@ def account(population: Population) -> Account:
     return Account(
         status="failed" if problems else "unchecked" if unchecked else "verified",
         cap=population.cap,
+        stated_cap=population.stated_cap,
         delta=population.delta,
         unit=population.unit,
         filter="renyi" if population.order else "gaussian",
@@ -109,8 +116,8 @@ def account(population: Population) -> Account:
 
 
 def _problems(population: Population, epsilon: float) -> Iterator[str]:
-    if epsilon > population.cap:
-        yield f"The total of ε = {epsilon:.4f} is over the cap of {population.cap:g}."
+    if epsilon > population.stated_cap:
+        yield f"The total of ε = {epsilon:.4f} is over the cap of {population.stated_cap:g}."
     kinds = [spend.adjacency for spend in population.spends.values() if spend.charges]
     if not all(composes(kinds[0], kind) for kind in kinds):
         yield "The runs' adjacencies do not compose, so the total means nothing."

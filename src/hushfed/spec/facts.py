@@ -1,5 +1,6 @@
 """What a rule is, and what it may look at."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ class Facts:
     eligible: int | None = None
     resumes_format_1: bool = False  # The run goes on as it began.
     ledger_order: int | None = None  # Of the population's Rényi filter.
+    ledger_room: float = math.inf  # That filter's whole bound.
+    ledger_aborts: float = 1.0  # The chance of any abort that the population's δ pays for.
     tested: bool | None = None
     task: str | None = None
     learning_buffers: tuple[str, ...] = ()

@@ -28,10 +28,12 @@ SPEC = {
 }
 
 
-def train(name, settings, stop=None, resume=False, model=None):
+def train(name, settings, stop=None, resume=False, model=None, kill=False):
     def on_round(line):
         if line["round"] == stop:
             signal.raise_signal(signal.SIGINT)
+            if kill:  # The second one stops it at once.
+                signal.raise_signal(signal.SIGINT)
 
     data = hushfed.Federation.from_frame(pl.read_csv("rows.csv"))
     try:
