@@ -159,6 +159,13 @@ def test_a_resumed_run_gives_the_same_figures(tmp_path):
     }
 
 
+def test_segments_that_shares_make_up_each_get_their_quality():
+    settings = {"data.holdout": 0.5, "data.holdout_by": "rows"}
+    settings |= {"population.devices": {"old": {"share": 0.25}, "new": {"share": 0.75}}}
+    found = run(np.linspace(0, 1, 80), settings, 2).summary["quality"]["segments"]
+    assert {name: own["examples"] for name, own in found.items()} == {"new": 60, "old": 20}
+
+
 def test_clipping_norms_and_disagreement_by_segment():
     found = run([1, 3, -8, 20], {"aggregation.clip": 2.0}, 1, ["a", "a", "b", "b"]).summary
     a, b = found["population"]["segments"].values()
