@@ -9,32 +9,13 @@ from hypothesis import settings
 
 from hushfed.cli import run
 
+pytest_plugins = ["skips"]
+
 torch.set_num_threads(1)  # Tests run side by side, and spinning threads would starve each other.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
 PUBLIC_DATA = Path(os.environ.get("HUSHFED_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
-
-# Under CI, any other skip is a test that silently stopped running.
-ALLOWED_SKIPS = ("there is no CUDA device", "there is a CUDA device", "set HUSHFED_TEST_DATA")
-
-
-def fail_unlisted_skip(report):
-    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
-        reason = str(report.longrepr)
-        if not any(allowed in reason for allowed in ALLOWED_SKIPS):
-            report.outcome, report.longrepr = "failed", f"CI allows no such skip: {reason}"
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    return fail_unlisted_skip((yield))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    return fail_unlisted_skip((yield))
 
 
 @dataclass

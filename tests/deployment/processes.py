@@ -18,9 +18,8 @@ WARM = [
     *victim.WARM,
     "hushfed.deployment.coordinator.api",
     "hushfed.deployment.client.api",
-    "hushfed.cli",
 ]
-WARM += ["hushfed.cli.progress", "hushfed.cli.lines", "typer._adapters", "pytest"]
+WARM += ["hushfed.cli.progress", "hushfed.cli.lines", "typer._adapters"]
 
 
 def start(*arguments, fatal=None, releases=None):

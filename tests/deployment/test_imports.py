@@ -1,5 +1,8 @@
+import runpy
 import subprocess
 import sys
+from asyncio import sslproto
+from importlib import import_module
 
 
 def run(program):
@@ -7,11 +10,9 @@ def run(program):
 
 
 def test_the_server_leaves_the_tls_buffers_of_other_code_alone():
-    run(
-        "from asyncio.sslproto import SSLProtocol; before = SSLProtocol.max_size\n"
-        "import hushfed.deployment.coordinator.server\n"
-        "assert SSLProtocol.max_size == before"
-    )
+    import_module("hushfed.deployment.coordinator.server")
+    untouched = runpy.run_path(sslproto.__file__, run_name="asyncio.copy")["SSLProtocol"]
+    assert sslproto.SSLProtocol.max_size == untouched.max_size
 
 
 def test_withdrawal_and_identity_need_no_torch_and_no_server():

@@ -11,7 +11,8 @@ from toys import blobs, round_log
 import hushfed
 from hushfed.privacy import mechanism
 
-TWO_ROUNDS = {"training.rounds": 2}
+# An amplified ε would be most of each short-lived process's work.
+TWO_ROUNDS = {"training.rounds": 2, "privacy.amplification": False}
 
 
 def killed_at_each_write(tmp_path, settings):

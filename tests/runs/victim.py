@@ -16,6 +16,7 @@ from hushfed.runs.population import BudgetSpentError, Population
 
 WRITES = ("BEGIN", "COMMIT", "INSERT", "PRAGMA journal_mode")
 WARM = ["hushfed.simulation.api", "dp_accounting", "prv_accountant", "torch.fx", "torch._dynamo"]
+WARM += ["hushfed.runs.verification", "hushfed.cli", "pytest"]
 
 
 def exit_code(function, *arguments):

@@ -171,6 +171,8 @@ def cluster():
             ray.shutdown()
         facts["node-killed"] = run("node-killed", "die-with-node", address=address)
         facts["disconnected"] = not ray.is_initialized()
+        with redirect_stdout(sys.stderr), ray.init(address, log_to_driver=False):
+            facts["benchmark"] = benchmark()
         driver.TRIES = 2  # Each try starts a process.
         facts["gave-up"] = run("resumed", "always-die", address=address, resume=True)
     facts["resumed"] = run("resumed", backend="local", resume=True)
@@ -201,5 +203,5 @@ def benchmark():
 
 if __name__ == "__main__":
     require_loopback_only()
-    scenes = {scene.__name__: scene for scene in (private, cluster, refused, benchmark)}
+    scenes = {scene.__name__: scene for scene in (private, cluster, refused)}
     print(json.dumps(scenes[sys.argv[1]]()))

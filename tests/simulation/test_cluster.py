@@ -54,9 +54,9 @@ def play(scene, folder, variables, wrapper=()):
     return json.loads((folder / "out").read_text())
 
 
-def play_privately(folder, wrapper=(), scene="private"):
+def play_privately(folder, wrapper=()):
     with tempfile.TemporaryDirectory() as home:
-        return play(scene, folder, {"HOME": home, "TMPDIR": home}, wrapper)
+        return play("private", folder, {"HOME": home, "TMPDIR": home}, wrapper)
 
 
 def can_trace(folder):
@@ -107,6 +107,10 @@ def test_two_nodes_give_the_local_result_whatever_is_lost(tmp_path):
     assert re.match(r"Round 1 lost a Ray worker 2 times.* --resume\.$", facts["gave-up"]["error"])
     assert_same_run(facts["resumed"], facts["local"])
 
+    # The benchmark that stands in for the workers still fits them.
+    parts, weights = facts["benchmark"], 65 * 64 + 65 * 10
+    assert (parts["parameter_bytes"], parts["sum_bytes"]) == (4 * weights, 8 * weights)
+
 
 def test_a_bad_address_is_refused_before_a_folder_is_made(tmp_path):
     with quiet_variables() as variables:
@@ -116,10 +120,3 @@ def test_a_bad_address_is_refused_before_a_folder_is_made(tmp_path):
         assert facts[case]["error"].startswith("Cannot join a Ray cluster at")
     assert "HOST:PORT" in facts["client"]["error"]
     assert not any((tmp_path / case).exists() for case in facts)
-
-
-def test_the_benchmark_that_stands_in_for_the_workers_still_fits_them(tmp_path):
-    parts = play_privately(tmp_path, scene="benchmark")
-
-    weights = 65 * 64 + 65 * 10
-    assert (parts["parameter_bytes"], parts["sum_bytes"]) == (4 * weights, 8 * weights)
