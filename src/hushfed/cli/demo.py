@@ -23,13 +23,13 @@ def demo(out: OutFolder, settings: Settings = None, as_json: AsJson = False) -> 
     from hushfed.runs.opening import refuse_overwrite
     from hushfed.spec.loading import load_spec, parse_overrides
 
-    private, twin, spec = RunFolder(out), RunFolder(out / "non-private"), out / FILES[0]
+    private, baseline, spec = RunFolder(out), RunFolder(out / "non-private"), out / FILES[0]
     if private.ledger.exists():
         raise InputError(
             f"{out} already holds a run. Choose another --out, or continue it with "
             f"`{shlex.join(['hushfed', 'simulate', str(spec), '--out', str(out), '--resume'])}`."
         )
-    for folder in (private, twin):
+    for folder in (private, baseline):
         refuse_overwrite(folder, resume=False)
     overrides = parse_overrides(settings or [])
     contents = {out / name: files("hushfed").joinpath("demo", name).read_bytes() for name in FILES}
@@ -46,10 +46,10 @@ def demo(out: OutFolder, settings: Settings = None, as_json: AsJson = False) -> 
         show(summary, summary_lines(summary, private), as_json)
         raise typer.Exit(INTERRUPTED)
     without = {"name": f"{summary.name}-non-private", "privacy": None, "aggregation.clip": None}
-    plain = run_with_progress(load_spec(load_spec(spec, overrides), without), twin)
+    plain = run_with_progress(load_spec(load_spec(spec, overrides), without), baseline)
     *lines, report = summary_lines(summary, private)
     lines += [
-        quality_line("Twin", plain.quality) + f", without privacy, in {twin.path}",
+        quality_line("Twin", plain.quality) + f", without privacy, in {baseline.path}",
         f"Spec     {spec}, yours to copy and change",
         report,
     ]

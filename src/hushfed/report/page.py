@@ -50,7 +50,7 @@ def _page(folder: RunFolder, check: Verification) -> str:
         tiles=tiles(run),
         tables=tables(run),
         curves=curves(run),
-        remedies=list(extension_lines(run.summary.remedies)),
+        extensions=list(extension_lines(run.summary.remedies)),
         show_ledger=ledger and commands.show_budget(ledger),
         audit=audit_section(run.audit) if run.audit else None,
     )

@@ -11,7 +11,7 @@ from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE,
 MOST_SEGMENTS = 200
 MOST_CLASSES = 20
 CLASSES_INLINE = 3  # More get a table of their own, so that each fits a sheet of paper.
-TWINS = {
+BASELINES = {
     SPEC: "This spec",
     NON_PRIVATE: "Without clip and noise",
     IID: "With rows shuffled among clients (IID)",
@@ -168,7 +168,7 @@ def _comparison(run: Evidence) -> Table | None:
     return Table(
         ["trained as", *(titles[name] for name in names)],
         [
-            (TWINS.get(r.name, r.name), [cell(n, r.figures.get(n), r.failure) for n in names])
+            (BASELINES.get(r.name, r.name), [cell(n, r.figures.get(n), r.failure) for n in names])
             for r in rows
         ],
     )

@@ -1,1 +1,1 @@
-"""One federated round, whatever carries it: the plan, the server half and the client half."""
+"""One round, whatever it sums: the plan, the round and a client's side of it."""

@@ -35,7 +35,7 @@ def ray_workers(run: Run, folds: Folds) -> Iterator[Workers]:
         try:
             if not (cores := sum(seat.threads for seat in free_seats(run.threads))):
                 raise RunError("The Ray cluster has no free core. Free some, then use --resume.")
-            # Ray's own retries would train again, with new noise, and not be on the books.
+            # Ray's own retries would train again, with new noise, and not be in the journal.
             task = ray.remote(_run).options(num_cpus=1, max_retries=0)
             rows = ray.put(folds.portable())
             yield Workers(cores, submit)

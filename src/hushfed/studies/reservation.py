@@ -21,7 +21,7 @@ def check(spec: Spec, bill: Bill | None, tokens: Collection[str]) -> None:
         _require_room(ledger, bill, _own_entry(ledger, tokens) or "")
 
 
-def book(spec: Spec, bill: Bill | None, journal: Journal, folder: Path, settled: bool) -> None:
+def reserve(spec: Spec, bill: Bill | None, journal: Journal, folder: Path, settled: bool) -> None:
     """The new entry stands in for the search's earlier one, so nothing is paid twice."""
     while bill and (ledger := population_of(spec)):
         run = _own_entry(ledger, journal.tokens)

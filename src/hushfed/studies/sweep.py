@@ -31,8 +31,8 @@ def run_search(search: Search, folder: SweepFolder, resume: bool, say: Say) -> R
     spec, trials, identity = search.spec, search.trials, identity_of(search)
     resumed = folder.journal.exists()
     folder.refuse_overwrite(resume)
-    with ExitStack() as books, ExitStack() as machines:
-        journal = books.enter_context(open_journal(folder.journal, identity)) if resumed else None
+    with ExitStack() as stack, ExitStack() as machines:
+        journal = stack.enter_context(open_journal(folder.journal, identity)) if resumed else None
         pending = [trial for trial in trials if not (journal and journal.score(trial))]
         bill = _bill(search, journal, pending)
         if pending:
@@ -42,10 +42,10 @@ def run_search(search: Search, folder: SweepFolder, resume: bool, say: Say) -> R
         if journal is None:  # After the workers, so that a cluster that fails leaves no folder.
             folder.refuse_overwrite(resume=False)
             folder.make()
-            journal = books.enter_context(open_journal(folder.journal, identity))
-        books.callback(shutil.rmtree, folder.scratch, ignore_errors=True)
+            journal = stack.enter_context(open_journal(folder.journal, identity))
+        stack.callback(shutil.rmtree, folder.scratch, ignore_errors=True)
         if pending:
-            reservation.book(spec, bill, journal, folder.path, settled=False)
+            reservation.reserve(spec, bill, journal, folder.path, settled=False)
             folder.scratch.mkdir(exist_ok=True)
             cost = f", at ε = {rounded_up(bill.price.epsilon)} in all" if bill else ""
             say(f"Searching {spec.name}: {count(len(pending), 'trial')} to run{cost}")
@@ -53,7 +53,7 @@ def run_search(search: Search, folder: SweepFolder, resume: bool, say: Say) -> R
         results = gather(search, journal, bill)
         write_results(folder, results, search.points[results.rows[0].point].spec)
         if pending:
-            reservation.book(spec, bill, journal, folder.path, settled=True)
+            reservation.reserve(spec, bill, journal, folder.path, settled=True)
     return results
 
 

@@ -65,7 +65,7 @@ def _processes(
     arguments = (lifeline, spec, folds.count, folds.format_1, folds.whole.clients.fingerprint())
     try:
         with lifeline, ProcessPoolExecutor(count, context, _start, arguments) as pool, held:
-            # A worker that cannot start should fail before a trial is on the books.
+            # A worker that cannot start should fail before a trial is in the journal.
             for started in [pool.submit(os.getpid) for _ in range(count)]:
                 started.result()
             yield Workers(count, lambda trial: pool.submit(_run, trial, threads, scratch))
