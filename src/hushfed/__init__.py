@@ -10,17 +10,23 @@ if TYPE_CHECKING:
     from hushfed.deployment.client.api import join
     from hushfed.deployment.client.membership import withdraw
     from hushfed.leakage.api import audit
+    from hushfed.privacy.mechanism import Release
+    from hushfed.rounds.algorithm import Algorithm, Client, Query
     from hushfed.runs.verification import verify
     from hushfed.simulation.api import plan, simulate
     from hushfed.spec.loading import load_spec
     from hushfed.spec.schema import Spec
 
 __all__ = [
+    "Algorithm",
+    "Client",
     "DataError",
     "Federation",
     "HushfedError",
     "InputError",
     "ModelError",
+    "Query",
+    "Release",
     "RunError",
     "Spec",
     "SpecError",
@@ -35,7 +41,11 @@ __all__ = [
 
 # Imported on first use, so that `--help` and `verify` never wait for torch.
 _HOMES = {
+    "Algorithm": "hushfed.rounds.algorithm",
+    "Client": "hushfed.rounds.algorithm",
     "Federation": "hushfed.data.federation",
+    "Query": "hushfed.rounds.algorithm",
+    "Release": "hushfed.privacy.mechanism",
     "Spec": "hushfed.spec.schema",
     "audit": "hushfed.leakage.api",
     "join": "hushfed.deployment.client.api",

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from threading import RLock
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 
 KEY_BYTES = 32
 Words = NDArray[np.uint64]
+# Held by whoever seeds the generators of torch, NumPy and Python for a user's code.
+GLOBAL_GENERATORS = RLock()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ TRIGGERS = {
     "privacy-needs-target": PRIVATE | {"privacy.noise_multiplier": None},
     "privacy-needs-bounded-weights": PRIVATE | {"aggregation.weighting": "examples"},
     "privacy-needs-fixed-buffers": PRIVATE,
+    "privacy-needs-fixed-spectral-norm": PRIVATE,
     "participation-limit-couples-clients": PRIVATE | FIXED | {"training.max_participations": 1},
     "min-cohort-breaks-amplification": PRIVATE | {"training.cohort": 5, "training.min_cohort": 4},
     "epsilon-out-of-reach": PRIVATE
@@ -35,6 +36,7 @@ TRIGGERS = {
 }
 MODELS = {
     "privacy-needs-fixed-buffers": nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)),
+    "privacy-needs-fixed-spectral-norm": nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)),
     "examples-must-train-alone": nn.Sequential(
         nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 3)
     ),

@@ -1,4 +1,8 @@
-from triggers import FIXED, SCHEDULE
+from pathlib import Path
+
+from triggers import EXAMPLE, FIXED, SCHEDULE
+
+HOOKS = Path(__file__).parents[1] / "rounds" / "own_hooks.py"
 
 TRIGGERS = {
     "kind-or-factory": {"model.kind": "mlp", "model.factory": "model.py:build"},
@@ -10,6 +14,14 @@ TRIGGERS = {
     "momentum-needs-sgd": {"training.optimizer": "adam", "training.momentum": 0.9},
     "proximal-overshoots": {"training.lr": 0.5, "training.proximal": 4},
     "loss-fits-task": {"data.task": "classification", "model.loss": "mse"},
+    "key-of-another-loss": {"model.quantiles": [0.5]},
+    "own-optimizer-is-whole": {"server.optimizer": f"{HOOKS}:adam", "server.lr": 0.5},
+    "own-update-is-whole": {"training.update": f"{HOOKS}:update", "training.proximal": 0.1},
+    "own-algorithm-is-whole": {
+        "training.algorithm": f"{HOOKS.with_name('column_mean.py')}:ColumnMean",
+        "server.optimizer": f"{HOOKS}:adam",
+    },
+    "own-update-needs-whole-clients": EXAMPLE | {"training.update": f"{HOOKS}:update"},
     "schedule-in-order": SCHEDULE | {"schedule": {"from_round": [3, 2], "cohort": [8, 9]}},
     "schedule-needs-values": SCHEDULE | {"schedule": {"from_round": [2, 3], "cohort": [8]}},
     "scheduled-cohort-fits": SCHEDULE | {"schedule": {"from_round": [2], "cohort": [21]}},

@@ -46,7 +46,7 @@ class ClientScorer:
     def _means(self, request: Request, block: Block) -> Tensor:
         ceiling = _ceiling(self.plan)
         scores = score_clients(self.learner, request.params, block, ceiling=ceiling)
-        second = scores.hits if self.learner.classifies else scores.absolute / ceiling
+        second = scores.hits if self.learner.headline == "accuracy" else scores.absolute / ceiling
         shares = [scores.rows, 2 * scores.loss / ceiling - scores.rows, 2 * second - scores.rows]
         return torch.from_numpy(np.stack(shares, axis=1) / LENGTH / block.sizes.clip(1)[:, None])
 
@@ -67,9 +67,8 @@ def quality_of(plan: Plan, learner: Learner, rounds: Tensor | None) -> dict[str,
     ceiling = _ceiling(plan)
     _, radius = centre_and_radius((plan.spec.data.encoding or Encoding()).target_range)
     quality = {"loss": loss * ceiling * radius ** LOSS_DEGREES.get(learner.loss.name, 0)}
-    return quality | (
-        {"accuracy": second} if learner.classifies else {"mae": second * ceiling * radius}
-    )
+    seconds = {"accuracy": second, "mae": second * ceiling * radius}
+    return quality | {name: value for name, value in seconds.items() if name == learner.headline}
 
 
 def _ceiling(plan: Plan) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hushfed.algorithms.own_optimizers import ServerOptimizer
 from hushfed.errors import DivergedError
 from hushfed.privacy.mechanism import Release
 from hushfed.rounds.algorithm import PARAMS, Algorithm, Query, State
@@ -25,6 +26,7 @@ class FedAvg(Algorithm):
     spec: Spec
     first: Tensor
     trainable: int
+    optimizer: ServerOptimizer | None = None  # A user's, in place of those here.
 
     def start(self) -> State:
         return {PARAMS: self.first, "steps": torch.zeros(1, dtype=torch.int64)}
@@ -36,18 +38,22 @@ class FedAvg(Algorithm):
     def update(self, state: State, release: Release) -> State:
         params, rate = state[PARAMS], self.learning_rate(release.round, release.spent)
         update, steps = release.mean.to(params.dtype), state["steps"] + 1
-        moments = tuple(state[name] for name in ("moment0", "moment1") if name in state)
-        direction, moments = self._direction(update[: self.trainable], moments, int(steps))
-        if self.trainable == len(update):
-            params = params.add(direction, alpha=rate)
+        if self.optimizer:
+            params, kept = self.optimizer.step(state, params, update, rate)
+            params[self.trainable :] += update[self.trainable :]
         else:
-            params = params + torch.cat([direction * rate, update[self.trainable :]])
+            moments = tuple(state[name] for name in ("moment0", "moment1") if name in state)
+            direction, moments = self._direction(update[: self.trainable], moments, int(steps))
+            kept = {f"moment{i}": moment for i, moment in enumerate(moments)}
+            if self.trainable == len(update):
+                params = params.add(direction, alpha=rate)
+            else:
+                params = params + torch.cat([direction * rate, update[self.trainable :]])
         if not all(map(math.isfinite, params.aminmax())):
             raise DivergedError(
                 f"The model diverged in round {release.round}: a weight is no longer finite. "
                 "Lower training.lr or server.lr, or set aggregation.clip."
             )
-        kept = {f"moment{i}": moment for i, moment in enumerate(moments)}
         if options := self.spec.evaluation:  # The latest rounds' scores, to be pooled.
             scores = torch.tensor([release.scores], dtype=torch.float64)
             kept["scores"] = torch.cat([state.get("scores", scores[:0]), scores])[-options.window :]

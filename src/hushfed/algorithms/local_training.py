@@ -1,18 +1,25 @@
 """FedAvg on the clients: local training, by plain SGD or DP-SGD, and compression."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
+from hushfed.algorithms.own_optimizers import FlatOptimizer
+from hushfed.algorithms.own_training import OwnUpdateEngine, OwnUpdates
 from hushfed.algorithms.personalisation import KeepingLayers, OwnLayers, shared_layout
 from hushfed.data.clients import Block, Clients, Indices
 from hushfed.data.dataset import Dataset
+from hushfed.data.lazy import Drawn
 from hushfed.data.placement import DiskClients
 from hushfed.data.tags import NUMBERS, Tags
 from hushfed.data.units import Devices, Persons, largest_first, units_inside
 from hushfed.learning.engine import Engine, in_round
+from hushfed.learning.hooks import MakeOptimizer
 from hushfed.learning.layout import Layout
 from hushfed.learning.local_optimizer import LocalOptimizer
 from hushfed.learning.stack.compiled import CompiledEngine, summed_block_size
@@ -38,21 +45,37 @@ def own_starts(spec: Spec) -> bool:
     return apart and engine_training(spec) is spec.training
 
 
-def fedavg_work(plan: Plan, engine: Engine, dataset: Dataset, memory: Memory) -> ClientWork:
-    """`engine` trains the whole model. Requests and uploads hold its shared part alone."""
+def fedavg_work(
+    plan: Plan,
+    engine: Engine,
+    dataset: Dataset,
+    memory: Memory,
+    optimizer: MakeOptimizer | None = None,
+) -> ClientWork:
+    """`engine` trains the whole model. Requests and uploads hold its shared part alone.
+
+    A user's `optimizer` is for DP-SGD, whose engine only gives the gradients.
+    """
     spec, whole = plan.spec, engine.learner
-    work: ClientWork = LocalTraining(engine, dataset.tags)
+    masked = spec.secure_aggregation is not None
+    work_of = partial(_by_clients, dataset.devices, dataset.tags, masked)
+    work: ClientWork = work_of(engine)
     if mechanism := plan.mechanism.dp_sgd:
-        work = PrivateSgd(engine, mechanism, spec.training, dataset.persons)
-    elif dataset.devices:
-        masked = spec.secure_aggregation is not None
-        work = CombinedDevices(engine, dataset.devices, dataset.tags, whole.layout.size, masked)
+        work = PrivateSgd(engine, mechanism, spec.training, dataset.persons, optimizer)
+    elif isinstance(engine, OwnUpdateEngine):
+        work = OwnUpdates(engine, work_of, memory, dataset.tags, dataset.devices)
     if has_personal_layers(spec):
         work = KeepingLayers(work, OwnLayers.of(spec, whole, memory))
     if spec.compression:
         codec = codec_for(spec, shared_layout(spec, whole))
         work = Compressing(work, codec, memory if feeds_errors_back(spec) else None, dataset.tags)
     return work
+
+
+def _by_clients(devices: Devices | None, tags: Tags, masked: bool, engine: Engine) -> ClientWork:
+    if devices:
+        return CombinedDevices(engine, devices, tags, engine.learner.layout.size, masked)
+    return LocalTraining(engine, tags)
 
 
 @dataclass(frozen=True)
@@ -125,6 +148,7 @@ class PrivateSgd:
     mechanism: DpSgd
     training: Training
     persons: Persons | None  # None where the units are single rows.
+    optimizer: MakeOptimizer | None = None  # A user's. It sees the noised gradients alone.
 
     def block_size(self, longest: int) -> int:
         return 1
@@ -143,12 +167,22 @@ class PrivateSgd:
         mechanism = self.mechanism
         stream = mechanism.randomness.stream(f"dp-sgd/{member}", number)
         params, count = start.clone(), len(units.sizes)
-        optimizer = LocalOptimizer(self.training.in_round(number), [params[None]])
+        step = self._stepper(number, params)
         for _ in range(mechanism.steps):
             total = self._clipped_sum(params, units, mechanism.batch(count, stream), stream)
             gradient = mechanism.noised(total, stream).div_(-mechanism.batch_rate * count)
-            optimizer.step(slice(None), [gradient.to(params.dtype)[None]])
+            step(gradient.to(params.dtype))
         return params - start
+
+    def _stepper(self, number: int, params: Tensor) -> Callable[[Tensor], None]:
+        """It moves `params` by a gradient."""
+        training, start = self.training, params.clone()
+        if self.optimizer is None:
+            built_in = LocalOptimizer(training.in_round(number), [params[None]])
+            return lambda gradient: built_in.step(slice(None), [gradient[None]])
+        flat = FlatOptimizer(self.optimizer, self.engine.learner.layout, params, "client")
+        flat.own.scale_rates(replace(training, lr=1.0).in_round(number).lr)
+        return lambda gradient: flat.step(gradient + training.proximal * (params - start))
 
     def _clipped_sum(self, params: Tensor, units: Block, batch: Indices, stream: Stream) -> Tensor:
         clipper, total = (
@@ -160,6 +194,21 @@ class PrivateSgd:
             updates = self.engine.train(params, block, stream.words(len(some)))
             total += clipper.partial_sum(updates, block.sizes).total
         return total
+
+
+@dataclass(frozen=True)
+class DrawingAfresh:
+    """A data set's random transforms follow from the round's key, and so repeat under a seed."""
+
+    work: ClientWork
+
+    def block_size(self, longest: int) -> int:
+        return self.work.block_size(longest)
+
+    def updates(
+        self, request: Request, clients: Clients, members: Indices
+    ) -> tuple[Updates, Indices]:
+        return self.work.updates(request, Drawn(clients, request.key), members)
 
 
 LEFT_OUT = "left-out"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hushfed.data.clients import Clients, Indices
 from hushfed.data.dataset import Dataset
+from hushfed.data.lazy import is_lazy
 from hushfed.errors import ModelError, suggestion
 from hushfed.learning.choice import choose_engine
 from hushfed.learning.engine import Engine
@@ -133,7 +134,12 @@ class Tuner:
         )
         learner, sizes = whole.on(spec.run.device), dataset.clients.sizes
         choice = choose_engine(
-            learner, training, spec.run.engine, *dataset.sample(), sizes[sizes > 0], own_starts=True
+            learner,
+            training,
+            "loop" if is_lazy(dataset.clients) else spec.run.engine,
+            *dataset.sample(),
+            sizes[sizes > 0],
+            own_starts=True,
         )
         key = Randomness(spec.setup_seed).key("fine-tuning")
         return Tuner(choice.engine, choice.feeding(dataset.clients), key, epochs)

@@ -1,8 +1,5 @@
 """One set-up of a spec's model and plan, for a simulation, a coordinator and a client."""
 
-import copy
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from dataclasses import replace as replace_field
 from functools import cached_property
@@ -15,19 +12,30 @@ from torch import nn
 
 from hushfed.algorithms.client_scores import scorer_for
 from hushfed.algorithms.fedavg import FedAvg
-from hushfed.algorithms.local_training import engine_training, fedavg_work, own_starts
+from hushfed.algorithms.local_training import (
+    DrawingAfresh,
+    engine_training,
+    fedavg_work,
+    own_starts,
+)
+from hushfed.algorithms.own_algorithm import own_algorithm
+from hushfed.algorithms.own_optimizers import ServerOptimizer
+from hushfed.algorithms.own_training import own_engine
 from hushfed.algorithms.personalisation import shared_part
 from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.dataset import Dataset, output_width
 from hushfed.data.fields import row_shape
+from hushfed.data.lazy import is_lazy
 from hushfed.errors import ModelError, SpecError
 from hushfed.learning.choice import Choice, choose_engine
+from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.learning.inspection import inspect_model
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
-from hushfed.learning.losses import make_loss
+from hushfed.learning.losses import check_targets, make_loss
 from hushfed.learning.models import build_model
+from hushfed.learning.own_metrics import check_metrics
 from hushfed.learning.usercode import UserCode
 from hushfed.rounds.algorithm import PARAMS, Algorithm, State
 from hushfed.rounds.client import ClientSide, NoisedWithinClients
@@ -58,6 +66,8 @@ class Setup:
     whole: Learner
     interface: Interface
     code: dict[str, UserCode]
+    hooks: Hooks = NO_HOOKS  # Those from Python and those from the files.
+    server_optimizer: ServerOptimizer | None = None
     start: Start | None
     clients: Clients
     test: HeldOut | None = None
@@ -76,10 +86,11 @@ class Setup:
 
     @cached_property
     def algorithm(self) -> Algorithm:
-        if code := self.code.get("algorithm"):
-            return _own_algorithm(code, self)
+        if self.hooks.algorithm is not None:
+            return own_algorithm(self.hooks.algorithm, self.plan.spec, self.interface, self.learner)
         layout = self.learner.layout
-        return FedAvg(self.plan.spec, layout.read(self.learner.module), layout.trainable_size)
+        first = layout.read(self.learner.module)
+        return FedAvg(self.plan.spec, first, layout.trainable_size, self.server_optimizer)
 
     @cached_property
     def answer_length(self) -> int:
@@ -120,7 +131,9 @@ class LocalSetup(Setup):
         plan, dataset, memory = self.plan, self.dataset, Memory()
         spec, mechanism = plan.spec, plan.mechanism
         if spec.trains_by_fedavg:
-            work = fedavg_work(plan, self.choice.engine, dataset, memory)
+            work = fedavg_work(
+                plan, self.choice.engine, dataset, memory, self.hooks.client_optimizer
+            )
         elif mechanism.dp_sgd:
             work = NoisedWithinClients(self.algorithm, mechanism.dp_sgd, dataset.persons)
         else:
@@ -129,7 +142,7 @@ class LocalSetup(Setup):
             spec.aggregation.robust or spec.secure_aggregation or spec.compression or spec.hostile
         )
         return ClientSide(
-            work=work,
+            work=DrawingAfresh(work) if is_lazy(dataset.clients) else work,
             mechanism=mechanism,
             scorer=scorer_for(plan, self.learner, dataset.own_test, dataset.own_test_persons),
             memory=memory,
@@ -147,23 +160,29 @@ def set_up_model(
     module: nn.Module | None = None,
     start: Start | None = None,
     plan: Plan | None = None,
+    hooks: Hooks = NO_HOOKS,
 ) -> Setup:
     """`spec` is resolved, and the files that it names are run. A client has its `plan` already."""
     if start:
         require_same_encoding(start, spec)
     code = {role: UserCode.read(reference) for role, reference in spec.code.items()}
+    hooks = hooks.completed(spec, code)
     (x, y), encoding = sample, spec.data.encoding or Encoding()
     classes = len(encoding.classes or ()) if spec.data.task == "classification" else None
     outputs = output_width(encoding, y) if classes is None else classes
+    outputs *= len(spec.model.levels) or 1
     try:
         if module is None:
             module = build_model(
                 spec.model, code.get("factory"), row_shape(x), outputs, spec.setup_seed
             )
-        loss = make_loss(spec.model.loss or "", code.get("loss"))
+        loss = make_loss(spec.model.loss or "", hooks.loss, spec.model)
+        check_targets(spec.model, y, classes)
         whole = inspect_model(
             module, loss, x, y, classes, spec.setup_seed, format_1=facts.resumes_format_1
         )
+        whole = replace_field(whole, metrics=hooks.metrics or {})
+        check_metrics(whole, x, y, encoding)
         learner = shared_part(spec, whole)
     except ModelError:
         refuse(spec, facts)  # A refused spec is the likelier cause.
@@ -182,12 +201,15 @@ def set_up_model(
     if plan:
         refuse(spec, facts)
     plan = plan or plan_from(start, spec, facts)
+    own, first = hooks.server_optimizer, learner.layout.read(learner.module)
     return Setup(
         plan=plan,
         learner=learner,
         whole=whole,
         interface=interface,
         code=code,
+        hooks=hooks,
+        server_optimizer=own and ServerOptimizer(own, learner.layout, first),
         start=start,
         clients=Clients(training=plan.population, eligible=None, examples=None),
     )
@@ -199,7 +221,12 @@ def with_rows(setup: Setup, dataset: Dataset, rows: int | None = None) -> LocalS
     eligible = sizes[dataset.unit_counts >= spec.training.min_examples]
     training, persons = engine_training(spec), dataset.persons
     whole = setup.whole.on(spec.run.device)
-    if spec.trains_by_fedavg:
+    if own := own_engine(setup.hooks, whole, spec, dataset.clients):
+        choice = Choice(own, "the clients train by code of your own")
+    elif spec.trains_by_fedavg and is_lazy(dataset.clients):
+        choice = choose_engine(whole, training, "loop", *dataset.sample(), sizes)
+        choice = replace_field(choice, reason="the rows are read a batch at a time")
+    elif spec.trains_by_fedavg:
         typical = eligible if rows is None else np.array([rows])
         if training is not spec.training:  # To the engine, each unit inside a client is a client.
             typical = persons.sizes if persons else typical[:0]
@@ -242,7 +269,7 @@ def in_own_units(spec: Spec, folder: RunFolder | None = None) -> Spec:
     under any loss, and a run that resumes such a model, or starts from it, keeps its scale.
     """
     encoding = spec.data.encoding
-    if not (spec.model.has_own_loss and encoding and encoding.target_range):
+    if spec.model.scales_target or not (encoding and encoding.target_range):
         return spec
     parent = RunFolder(Path(spec.model.init)) if spec.model.init else None
     begun = next((run for run in (folder, parent) if run and run.spec.exists()), None)
@@ -251,33 +278,9 @@ def in_own_units(spec: Spec, folder: RunFolder | None = None) -> Spec:
             return spec
         if stored.data.encoding.target_range and begun is parent:
             raise SpecError(
-                f"The run in {spec.model.init} predicts a target scaled to -1..1, and a loss of "
-                "your own gets it in its own units. Keep that run's model.loss, or start afresh."
+                f"The run in {spec.model.init} predicts a target scaled to -1..1, and this "
+                "loss gets it in its own units. Keep that run's model.loss, or start afresh."
             )
     task = spec.data.task or (None if encoding.classes else "regression")
     encoding = replace(encoding, target_range=None)
     return replace(spec, data=replace(spec.data, task=task, encoding=encoding))
-
-
-def _own_algorithm(code: UserCode, setup: Setup) -> Algorithm:
-    """It is given those of these that it names."""
-    make, learner = code.load(), setup.learner
-    offers: dict[str, Callable[[], object]] = {
-        "model": lambda: copy.deepcopy(learner.module),
-        "loss": lambda: learner.loss.function,
-        "spec": lambda: replace(setup.plan.spec, seed=None),
-        "input_shape": lambda: setup.interface.input_shape,
-        "outputs": lambda: setup.interface.outputs,
-    }
-    try:
-        named = inspect.signature(make).parameters
-        algorithm = make(**{name: offer() for name, offer in offers.items() if name in named})
-    except Exception as error:
-        raise ModelError(
-            f"{code.name} in {code.file} fails ({code.fault(error)}). Mend it."
-        ) from error
-    if not isinstance(algorithm, Algorithm):
-        raise ModelError(
-            f"{code.name} in {code.file} gives no Algorithm. Subclass hushfed.Algorithm."
-        )
-    return algorithm

@@ -11,6 +11,7 @@ from hushfed.data.clients import Array, Codes, Groups
 from hushfed.data.disk import DiskRows
 from hushfed.data.fields import fields, input_type
 from hushfed.data.files import client_ids, files_in
+from hushfed.data.lazy import LazyRows
 from hushfed.data.npz import Arrays, read_npz
 from hushfed.data.rows import Rows, chunks, in_memory, picked
 from hushfed.data.sequences import has_positions, position_targets
@@ -109,6 +110,9 @@ def check_arrays(name: str, arrays: Arrays, needed: Sequence[str] = ("x", "y")) 
     for role in needed:
         if role not in arrays:
             raise DataError(f"{name} has no array {role!r}. Save it as {role} or {role}_train.")
+    if isinstance(lazy := arrays["x"], LazyRows):  # Its items were checked as they were read.
+        check_arrays(name, {**arrays, "x": np.zeros(len(lazy), bool)}, needed)
+        return
     if arrays["x"].dtype.names:
         for key, part in fields(arrays["x"]).items():
             check_arrays(f"{name}, input {key!r}", {**arrays, "x": part}, needed)

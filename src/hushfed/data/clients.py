@@ -2,7 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,13 +80,16 @@ class Block:
 
     def take(self, positions: Indices) -> tuple[Array, Array]:
         rows = self.groups.rows_at(positions)
+        if lazily := getattr(self.x, "with_targets", None):  # See `data/lazy.py`.
+            return cast("tuple[Array, Array]", lazily(rows, self.y.take(rows, axis=0)))
         # `take` is the faster, but would first copy all of an array of windows.
         x = self.x.take(rows, axis=0) if self.x.flags.c_contiguous else self.x[rows]
         return x, self.y.take(rows, axis=0)
 
     def fingerprint(self) -> int:
         order = () if self.groups.order is None else (self.groups.order,)
-        return checksum(self.x, self.y, self.groups.starts, self.sizes, *order)
+        x = (self.x,) if isinstance(self.x, np.ndarray) else ()  # Lazy rows may be random.
+        return checksum(*x, self.y, self.groups.starts, self.sizes, *order)
 
 
 @dataclass(frozen=True)

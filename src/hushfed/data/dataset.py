@@ -30,13 +30,9 @@ from hushfed.data.windows import Windows
 from hushfed.errors import DataError
 from hushfed.randomness import Randomness
 from hushfed.spec.schema import Data, Encoding, Label, Spec, Task
+from hushfed.spec.sections.model import LOSS_TASKS
 
 SAMPLE_ROWS = 12
-LOSS_TASKS: dict[str | None, Task] = {
-    "cross_entropy": "classification",
-    "mse": "regression",
-    "mae": "regression",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +127,7 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
     division = divide(options, source, encoding, unit, holdout, notes)
     training, held = division.training, division.held
     # A loss of the user's own sees the target as it is, unless the spec gives a range.
-    scale_target = task == "regression" and spec.model.loss in (None, *LOSS_TASKS)
+    scale_target = task == "regression" and spec.model.scales_target
     scale_target &= encoding.scale == "ranges"
     encoding = source.describe(encoding, training, scale_target, spec.reads_cells)
     if spec.reads_cells:

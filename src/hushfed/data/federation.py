@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from hushfed.data.clients import Array
 from hushfed.data.disk import behind_memmap
 from hushfed.data.fields import packed
+from hushfed.data.lazy import Items
 from hushfed.data.npz import Arrays
 from hushfed.errors import DataError, first_line
 
@@ -30,6 +32,13 @@ class GivenLoader:
     ids: Sequence[Any]
 
 
+@dataclass(frozen=True)
+class GivenDataset:
+    items: Items
+    client: Array | None
+    test: Items | None
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Federation:
     """Data for `plan` and `simulate`, in place of `data.path`. Make one with a `from_` method.
@@ -37,7 +46,7 @@ class Federation:
     The rest of the spec's `[data]` still applies: task, holdout, encoding and partition.
     """
 
-    _given: GivenArrays | GivenFrame | GivenLoader
+    _given: GivenArrays | GivenFrame | GivenLoader | GivenDataset
     _test: Arrays = field(default_factory=dict)
 
     @staticmethod
@@ -80,6 +89,29 @@ class Federation:
         return Federation(GivenFrame(frame, test, columns))
 
     @staticmethod
+    def from_dataset(
+        dataset: Any,
+        client: Any = None,
+        test: Any = None,
+        *,
+        target: str | None = None,
+        features: Sequence[str] | None = None,
+    ) -> "Federation":
+        """A map-style torch or Hugging Face data set, whose items are read as they are needed.
+
+        An item is (input, target) or a dictionary. `client` has an id for each, or is their key.
+        `test` is another such data set, or (x, y). Random transforms draw afresh at each reading.
+        """
+        key = client if isinstance(client, str) else None
+        features = [features] if isinstance(features, str) else features
+        items = Items("The data set", _map_style(dataset), target, features, key)
+        ids = None if key or client is None else as_arrays(client=client)["client"]
+        if test is None or isinstance(test, tuple):
+            return Federation(GivenDataset(items, ids, None), _test_arrays(test))
+        tested = Items("The test data set", _map_style(test), target, features, key)
+        return Federation(GivenDataset(items, ids, tested))
+
+    @staticmethod
     def from_callable(
         load: Callable[[Any], tuple[Any, Any]],
         clients: int | Sequence[Any],
@@ -120,6 +152,17 @@ def as_arrays(**given: Any) -> Arrays:
                 f"{role} is not one array ({first_line(error)}). Give rows of equal shape."
             ) from None
     return arrays
+
+
+def _map_style(dataset: Any) -> Any:
+    if isinstance(dataset, Mapping | str) or not (
+        hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    ):
+        raise DataError(
+            f"A {type(dataset).__name__} cannot be read item by item. Give a data set that has a "
+            "length and takes an index: one split of it, and no loader or stream."
+        )
+    return dataset
 
 
 def _plain_ids(ids: Any) -> list[Any]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from hushfed.data.clients import Array, Block, Clients, Groups, Indices, checksum
 from hushfed.data.disk import DiskRows
+from hushfed.data.lazy import LazyRows
 from hushfed.data.rows import Rows, as_array, copied, picked
 from hushfed.data.windows import Windows
 
@@ -65,8 +66,8 @@ def place(
         targets[x.starts] = y
         groups = Groups.consecutive(training.sizes, x.starts[training.rows()])
         return Block(x.every, targets, groups), taken(x, held) if len(held) else None
-    if isinstance(x, np.ndarray):
-        return Block(x, y, training), x[held] if len(held) else None
+    if isinstance(x, np.ndarray | LazyRows):
+        return Block(as_array(x), y, training), as_array(picked(x, held)) if len(held) else None
     if isinstance(x, DiskRows) and training.order is None:
         return DiskClients(x, y, training), as_array(picked(x, held)) if len(held) else None
     wanted = np.concatenate([training.rows(), held])

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from hushfed.data import disk
 from hushfed.data.clients import Array, Indices
 from hushfed.data.disk import DiskRows
+from hushfed.data.lazy import LazyRows
 
 BUCKET_BYTES = 1 << 26
 
@@ -25,7 +26,7 @@ class Streamed:
         return self.shape[0]
 
 
-Rows = Array | DiskRows | Streamed
+Rows = Array | DiskRows | Streamed | LazyRows
 
 
 def chunks(rows: Rows) -> Iterator[Array]:
@@ -49,10 +50,14 @@ def as_array(rows: Rows) -> Array:
     """All of the rows as an array, which is mapped from a file where they are large."""
     if isinstance(rows, Streamed):
         rows = copied(rows, np.arange(len(rows)))
+    if isinstance(rows, LazyRows):  # Whoever indexes them gets an array.
+        return cast("Array", rows)
     return rows.mapped() if isinstance(rows, DiskRows) else rows
 
 
-def picked(rows: Rows, wanted: Indices) -> Array | DiskRows:
+def picked(rows: Rows, wanted: Indices) -> Array | DiskRows | LazyRows:
+    if isinstance(rows, LazyRows):
+        return rows.only(wanted)
     return rows[wanted] if isinstance(rows, np.ndarray) else copied(rows, wanted)
 
 

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from hushfed.data.cell_form import indexed_columns
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.dataset import (
-    LOSS_TASKS,
     SAMPLE_ROWS,
     held_out,
     resolved,
@@ -23,6 +22,7 @@ from hushfed.data.dataset import (
 )
 from hushfed.data.fields import fields, input_type
 from hushfed.data.files import TABLES, files_in
+from hushfed.data.images import is_images
 from hushfed.data.labels import folded
 from hushfed.data.npz import Header, read_headers
 from hushfed.data.rows import Rows
@@ -98,7 +98,7 @@ def form_of(spec: Spec) -> Form:
     if options.arrays or named == ".npz" or not (has_columns or named in TABLES):
         form = _array_form(options)
         return _in_cells(_with_indexed_columns(form)) if spec.reads_cells else form
-    takes_raw_target = spec.reads_cells or spec.model.loss not in (None, *LOSS_TASKS)
+    takes_raw_target = spec.reads_cells or not spec.model.scales_target
     form = _table_form(options, takes_raw_target)
     return _in_cells(form) if spec.reads_cells else form
 
@@ -226,5 +226,5 @@ def _in_header_order(options: Data, stated: Encoding) -> list[str]:
 
 def _files_at_hand(options: Data) -> Iterator[Path]:
     for path in (Path(name) for name in (options.test_path, options.path) if name):
-        if path.exists():
+        if path.exists() and not is_images(path):
             yield files_in(path)[0][0] if path.is_dir() else path

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from hushfed.data.arrays import ArraySource, read_arrays
-from hushfed.data.federation import Federation, GivenArrays, GivenFrame
-from hushfed.data.files import existing, is_npz
+from hushfed.data.federation import Federation, GivenArrays, GivenDataset, GivenFrame
+from hushfed.data.files import existing, is_npz, name_of
+from hushfed.data.images import is_images, read_images
+from hushfed.data.lazy import surveyed
 from hushfed.data.npz import ROLES, Arrays
 from hushfed.data.source import Scope, Source
 from hushfed.data.table_source import WindowSource
@@ -32,7 +34,13 @@ def open_sources(
         return ArraySource("The tensors", held.training, options.task), open_test(
             options, given._test
         )
+    if given and isinstance(held, GivenDataset):
+        test_arrays = surveyed(held.test, needs_client=False) if held.test else given._test
+        source = ArraySource(held.items.name, surveyed(held.items, held.client), options.task)
+        return source, open_test(options, test_arrays)
     path = existing(options.path or "")
+    if is_images(path):
+        return _image_source(path, options), open_test(options, {})
     if is_npz(path):
         arrays, test_arrays = read_arrays(
             path, options.partition is None, _same_kind(options, scope)
@@ -51,6 +59,8 @@ def open_test(options: Data, bundled: Arrays) -> Source | None:
             else None
         )
     path = existing(options.test_path)
+    if is_images(path):
+        return _image_source(path, options)
     if is_npz(path):
         refuse_windows(options)
         arrays, test_arrays = read_arrays(path)
@@ -61,11 +71,15 @@ def open_test(options: Data, bundled: Arrays) -> Source | None:
 def open_own(options: Data, data: Path | Federation, scope: Scope) -> Source:
     """One client's rows, which need not say whose they are, or in which segment."""
     given = data._given if isinstance(data, Federation) else existing(data)
-    if isinstance(given, GivenArrays) or (isinstance(given, Path) and is_npz(given)):
+    if isinstance(given, Path) and is_images(given):
+        return _image_source(given, options)
+    if isinstance(given, GivenArrays | GivenDataset) or (isinstance(given, Path) and is_npz(given)):
         if options.features:
             raise DataError("The spec is for a table, not for arrays. Give one with its columns.")
         if isinstance(given, Path):
             return ArraySource(given.name, read_arrays(given)[0], options.task)
+        if isinstance(given, GivenDataset):
+            return ArraySource(given.items.name, surveyed(given.items, given.client), options.task)
         return ArraySource("The tensors", given.training, options.task)
     if not options.features:
         raise DataError("The spec is for arrays, not for a table. Give an .npz with x and y.")
@@ -74,7 +88,7 @@ def open_own(options: Data, data: Path | Federation, scope: Scope) -> Source:
     elif isinstance(given, Path):
         table = open_table(given, options, scope)
     else:
-        raise DataError("One client's data is a file, or Federation.from_tensors or from_frame.")
+        raise DataError("One client's data is a file, or a Federation that is not from_callable.")
     return _table_source(table, needs_client=False, needs_segment=False)
 
 
@@ -91,6 +105,15 @@ def open_table(path: Path, options: Data, scope: Scope = "file") -> "Table":
 def _same_kind(options: Data, scope: Scope) -> tuple[str, ...]:
     """The arrays in which one file's floats would change what the others' whole numbers mean."""
     return () if scope == "file" else ("x",) if options.task else ("x", "y")
+
+
+def _image_source(folder: Path, options: Data) -> Source:
+    if options.target or options.features or options.window:
+        raise DataError(
+            f"{name_of(folder)} holds images, which have no columns. "
+            "Remove data.target, data.features and [data.window]."
+        )
+    return ArraySource(name_of(folder), read_images(folder, options), options.task)
 
 
 def _table_source(table: "Table", **needs: bool) -> Source:

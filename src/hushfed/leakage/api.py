@@ -1,6 +1,7 @@
 """`audit`, as a Python call, and the files that it writes."""
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -20,9 +21,13 @@ from hushfed.leakage.differencing import audit_differences
 from hushfed.leakage.gallery import private_page
 from hushfed.leakage.membership import audit_membership
 from hushfed.leakage.target import audited
+from hushfed.learning.hooks import NO_HOOKS, Hooks, MakeOptimizer, Update
+from hushfed.learning.learner import Metric
+from hushfed.learning.losses import LossFunction
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.report.audit import audit_page
 from hushfed.report.page import write_report
+from hushfed.rounds.algorithm import Algorithm
 from hushfed.runs.audit_record import LEAST_EFFORT, MOST_EFFORT, Audit, AuditFiles, ReleaseAudit
 from hushfed.runs.folder import RunFolder, write_atomically, write_record
 from hushfed.spec.loading import SpecSource, load_spec
@@ -44,13 +49,27 @@ def audit(
     out: Place | None = None,
     run: Place | None = None,
     effort: float = 1.0,
+    loss: LossFunction | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    client_optimizer: MakeOptimizer | None = None,
+    server_optimizer: MakeOptimizer | None = None,
+    client_update: Update | None = None,
+    algorithm: Algorithm | Callable[..., Algorithm] | None = None,
 ) -> Audited:
     """Attack the spec's updates and model in simulation. `.summary` is what `audit --json` prints.
 
     `model` and `data` stand in for the spec's, and are not changed. The weights are those of the
     run in `run`, or else in `out`, or else the model's first. Without `out`, nothing is written.
     """
-    record = audit_into(out, load_spec(spec), model, data, run=run, effort=effort)
+    hooks = Hooks(
+        loss=loss,
+        metrics=metrics,
+        client_optimizer=client_optimizer,
+        server_optimizer=server_optimizer,
+        client_update=client_update,
+        algorithm=algorithm,
+    )
+    record = audit_into(out, load_spec(spec), model, data, run=run, effort=effort, hooks=hooks)
     return Audited(msgspec.json.decode(msgspec.json.encode(record), type=dict[str, Any]))
 
 
@@ -63,6 +82,7 @@ def audit_into(
     run: Place | None = None,
     effort: float = 1.0,
     tell: Tell = lambda _: None,
+    hooks: Hooks = NO_HOOKS,
 ) -> Audit:
     if not (isinstance(effort, int | float) and LEAST_EFFORT <= effort <= MOST_EFFORT):
         raise InputError(f"The effort cannot be {effort!r}. Give {LEAST_EFFORT} to {MOST_EFFORT}.")
@@ -79,7 +99,7 @@ def audit_into(
             raise InputError(f"{folder.path} holds another run than --run. Choose another --out.")
         source = folder
     with own_torch_settings():
-        subject = audited(spec, module, data, source, joins)
+        subject = audited(spec, module, data, source, joins, hooks)
         if folder:
             _prepare(folder.path)
         spec = subject.setup.plan.spec

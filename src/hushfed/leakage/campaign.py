@@ -55,6 +55,9 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
     if x.dtype.names or learner.integer_inputs or learner.sequences:
         outcome.obstacle = "its attacks are for rows of numbers, not for tokens or named inputs"
         return outcome
+    if learner.loss.takes_whole:
+        outcome.obstacle = "its attacks are for a loss of one tensor, not of a tuple or dictionary"
+        return outcome
     torch.default_generator.manual_seed(int(randomness.generator("attack").integers(2**63)))
     outcome.kind, outcome.victims = kind_of(spec, x.shape[1:]), len(victims.members)
     box = PIXELS if x.dtype == np.uint8 else ENCODED if spec.data.features else None

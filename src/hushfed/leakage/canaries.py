@@ -14,6 +14,7 @@ from hushfed.data.clients import Block, Groups
 from hushfed.data.dataset import Dataset
 from hushfed.leakage.unrecorded import next_state, seeds, undisturbed
 from hushfed.learning.choice import Choice
+from hushfed.learning.hooks import NO_HOOKS
 from hushfed.learning.inspection import inspect_model
 from hushfed.learning.learner import Learner
 from hushfed.learning.losses import make_loss
@@ -74,6 +75,7 @@ def _bare(plan: Plan) -> Plan:
     training = replace_key(
         spec.training,
         algorithm=None,
+        update=None,
         optimizer="sgd",
         lr=1.0,
         schedule="constant",
@@ -206,7 +208,13 @@ def with_canaries(setup: LocalSetup, canaries: int, width: int, by_rows: bool) -
     )
     dataset = Dataset(options=Data(), clients=clients, test=None, notes=())
     return replace(
-        setup, code={}, dataset=dataset, learner=learner, choice=Choice(engine, "canaries")
+        setup,
+        code={},
+        hooks=NO_HOOKS,
+        server_optimizer=None,
+        dataset=dataset,
+        learner=learner,
+        choice=Choice(engine, "canaries"),
     )
 
 

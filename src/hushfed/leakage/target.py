@@ -12,6 +12,7 @@ from hushfed.coordination.warm_start import load_weights, require_same_encoding
 from hushfed.data.federation import Federation
 from hushfed.errors import InputError, ModelError, SpecError
 from hushfed.leakage.client_path import ClientPath
+from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.privacy.steering import AdaptiveClip
 from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.folder import RunFolder
@@ -42,9 +43,10 @@ def audited(
     data: Federation | None,
     run: RunFolder | None,
     joins: bool,
+    hooks: Hooks = NO_HOOKS,
 ) -> Subject:
     """An audit that `joins` the run's own report must be of the run's own spec and data."""
-    setup = set_up(spec, module, data, run if joins else None)
+    setup = set_up(spec, module, data, run if joins else None, hooks)
     spec, plan = setup.plan.spec, setup.plan
     if not spec.trains_by_fedavg:
         raise SpecError(

@@ -93,7 +93,12 @@ def notes(spec: Spec, outcome: Outcome) -> Iterator[str]:
         )
     if 0 < outcome.victims < FEW_VICTIMS:
         yield f"Only {outcome.victims} of the clients could be attacked, so trials share clients."
-    if spec.training.optimizer != "sgd":
+    if spec.training.update or ":" in spec.training.optimizer:
+        yield (
+            "The updates come from your own code, and the attacks take them for steps of SGD at "
+            "training.lr. An attacker who imitates that code may recover more."
+        )
+    elif spec.training.optimizer != "sgd":
         yield "The attacks undo one client's one step of Adam, and take several for steps of SGD."
     if has_personal_layers(spec):
         yield "Personal layers are attacked as in a client's first round, when they are known."

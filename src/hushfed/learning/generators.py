@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from hushfed.randomness import GLOBAL_GENERATORS
 
 
 def forked_generators(device: torch.device) -> AbstractContextManager[None]:
@@ -21,6 +23,18 @@ def forked_generators(device: torch.device) -> AbstractContextManager[None]:
 def seed_generators(device: torch.device, seed: int) -> None:
     for generator in _generators(device):
         generator.manual_seed(seed)
+
+
+@contextmanager
+def seeded_for(device: torch.device, seed: int, own: Sequence[Any] | None) -> Iterator[None]:
+    """Dropout draws from torch's one global generator, so threads take turns at it.
+
+    With `own`, a module's generators, those of Python and NumPy are seeded too.
+    """
+    with GLOBAL_GENERATORS, forked_generators(device):
+        seed_generators(device, seed)
+        with nullcontext() if own is None else seeded_python_generators(own, seed):
+            yield
 
 
 def generator_states(device: torch.device) -> Tensor:

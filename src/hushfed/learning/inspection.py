@@ -15,13 +15,23 @@ from hushfed.data.clients import Array
 from hushfed.data.fields import fields, row_shape
 from hushfed.data.sequences import PADDING, has_positions
 from hushfed.errors import ModelError, first_line
-from hushfed.learning.inputs import Inputs, answer, as_inputs, float_type, forward_all, logits_of
+from hushfed.learning.inputs import (
+    Inputs,
+    answer,
+    as_inputs,
+    float_type,
+    forward_all,
+    logits_of,
+    named_logits,
+    tensors_in,
+)
 from hushfed.learning.layout import Layout
-from hushfed.learning.learner import Learner
+from hushfed.learning.learner import Learner, Predicts
 from hushfed.learning.losses import SEQUENCE_LOSSES, Loss
 from hushfed.learning.mapping import LookUps
 from hushfed.learning.module_state import (
     changes,
+    detached_copy,
     differs,
     gradient_hooks,
     holdings,
@@ -56,15 +66,16 @@ def inspect_model(
         integers, trial = learner.integer_inputs, learner.fresh_module()
         generator = torch.get_rng_state()
         with LookUps() as look_ups:
-            output = logits_of(whole := _answer(trial, x, integers))
+            whole = _answer(trial, x, integers)
         if learner.sequences:
             learner = _with_class_axis(learner, x, y, format_1)
-            _check_sequence_output(output, y, classes, learner.classes_first)
-        else:
-            _check_output(output, learner.targets(y), classes, loss)
-        if learner.sequences and output is not whole:
+        misfit = _misfit(learner, whole, y, classes)
+        if misfit and loss.by_row:
+            raise ModelError(misfit)
+        if learner.sequences and not misfit and logits_of(whole) is not whole:
             _check_shifted(x, y)
-        _check_loss(learner.loss, output, learner.targets(y))
+        learner = replace(learner, loss=_fitted(learner.loss, whole, learner.targets(y), misfit))
+        learner = _with_meaning(learner, whole, y, fits=not misfit)
         draws_random = not torch.equal(generator, torch.get_rng_state())
         learner = replace(learner, draws_random=draws_random, looks_up=look_ups.seen)
         # A buffer may happen to stay put on these rows, as a running mean does on zeros.
@@ -73,7 +84,7 @@ def inspect_model(
                 answer(trial, _shifted(learner.inputs(x.copy())))
         learner = _with_side_effects(learner, given, x, y)
         learner = _with_local_state(_with_changing_buffers(learner, trial), trial, x)
-        if learner.classifies and not (learner.sequences or loss.by_row):
+        if learner.headline == "accuracy" and not (learner.sequences or loss.by_row):
             learner = replace(learner, output_kind=output_kind(learner.fresh_module, x, integers))
         return learner
 
@@ -82,7 +93,7 @@ def _first_learner(
     given: nn.Module, loss: Loss, x: Array, y: Array, classes: int | None, format_1: bool
 ) -> Learner:
     try:
-        module = copy.deepcopy(given).cpu()
+        module = detached_copy(given).cpu()
     except Exception as error:
         raise ModelError(
             f"The model cannot be copied ({first_line(error)}), and each client needs its "
@@ -113,6 +124,11 @@ def _first_learner(
 def _with_class_axis(learner: Learner, x: Array, y: Array, format_1: bool) -> Learner:
     fresh, integers = learner.fresh_module, learner.integer_inputs
     first = not format_1 and has_classes_first(fresh, x, integers, y.shape[1:])
+    if learner.loss.by_row and not learner.loss.is_plain:
+        raise ModelError(
+            "model.class_weights is for one label a row. For a label at each position, remove it "
+            "and give a loss of your own."
+        )
     loss = SEQUENCE_LOSSES[first] if learner.loss.by_row else learner.loss
     return replace(learner, classes_first=first, loss=loss)
 
@@ -154,11 +170,8 @@ def _answer(module: nn.Module, x: Array, integers: bool) -> Any:
             + " uint8 inputs are scaled to 0..1: store indices in a wider type."
             * scaled
         ) from error
-    if not isinstance(logits_of(output), Tensor):
-        raise ModelError(
-            f"The model returns {type(output).__name__}. Make it return one tensor, or an object "
-            "or dictionary that has it as logits."
-        )
+    if named_logits(output) is None and not tensors_in(output):
+        raise ModelError(_without_logits(output))
     return output
 
 
@@ -191,33 +204,58 @@ def _check_tables(module: nn.Module) -> None:
                 )
 
 
-def _check_output(output: Tensor, target: Tensor, classes: int | None, loss: Loss) -> None:
+def _without_logits(output: Any) -> str:
+    return (
+        f"The model returns {type(output).__name__}. Make it return one tensor, or an object or "
+        "dictionary that has it as logits. A loss of your own may take other tensors too."
+    )
+
+
+def _misfit(learner: Learner, whole: Any, y: Array, classes: int | None) -> str | None:
+    """Why the output cannot be read as the target's classes or amounts, if so."""
+    if (output := named_logits(whole)) is None:
+        return _without_logits(whole)
+    if learner.sequences:
+        return _sequence_misfit(output, y, classes, learner.classes_first)
+    return _row_misfit(output, learner.targets(y), classes, learner.loss)
+
+
+def _row_misfit(output: Tensor, target: Tensor, classes: int | None, loss: Loss) -> str | None:
     rows, *shape = target.shape
-    if classes is None:
+    if len(loss.quantiles) > 1:
+        wanted: tuple[int, ...] = (rows, math.prod(shape) * len(loss.quantiles))
+        fits = output.shape in (wanted, (*target.shape, len(loss.quantiles)))
+    elif classes is None:
         wanted = (rows, *(shape or [1]))
         fits = output.squeeze().shape == target.squeeze().shape and len(output) == rows
     else:
         wanted = (rows, classes)
         one_logit = classes == 2 and not loss.by_row and output.shape in ((rows,), (rows, 1))
         fits = one_logit or output.shape == wanted
-    if not fits:
-        need = "the target needs" if classes is None else f"{classes} classes need"
-        raise ModelError(
-            f"The model's output for {rows} rows has shape {tuple(output.shape)}, and {need} "
-            f"{wanted}. Change its last layer; a factory that names outputs is given the width."
-        )
+    if fits:
+        return None
+    need = "the target needs" if classes is None else f"{classes} classes need"
+    too_many = classes is not None and output.ndim == 2 and 1 < output.shape[1] < classes
+    return (
+        f"The model's output for {rows} rows has shape {tuple(output.shape)}, and {need} "
+        f"{wanted}. Change its last layer; a factory that names outputs is given the width."
+        + " Whole-number labels count from 0: if yours do not, list them in data.encoding.classes."
+        * too_many
+    )
 
 
-def _check_sequence_output(output: Tensor, y: Array, classes: int | None, first: bool) -> None:
+def _sequence_misfit(output: Tensor, y: Array, classes: int | None, first: bool) -> str | None:
     least = classes or int(y.max()) + 1
     shape = (output.movedim(1, -1) if first else output).shape
-    if shape[:-1] != y.shape or not least <= shape[-1] <= (classes or math.inf):
-        wanted = ", ".join(map(str, (*y.shape, classes or f"at least {least}")))
-        raise ModelError(
-            f"The model's output has shape {tuple(output.shape)}, and a label for each position "
-            f"needs ({wanted}), with the classes last. Change its last layer; or store one-hot "
-            'rows as class numbers, or set data.task = "regression" for amounts.'
-        )
+    if shape[:-1] == y.shape and least <= shape[-1] <= (classes or math.inf):
+        return None
+    wanted = ", ".join(map(str, (*y.shape, classes or f"at least {least}")))
+    return (
+        f"The model's output has shape {tuple(output.shape)}, and a label for each position "
+        f"needs ({wanted}), with the classes last. Change its last layer; or store one-hot "
+        'rows as class numbers, set model.loss = "multi_label" for several labels a row, or set '
+        'data.task = "regression" for amounts.'
+    )
 
 
 def _check_shifted(x: Array, y: Array) -> None:
@@ -232,18 +270,58 @@ def _check_shifted(x: Array, y: Array) -> None:
             )
 
 
-def _check_loss(loss: Loss, output: Tensor, target: Tensor) -> None:
-    try:
-        value = loss.mean(output, target)
-        if value.requires_grad:
-            value.backward()
-    except Exception as error:
-        raise ModelError(
-            f"The loss {loss.name} or its gradient fails ({first_line(error)}). "
-            "It must take (output, target) and return a tensor."
-        ) from error
-    if output.requires_grad and not value.requires_grad:
-        raise ModelError(f"The loss {loss.name} has no gradient. Compute it from the output.")
+def _fitted(loss: Loss, whole: Any, target: Tensor, misfit: str | None) -> Loss:
+    """A user's loss decides what fits. It gets the first form of the output that it can take."""
+    logits, errors = named_logits(whole), []
+    forms = [] if logits is None else [loss, replace(loss, squeezes=False)]
+    if whole is not logits and not loss.by_row and loss not in SEQUENCE_LOSSES:
+        forms.insert(0, replace(loss, takes_whole=True))
+    for form in forms:
+        try:
+            value = form.mean(whole if form.takes_whole else logits, target)
+            if value.requires_grad:
+                value.backward(retain_graph=True)
+        except Exception as error:
+            errors.append(error)
+            continue
+        if logits_of(whole).requires_grad and not value.requires_grad:
+            raise ModelError(f"The loss {loss.name} has no gradient. Compute it from the output.")
+        return form
+    raise ModelError(
+        f"The loss {loss.name} or its gradient fails ({first_line(errors[0])}). "
+        "It must take (output, target) and return a tensor." + f" {misfit}" * bool(misfit)
+    ) from errors[0]
+
+
+def _with_meaning(learner: Learner, whole: Any, y: Array, fits: bool) -> Learner:
+    """What the outputs predict decides what is measured. Only shapes and the loss tell it."""
+    loss = learner.loss
+    predicts: Predicts = "target"
+    if loss.by_row and loss.name == "multi_label":
+        predicts = "labels"
+    elif loss.quantiles:
+        predicts = "target" if 0.5 in loss.quantiles else "other"
+    elif not fits or not (loss.by_row or learner.classifies or _aims_at_target(loss, whole, y)):
+        predicts = "other"
+    if predicts == "other" and learner.sequences:
+        learner = replace(learner, sequences=False, classes_first=False)
+    needs_loop = "its loss takes a tuple or a dictionary"
+    return replace(learner, predicts=predicts, needs_loop=needs_loop if loss.takes_whole else None)
+
+
+def _aims_at_target(loss: Loss, whole: Any, y: Array) -> bool:
+    """Whether the loss is least where the output is the target, and not its logit or logarithm.
+
+    The targets are made up, so that every client and the coordinator find the same.
+    """
+    logits = logits_of(whole)
+    target = torch.linspace(0.2, 0.8, y.size, dtype=logits.dtype).view(y.shape)
+    values = []
+    with torch.no_grad(), suppress(Exception):
+        for shift in (0, -0.05, 0.05):
+            logits.data = (target + shift).view(logits.shape)
+            values.append(float(loss.mean(whole if loss.takes_whole else logits, target)))
+    return len(values) == 3 and values[0] < min(values[1:])
 
 
 def _with_side_effects(learner: Learner, given: nn.Module, x: Array, y: Array) -> Learner:
@@ -252,7 +330,10 @@ def _with_side_effects(learner: Learner, given: nn.Module, x: Array, y: Array) -
     generator, hooked = torch.get_rng_state(), has_backward_hooks(module)
     with watcher.watching():
         output = learner.forward(module, x.copy())
-        loss = learner.loss.mean(output.clone(), learner.targets(y))
+        first = logits_of(output).clone()
+        loss = learner.loss.mean(
+            output if learner.loss.takes_whole else first.clone(), learner.targets(y)
+        )
         # A hook may read a mask that the module holds, which no rows can reach from there.
         _check_borrowed([*given.named_parameters(), *given.named_buffers()], watcher)
         if loss.requires_grad and (hooked or watcher.effects):
@@ -262,12 +343,12 @@ def _with_side_effects(learner: Learner, given: nn.Module, x: Array, y: Array) -
     _check_borrowed([(n, p) for n, p in given.named_parameters() if p.requires_grad], watcher)
     effects = watcher.effects + ["it has a backward hook"] * hooked
     draws = learner.draws_random or not generator.equal(torch.get_rng_state())
-    if not effects and not _repeats(learner, x, generator, output):
+    if not effects and not _repeats(learner, x, generator, first):
         effects.append("two passes over the same rows differ")
     in_python = bool(effects or learner.generators_of(module))
     return replace(
         learner,
-        needs_loop=next(iter(effects), None),
+        needs_loop=next(iter(effects), learner.needs_loop),
         draws_random=draws or in_python,
         draws_in_python=in_python,
     )
@@ -284,13 +365,15 @@ def _check_borrowed(tensors: list[tuple[str, Any]], watcher: Watcher) -> None:
 def _repeats(learner: Learner, x: Array, generator: Tensor, output: Tensor) -> bool:
     """Whether the same rows, and the same state of torch's generator, give that output again."""
     torch.set_rng_state(generator)
-    again = learner.forward(learner.fresh_module(), x.copy())
+    again = logits_of(learner.forward(learner.fresh_module(), x.copy()))
     return torch.allclose(output, again, 1e-4, equal_nan=True)
 
 
 def _with_local_state(learner: Learner, trial: nn.Module, x: Array) -> Learner:
     """What every pass sets, such as a cache, stays in one client's copy, and is never saved."""
-    module, tested = learner.module, learner.fresh_module()
+    module = learner.module
+    # With other weights, since weight_norm and pruning set an attribute that follows them.
+    tested = learner.fresh_module(learner.layout.read(module) + 0.01)
     with suppress(Exception):
         forward_all(tested, x[:PROBE_ROWS], learner.integer_inputs)
     changing = {id(module.get_buffer(name)) for name in learner.changing_buffers}

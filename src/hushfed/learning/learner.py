@@ -1,11 +1,11 @@
 """A module, its loss, and how rows reach it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,17 @@ from torch import Tensor, nn
 from hushfed.data.clients import Array
 from hushfed.learning.generators import is_generator
 from hushfed.learning.gpu import current_gpu
-from hushfed.learning.inputs import CPU, Inputs, as_inputs, as_tensor, call, float_type
+from hushfed.learning.inputs import (
+    CPU,
+    Inputs,
+    as_inputs,
+    as_tensor,
+    call,
+    call_whole,
+    float_type,
+    forward_all,
+    forward_whole,
+)
 from hushfed.learning.layout import Layout
 from hushfed.learning.losses import Loss
 from hushfed.learning.module_state import (
@@ -25,6 +35,10 @@ from hushfed.learning.module_state import (
 )
 from hushfed.learning.outputs import OutputKind
 
+Metric = Callable[[Any, Tensor], Any]
+# What an output says: a class or an amount, a logit for each label, or what only its loss knows.
+Predicts = Literal["target", "labels", "other"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Learner:
@@ -32,6 +46,8 @@ class Learner:
     layout: Layout
     loss: Loss
     classifies: bool
+    predicts: Predicts = "target"
+    metrics: Mapping[str, Metric] = field(default_factory=dict)  # The user's own.
     sequences: bool = False  # A class for each position of a row.
     classes_first: bool = False  # In the output for such a row.
     output_kind: OutputKind = "logits"
@@ -50,6 +66,13 @@ class Learner:
     def block_scale(self) -> int:
         """A block is sized to a core's cache, and far larger for a GPU."""
         return 1 if self.device == CPU else 64
+
+    @property
+    def headline(self) -> str:
+        """The one measure by which clients and models are compared."""
+        if self.predicts == "other":
+            return "loss"
+        return "accuracy" if self.classifies or self.predicts == "labels" else "mae"
 
     def on(self, device: str) -> "Learner":
         target = current_gpu() if device == "cuda" else torch.device(device)
@@ -85,8 +108,14 @@ class Learner:
     def inputs(self, x: Array) -> Inputs:
         return as_inputs(x, float_type(self.module), self.integer_inputs, self.device)
 
-    def forward(self, module: nn.Module, x: Array) -> Tensor:
-        return call(module, self.inputs(x))
+    def forward(self, module: nn.Module, x: Array) -> Any:
+        """The output as the loss takes it."""
+        return (call_whole if self.loss.takes_whole else call)(module, self.inputs(x))
+
+    def outputs(self, module: nn.Module, x: Array) -> Any:
+        """The same in evaluation mode, for any number of rows, on the processor."""
+        forward = forward_whole if self.loss.takes_whole else forward_all
+        return forward(module, x, self.integer_inputs)
 
     def targets(self, y: Array) -> Tensor:
         return as_tensor(y).to(

@@ -19,7 +19,7 @@ class LocalOptimizer:
 
     def __init__(self, training: Training, tensors: Sequence[Tensor]) -> None:
         self._training, self._tensors = training, tensors
-        adam = training.optimizer != "sgd"
+        adam = training.optimizer in ("adam", "adamw")
         self._first = [torch.zeros_like(t) for t in tensors if adam or training.momentum]
         self._second = [torch.zeros_like(t) for t in tensors if adam]
         self._steps = [t.new_zeros(len(t), dtype=torch.float64) for t in tensors if adam]

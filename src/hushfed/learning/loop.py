@@ -1,9 +1,8 @@
 """The reference engine: one client at a time, on its own copy of any module."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from threading import Lock
 from typing import ClassVar
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from hushfed.data.clients import Block
 from hushfed.learning.batches import batches, step_seed
-from hushfed.learning.generators import forked_generators, seed_generators, seeded_python_generators
+from hushfed.learning.generators import seeded_for
 from hushfed.learning.learner import Learner
 from hushfed.learning.local_optimizer import LocalOptimizer
 from hushfed.randomness import Words
@@ -19,7 +18,6 @@ from hushfed.spec.schema import Training
 from hushfed.updates.updates import DenseUpdates
 
 BLOCK_VALUES = 1 << 18
-_GENERATOR_LOCK = Lock()
 
 
 @dataclass(frozen=True)
@@ -67,11 +65,6 @@ class LoopEngine:
         return [g if g is None else g.to_dense()[None] for g in gradients.values()]
 
 
-@contextmanager
-def _seeded(learner: Learner, module: nn.Module, seed: int) -> Iterator[None]:
-    """Dropout draws from torch's one global generator, so forward passes take turns at it."""
-    with _GENERATOR_LOCK, forked_generators(learner.device):
-        seed_generators(learner.device, seed)
-        in_python = seeded_python_generators(learner.generators_of(module), seed)
-        with in_python if learner.draws_in_python else nullcontext():
-            yield
+def _seeded(learner: Learner, module: nn.Module, seed: int) -> AbstractContextManager[None]:
+    own = learner.generators_of(module) if learner.draws_in_python else None
+    return seeded_for(learner.device, seed, own)

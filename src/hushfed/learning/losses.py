@@ -1,20 +1,25 @@
 """The losses that local training minimises."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import grad, vmap
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, huber_loss
 
-from hushfed.data.clients import Indices
+from hushfed.data.clients import Array, Indices
 from hushfed.data.sequences import PADDING
-from hushfed.errors import DataError
-from hushfed.learning.usercode import UserCode
+from hushfed.errors import DataError, ModelError
+from hushfed.learning.inputs import logits_of
+from hushfed.learning.usercode import name_of
+from hushfed.spec.schema import Model
 
-LossFunction = Callable[[Tensor, Tensor], Tensor]
+LossFunction = Callable[[Any, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,15 +29,38 @@ class Loss:
     name: str
     function: LossFunction
     by_row: bool
+    quantiles: tuple[float, ...] = ()  # The output has each of these for each target value.
+    squeezes: bool = True  # An output of one column loses that axis, if the target lacks it.
+    takes_whole: bool = False  # It gets the model's tuple or dictionary, and not its logits.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its gradient is written out, here and in the kernels."""
+        return self.by_row and self.name in _SLOPES
+
+    def prediction(self, output: Tensor) -> Tensor:
+        """The amount that an output predicts, on the scale of the model's targets."""
+        if 0.5 in self.quantiles:
+            return output.reshape(len(output), -1, len(self.quantiles))[
+                ..., self.quantiles.index(0.5)
+            ]
+        return output.exp() if self.by_row and self.name == "poisson" else output
+
+    def shaped(self, output: Any, target: Tensor) -> Any:
+        one_column = isinstance(output, Tensor) and output.shape == (*target.shape, 1)
+        squeezed = self.squeezes and one_column and target.is_floating_point()
+        return output.squeeze(-1) if squeezed else output
 
     def rows(self, output: Tensor, target: Tensor) -> Tensor:
         """Each row's loss. Only for a loss that is `by_row`."""
         return self.function(output, target)
 
-    def mean(self, output: Tensor, target: Tensor) -> Tensor:
-        if output.shape == (*target.shape, 1) and target.is_floating_point():
-            output = output.squeeze(-1)
-        return self.function(output, target).mean()
+    def mean(self, output: Any, target: Tensor) -> Tensor:
+        return self.function(self.shaped(output, target), target).mean()
+
+    def of_output(self, output: Any, target: Tensor) -> Tensor:
+        """`mean`, for whatever the model returns."""
+        return self.mean(output if self.takes_whole else logits_of(output), target)
 
     def gradient(self, outputs: Tensor, targets: Tensor, counts: Indices, scale: float) -> Tensor:
         """`scale` times the gradient of each client's mean loss, on axes (clients, rows, ...)."""
@@ -40,7 +68,11 @@ class Loss:
             gradient: Tensor = vmap(grad(self.mean))(outputs, targets)
             return gradient * scale
         values = outputs.reshape(*outputs.shape[:2], -1)
-        slopes, factor = _SLOPES[self.name](values, targets.reshape(*outputs.shape[:2], -1))
+        if self.is_plain:
+            slopes, factor = _SLOPES[self.name](values, targets.reshape(*outputs.shape[:2], -1))
+        else:
+            flat = targets.flatten(0, 1)
+            slopes, factor = grad(lambda v: self.rows(v.flatten(0, 1), flat).sum())(values), 1.0
         if counts[-1] == outputs.shape[1]:
             return slopes.mul_(scale * factor / outputs.shape[1]).view_as(outputs)
         weights = row_weights(counts, outputs).mul_(scale * factor)
@@ -53,10 +85,51 @@ def row_weights(counts: Indices, like: Tensor) -> Tensor:
     return torch.from_numpy(weights).to(like.device, like.dtype)
 
 
-def make_loss(name: str, code: UserCode | None) -> Loss:
-    if code is not None:
-        return Loss(code.name, code.load(), by_row=False)
+def make_loss(name: str, own: LossFunction | None, options: Model | None = None) -> Loss:
+    options = options or Model()
+    if own is not None:
+        return Loss(name_of(own), _without_memory(own), by_row=False)
+    if options.class_weights:
+        weighted = partial(_weighted_cross_entropy, options.class_weights)
+        return Loss("weighted_cross_entropy", weighted, by_row=True)
+    if name == "huber":
+        return Loss(name, partial(_huber, options.huber_delta or 1.0), by_row=True)
+    if name == "pinball":
+        return Loss(name, partial(_pinball, options.levels), by_row=True, quantiles=options.levels)
     return Loss(name, _BUILT_IN[name], by_row=True)
+
+
+def check_targets(options: Model, y: Array, classes: int | None) -> None:
+    if (weights := options.class_weights) and classes and len(weights) != classes:
+        raise ModelError(
+            f"model.class_weights has {len(weights)} weights, and there are {classes} classes. "
+            "Give one for each of data.encoding.classes."
+        )
+    most = {"poisson": np.inf, "multi_label": 1}.get(options.loss or "")
+    if most and (y.min() < 0 or y.max() > most):
+        span = "labels of 0 or 1" if most == 1 else "counts from 0 up"
+        raise DataError(
+            f'model.loss = "{options.loss}" takes {span}, and some target is not. Mend the '
+            "targets, or choose another loss."
+        )
+
+
+def _without_memory(own: LossFunction) -> LossFunction:
+    """Each batch meets its own copy of a loss object, which so cannot carry rows to the next."""
+    if isinstance(own, nn.Module) and any(weight.requires_grad for weight in own.parameters()):
+        raise ModelError(
+            f"The loss {name_of(own)} has trainable parameters, and only the model's are trained. "
+            "Move them into the model, or freeze them with .requires_grad_(False)."
+        )
+
+    def fresh(output: Any, target: Tensor) -> Tensor:
+        loss = copy.deepcopy(own)
+        value: Tensor = (loss.to(target.device) if isinstance(loss, nn.Module) else loss)(
+            output, target
+        )
+        return value
+
+    return own if copy.deepcopy(own) is own else fresh
 
 
 def position_losses(output: Tensor, target: Tensor) -> Tensor:
@@ -96,7 +169,35 @@ def _errors(output: Tensor, target: Tensor) -> Tensor:
     return output.reshape(len(target), -1) - target.reshape(len(target), -1)
 
 
+def _weighted_cross_entropy(weights: tuple[float, ...], output: Tensor, target: Tensor) -> Tensor:
+    # Torch's mean divides by the batch's weights, which cancels them where a batch has one class.
+    return _cross_entropy(output, target) * output.new_tensor(weights)[target]
+
+
+def _huber(delta: float, output: Tensor, target: Tensor) -> Tensor:
+    errors = _errors(output, target)
+    return huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=delta).mean(1)
+
+
+def _pinball(levels: tuple[float, ...], output: Tensor, target: Tensor) -> Tensor:
+    short = target.reshape(len(target), -1, 1) - output.reshape(len(target), -1, len(levels))
+    return (short * (output.new_tensor(levels) - (short < 0).to(short.dtype))).mean((1, 2))
+
+
+def _poisson(output: Tensor, target: Tensor) -> Tensor:
+    """Half the deviance, so that a perfect prediction scores 0. The output is the log rate."""
+    logs, counts = output.reshape(len(target), -1), target.reshape(len(target), -1)
+    return (logs.exp() - counts * logs + counts.xlogy(counts) - counts).mean(1)
+
+
+def _multi_label(output: Tensor, target: Tensor) -> Tensor:
+    logits, labels = output.reshape(len(target), -1), target.reshape(len(target), -1)
+    return binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(1)
+
+
 _BUILT_IN: dict[str, LossFunction] = {
+    "poisson": _poisson,
+    "multi_label": _multi_label,
     "cross_entropy": _cross_entropy,
     "mse": lambda output, target: torch.square(_errors(output, target)).mean(1),
     "mae": lambda output, target: torch.abs(_errors(output, target)).mean(1),

@@ -11,16 +11,17 @@ from torch import Tensor
 from hushfed.data.clients import Array, Groups, HeldOut
 from hushfed.data.scaling import centre_and_radius
 from hushfed.learning.generators import forked_generators
-from hushfed.learning.inputs import forward_all
+from hushfed.learning.inputs import logits_of, rows_of
 from hushfed.learning.learner import Learner
 from hushfed.learning.losses import SEQUENCE_LOSSES
 from hushfed.learning.outputs import class_scores
+from hushfed.learning.own_metrics import own_measure
 from hushfed.learning.sequences import sequence_sums
 from hushfed.spec.schema import Encoding, Label
 
 Quality = dict[str, Any]
 Measure = Callable[[Array | slice], Quality]  # Of some of the test rows.
-LOSS_DEGREES = {"mse": 2, "mae": 1}
+LOSS_DEGREES = {"mse": 2, "mae": 1, "huber": 2, "pinball": 1}
 
 
 def evaluate(
@@ -31,10 +32,11 @@ def evaluate(
             measure = _by_position(learner, params, test)
         else:
             measure = _by_row(learner, params, test, encoding)
+        own = own_measure(learner, params, test, encoding)
 
     def quality(rows: Array | slice) -> Quality:
         clients = None if test.client is None else len(np.unique(test.client[rows]))
-        return measure(rows) | {"examples": len(test.y[rows]), "clients": clients}
+        return measure(rows) | own(rows) | {"examples": len(test.y[rows]), "clients": clients}
 
     result = quality(slice(None))
     if by_segment:
@@ -65,16 +67,22 @@ def area_under_curve(scores: Array, positive: Array) -> float | None:
 
 def _by_row(learner: Learner, params: Tensor, test: HeldOut, encoding: Encoding) -> Measure:
     with learner.working_copy(params) as module:
-        outputs = forward_all(module, test.x, learner.integer_inputs)
+        outputs = learner.outputs(module, test.x)
 
     def measure(rows: Array | slice) -> Quality:
-        y = test.y[rows]
+        y, whole = test.y[rows], rows_of(outputs, rows, len(test.y))
         with torch.no_grad():
-            loss: Quality = {"loss": _finite(_loss(learner, outputs[rows], y, encoding))}
+            loss: Quality = {"loss": _finite(_loss(learner, whole, y, encoding))}
+        output = logits_of(whole)
+        if levels := learner.loss.quantiles:
+            below = y.reshape(-1, 1) <= output.reshape(-1, len(levels)).numpy()
+            loss["coverage"] = dict(zip(map(str, levels), below.mean(0).tolist(), strict=True))
+        if learner.predicts != "target":
+            return loss | (_labels(output.numpy(), y) if learner.predicts == "labels" else {})
         if encoding.classes:
-            scores = class_scores(outputs[rows], learner.output_kind)
+            scores = class_scores(output, learner.output_kind)
             return loss | _classification(scores, y, encoding.classes)
-        return loss | _regression(outputs[rows].double().numpy(), y, encoding)
+        return loss | _regression(learner.loss.prediction(output.double()).numpy(), y, encoding)
 
     return measure
 
@@ -93,7 +101,7 @@ def _by_position(learner: Learner, params: Tensor, test: HeldOut) -> Measure:
     return measure
 
 
-def _loss(learner: Learner, outputs: Tensor, y: Array, encoding: Encoding) -> float:
+def _loss(learner: Learner, outputs: Any, y: Array, encoding: Encoding) -> float:
     if not learner.loss.by_row:
         return float(learner.loss.mean(outputs, learner.targets(y).cpu()))
     targets = torch.from_numpy(y.astype(np.int64 if learner.classifies else np.float64))
@@ -118,6 +126,14 @@ def _classification(scores: Tensor, y: Array, classes: tuple[Label, ...]) -> Qua
     if len(classes) == 2:
         figures["auc"] = area_under_curve((scores[:, 1] - scores[:, 0]).numpy(), y == 1)
     return figures
+
+
+def _labels(logits: Array, y: Array) -> Quality:
+    """Means over the labels. One that all rows or none have has no AUC."""
+    logits, present = logits.reshape(len(y), -1), y.reshape(len(y), -1) > 0.5
+    areas = [a for a in map(area_under_curve, logits.T, present.T) if a is not None]
+    right = np.where(present, logits > 0, logits <= 0)
+    return {"accuracy": float(right.mean()), "auc": float(np.mean(areas)) if areas else None}
 
 
 def _regression(outputs: Array, y: Array, encoding: Encoding) -> Quality:

@@ -84,6 +84,12 @@ def holdings(module: nn.Module) -> list[Holding]:
     return found
 
 
+def detached_copy(module: nn.Module) -> nn.Module:
+    """weight_norm and pruning keep a computed weight as an attribute, which deepcopy refuses."""
+    tensors = (held.value for held in holdings(module) if isinstance(held.value, Tensor))
+    return copy.deepcopy(module, {id(t): t.detach().clone() for t in tensors if not t.is_leaf})
+
+
 def guarded_copy(module: nn.Module, arrays: Iterable[Holding]) -> nn.Module:
     """It shares the memory of `arrays` until it writes to one, which then becomes its own.
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from hushfed.data.clients import Array, Block, Indices
 from hushfed.data.fields import row_values
 from hushfed.data.scaling import centre_and_radius
-from hushfed.learning.inputs import FORWARD_VALUES, MOST_ROWS, forward_all
+from hushfed.learning.inputs import FORWARD_VALUES, MOST_ROWS, logits_of
 from hushfed.learning.learner import Learner
 from hushfed.learning.mapping import call_each
 from hushfed.learning.metrics import LOSS_DEGREES
@@ -29,6 +30,10 @@ class Scores:
     hits: Array
     absolute: Array
     squared: Array
+
+    def of(self, measure: str) -> Array:
+        """The sums behind a learner's headline."""
+        return {"accuracy": self.hits, "mae": self.absolute, "loss": self.loss}[measure]
 
 
 def score_clients(
@@ -78,8 +83,8 @@ def _similar(block: Block) -> Iterator[Indices]:
         order = order[len(group) :]
 
 
-def _outputs(learner: Learner, params: Tensor, x: Array, real: Array) -> Tensor:
-    """For the real rows, client after client. `x` has axes (clients, rows, ...)."""
+def _outputs(learner: Learner, params: Tensor, x: Array, real: Array) -> list[Any]:
+    """Each client's, for its real rows. `x` has axes (clients, rows, ...)."""
     if len(x) > 1 and x.shape[1] > 1 and not learner.needs_loop:
         # A copy, since a module may write to its weights.
         state = learner.layout.split(params.to(learner.device, copy=True))
@@ -87,14 +92,14 @@ def _outputs(learner: Learner, params: Tensor, x: Array, real: Array) -> Tensor:
             with learner.working_copy() as module:
                 inputs = learner.inputs(x.copy())
                 outputs = call_each(learner, module.eval(), state, inputs, own=params.ndim == 2)
-            return outputs.cpu()[torch.from_numpy(real)]
+            return list(outputs.cpu()[torch.from_numpy(real)].split(real.sum(1).tolist()))
         except Exception:  # What vmap cannot take goes one client at a time.
             pass
     parts = []
     for own, rows, kept in zip(params.expand(len(x), -1), x, real, strict=True):
         with learner.working_copy(own) as module:
-            parts.append(forward_all(module, rows[kept], learner.integer_inputs))
-    return torch.cat(parts)
+            parts.append(learner.outputs(module, rows[kept]))
+    return parts
 
 
 def _sequence_values(
@@ -105,19 +110,28 @@ def _sequence_values(
     return torch.from_numpy(np.pad(sums[:, :2] / sums[:, 2:].clip(1), ((0, 0), (0, 2))))
 
 
-def _row_values(learner: Learner, outputs: Tensor, targets: Tensor, sizes: Indices) -> Tensor:
+def _row_values(learner: Learner, wholes: list[Any], targets: Tensor, sizes: Indices) -> Tensor:
     """A line a row: loss, hit, absolute error, squared error."""
     values = torch.zeros(len(targets), 4, dtype=torch.float64)
     if learner.loss.by_row:
+        outputs = torch.cat(wholes)
         values[:, 0] = learner.loss.rows(outputs.double(), targets)
     else:  # Only a whole batch has a loss, so each row is given its client's.
-        parts = (tensor.split(sizes.tolist()) for tensor in (values, outputs, targets))
-        for own, output, target in zip(*parts, strict=True):
-            own[:, 0] = learner.loss.mean(output, target)
-    if learner.classifies:
+        parts = (tensor.split(sizes.tolist()) for tensor in (values, targets))
+        for own, target, whole in zip(*parts, wholes, strict=True):
+            own[:, 0] = learner.loss.mean(whole, target)
+        if learner.predicts == "target":
+            outputs = torch.cat(list(map(logits_of, wholes)))
+    if learner.predicts == "other":
+        return values
+    if learner.predicts == "labels":
+        logits, present = outputs.reshape(len(targets), -1), targets.reshape(len(targets), -1) > 0.5
+        values[:, 1] = torch.where(present, logits > 0, logits <= 0).double().mean(1)
+    elif learner.classifies:
         scores = class_scores(outputs, learner.output_kind)
         values[:, 1] = (scores.argmax(1) == targets) & ~scores.isnan().any(1)
     else:
-        errors = outputs.double().reshape(len(targets), -1) - targets.reshape(len(targets), -1)
+        amounts = learner.loss.prediction(outputs.double())
+        errors = amounts.reshape(len(targets), -1) - targets.reshape(len(targets), -1)
         values[:, 2], values[:, 3] = errors.abs().mean(1), errors.square().mean(1)
     return values

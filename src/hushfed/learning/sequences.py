@@ -1,7 +1,8 @@
 """Outputs with a class for each position. They are too large to keep, so each batch is reduced."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,10 +40,11 @@ def _sums(learner: Learner, module: nn.Module, x: Array, y: Array) -> Array:
         if learner.loss in SEQUENCE_LOSSES:
             losses = position_losses(scores, target).view(len(output), -1).double().sum(1)
         else:
-            means = [
-                learner.loss.mean(*row)
-                for row in zip(output.split(1), target.split(1), strict=True)
-            ]
+            rows: Iterable[Any] = output.split(1)
+            if learner.loss.takes_whole:
+                places = range(start - len(output), start)
+                rows = (learner.outputs(module, x[i : i + 1]) for i in places)
+            means = [learner.loss.mean(*row) for row in zip(rows, target.split(1), strict=True)]
             losses = torch.where(counts > 0, torch.stack(means).detach().double() * counts, 0)
         sums.append(torch.stack([losses, hits, counts], 1))
     return torch.cat(sums).numpy()

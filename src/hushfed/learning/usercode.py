@@ -1,6 +1,7 @@
 """Loads a function that the spec names as "file.py:name"."""
 
 import hashlib
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -10,6 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from hushfed.errors import ModelError, first_line, suggestion
+
+
+def name_of(code: object) -> str:
+    """Of a function or a class, or else of the object's class, as a word that a spec can hold."""
+    code = getattr(code, "func", code)  # A partial's.
+    name = code if isinstance(code, str) else getattr(code, "__name__", type(code).__name__)
+    return re.sub(r"\W+", "_", str(name).strip("<>")) or "_"
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class UserCode:
             return UserCode(file, name, (stored or Path(file)).read_bytes())
         except OSError as error:
             raise ModelError(
-                f"Cannot read {stored or file}: {error.strerror}. Check the path in [model]."
+                f"Cannot read {stored or file}: {error.strerror}. Check the path in the spec."
             ) from None
 
     def load(self) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 from hushfed.errors import RunError
 from hushfed.privacy.claim import Hiding
 from hushfed.privacy.statement import Statement
+from hushfed.report.wording import headline_of
 from hushfed.runs.audit_record import Audit, AuditFiles
 from hushfed.runs.caveats import ABORTED
 from hushfed.runs.comparison_record import Comparison, comparison_file
@@ -85,6 +86,8 @@ class Evidence(Records):
 
     @property
     def metric(self) -> str:
+        if measured := self.quality or self.summary.client_quality:
+            return headline_of(measured)
         return "accuracy" if self.spec.data.task == "classification" else "mae"
 
     @property

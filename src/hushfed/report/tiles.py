@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hushfed.report.evidence import Evidence
 from hushfed.report.tables import spread_in_words
-from hushfed.report.wording import CAUSES, METRICS, STOPS, count, figure, size
+from hushfed.report.wording import CAUSES, METRICS, STOPS, count, figure, headline_of, size
 from hushfed.runs.comparison_record import CENTRALIZED, SPEC
 from hushfed.spec.schema import Spec
 
@@ -79,7 +79,7 @@ def _headline(run: Evidence) -> Tile:
 def _evenness(run: Evidence) -> Iterator[Tile]:
     population = run.population
     if (worst := population.get("worst_tenth")) and worst["of"] > 1:
-        metric = "accuracy" if "accuracy" in worst else "mae"
+        metric = headline_of(worst)
         rows = run.quality["examples"] / worst["of"]
         yield Tile(
             "The worst tenth",

@@ -1,6 +1,6 @@
 """Figures as words, the same on the command line and in the report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from hushfed.privacy.statement import Statement
@@ -45,6 +45,11 @@ METRICS = {
     "rmse": "RMSE",
     "loss": "loss",
 }
+
+
+def headline_of(measured: Collection[str]) -> str:
+    """The one measure that a run is judged by. Some outputs have a loss and nothing else."""
+    return next((name for name in ("accuracy", "mae") if name in measured), "loss")
 
 
 def headline_quality(quality: Mapping[str, Any], most: int | None = None) -> str:

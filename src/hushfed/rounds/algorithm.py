@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushfed.data.clients import Clients, Indices
+from hushfed.data.clients import Array, Clients, Indices
+from hushfed.data.fields import fields
 from hushfed.data.tags import Tags
 from hushfed.errors import HushfedError, ModelError, first_line
+from hushfed.learning.inputs import Inputs, as_tensor
 from hushfed.privacy.mechanism import Release
 from hushfed.rounds.memory import Memory
 from hushfed.updates.updates import DenseUpdates, Updates
@@ -66,11 +68,16 @@ class Request:
 class Client:
     """One privacy unit, as its own computation sees it."""
 
-    x: Tensor  # Its encoded rows.
+    x: Inputs  # Its encoded rows: a tensor, or a dictionary of them where the inputs have names.
     y: Tensor
     round: int
     generator: torch.Generator  # It repeats under a seed.
     state: State  # Its own, kept from round to round. Change it in place.
+
+
+def as_rows(x: Array) -> Inputs:
+    """Rows as an algorithm gets them, in the type that they are stored in."""
+    return {name: as_rows(part) for name, part in fields(x).items()} or as_tensor(np.array(x))
 
 
 class ClientWork(Protocol):
@@ -107,6 +114,13 @@ class Algorithm:
         """On the coordinator, after each round that was not aborted."""
         raise NotImplementedError
 
+    def predict(self, state: State, x: Inputs) -> Tensor:
+        """For `predict`, where the state has no "params": a line for each of these encoded rows."""
+        raise ModelError(
+            f'The state of {type(self).__name__} has no "params", so only the algorithm can apply '
+            "it. Give it a method predict(state, x)."
+        )
+
     def client_work(self, tags: Tags, memory: Memory | None) -> ClientWork:
         """Built-in algorithms override this to answer for a whole block at once."""
         return OneByOne(self, tags, memory)
@@ -129,10 +143,11 @@ class OneByOne:
         block, query = clients.select(members), request.query
         answers = torch.empty(len(members), query.length, dtype=query.dtype)
         for place, seed in enumerate(self.tags.seeds(request.key, members).tolist()):
-            rows, member = block.groups.select(slice(place, place + 1)).rows(), int(members[place])
+            own, member = block.select(slice(place, place + 1)), int(members[place])
+            x, y = own.take(np.arange(own.sizes[0])[None])
             client = Client(
-                x=torch.tensor(np.asarray(block.x[rows])),
-                y=torch.tensor(block.y[rows]),
+                x=as_rows(x[0]),
+                y=torch.tensor(y[0]),
                 round=request.round,
                 generator=torch.Generator().manual_seed(seed >> 1),
                 state=self.memory.state_of(member) if self.memory else {},

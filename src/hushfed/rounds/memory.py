@@ -9,6 +9,8 @@ from torch import Tensor
 from hushfed.data.clients import Array, Indices
 from hushfed.errors import ModelError
 
+OWN = "state:"  # Before the names in a client's own state, which share a memory with ours.
+
 
 def checked_state(state: object, whose: str) -> dict[str, Tensor]:
     """A state is stored as tensors, by name."""
@@ -18,6 +20,12 @@ def checked_state(state: object, whose: str) -> dict[str, Tensor]:
     ):
         return dict(state)
     raise ModelError(f'{whose} must be a dictionary of tensors, with names such as "total".')
+
+
+def _is_storable(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (
+        tensor.dtype == torch.bfloat16 or tensor.is_complex()
+    )
 
 
 class Memory:
@@ -42,14 +50,25 @@ class Memory:
                 kept[member] = row.clone()
 
     def state_of(self, member: int) -> dict[str, Tensor]:
-        """A copy of all that an algorithm keeps on this client."""
-        return {n: rows[member].clone() for n, rows in list(self._rows.items()) if member in rows}
+        """A copy of all that a user's code keeps on this client."""
+        return {n: rows[member].clone() for n, rows in self._own().items() if member in rows}
 
     def keep_state(self, member: int, state: Mapping[str, Tensor]) -> None:
-        for rows in list(self._rows.values()):
+        for name, value in state.items():
+            if not (isinstance(name, str) and isinstance(value, Tensor) and _is_storable(value)):
+                raise ModelError(
+                    f"A client's state holds {name!r}, which cannot be stored. Keep dense tensors "
+                    "in it, under text keys, and in a type that NumPy has."
+                )
+        for rows in self._own().values():
             rows.pop(member, None)
-        for name, tensor in checked_state(state, "A client's state").items():
-            self._rows.setdefault(name, {})[member] = tensor.detach().cpu().clone()
+        for name, tensor in state.items():
+            kept = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            self._rows.setdefault(OWN + name, {})[member] = kept
+
+    def _own(self) -> dict[str, dict[int, Tensor]]:
+        names = [name for name in list(self._rows) if name.startswith(OWN)]
+        return {name.removeprefix(OWN): self._rows[name] for name in names}
 
     def arrays(self) -> dict[str, Array]:
         """A copy of it all, for `restore`."""
@@ -57,13 +76,16 @@ class Memory:
         for name, rows in self._rows.items():
             if members := sorted(rows):
                 arrays[f"{name}/members"] = np.array(members)
-                if len({rows[member].shape for member in members}) > 1:
-                    raise ModelError(f"The clients' {name!r} differ in shape. Give them all one.")
-                arrays[f"{name}/rows"] = np.stack([rows[member].numpy() for member in members])
+                own = [rows[member].numpy() for member in members]
+                if len({(row.shape, row.dtype) for row in own}) == 1:
+                    arrays[f"{name}/rows"] = np.stack(own)
+                else:
+                    arrays |= {f"{name}/{place}": row.copy() for place, row in enumerate(own)}
         return arrays
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
         self._rows = {}
-        for name in {key.partition("/")[0] for key in arrays}:
-            members, rows = arrays[f"{name}/members"].tolist(), arrays[f"{name}/rows"]
-            self._rows[name] = dict(zip(members, map(torch.tensor, rows), strict=True))
+        for name in {key.rpartition("/")[0] for key in arrays}:
+            members, rows = arrays[f"{name}/members"].tolist(), arrays.get(f"{name}/rows")
+            own = [arrays[f"{name}/{i}"] for i in range(len(members))] if rows is None else rows
+            self._rows[name] = dict(zip(members, map(torch.tensor, own), strict=True))

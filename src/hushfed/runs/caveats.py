@@ -18,7 +18,7 @@ from hushfed.runs.ledger import Chain, Opened
 from hushfed.runs.stored_spec import without_paths
 from hushfed.runs.summary import read_published, read_summary
 from hushfed.spec.privacy_rules import delta_exposes_a_unit
-from hushfed.spec.schema import Spec
+from hushfed.spec.schema import CODE_KEYS, Spec
 
 ABORTED = (
     "Rounds aborted, which the credit for sampling allows for only as a rare accident, so only "
@@ -30,6 +30,10 @@ CHANGED_LENGTH = (
     "covers the choice of the round at which the run stopped."
 )
 TUNED = "Settings were chosen by exact scores on the private data, and no ε covers that choice."
+FROM_PYTHON = (
+    "The run's {} came from Python, so its code is not stored here. As for any code, ε assumes "
+    "that it holds nothing that was learnt from the clients' data, and passes nothing between them."
+)
 AGAIN = "An earlier release began this run: train it again."
 LONGEST_PLAN_SOUGHT = 20_000
 
@@ -56,6 +60,8 @@ def caveats(chain: Chain, spec: Spec, folder: RunFolder | None = None) -> Iterat
             "code that keeps data between clients. To rule chance out, audit again with a higher "
             "--effort."
         )
+    if live := [role for role in CODE_KEYS if role in spec.references.keys() - spec.code.keys()]:
+        yield Caveat(FROM_PYTHON.format(" and ".join(live)), grave=False)
     own = {CHANGED_LENGTH: chain.changed_length, TUNED: spec.tuned_on_data}
     for text, applies in own.items():
         if applies:

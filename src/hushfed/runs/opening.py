@@ -18,6 +18,7 @@ from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import Summary, read_summary
 from hushfed.spec.loading import as_raw, dump_spec
 from hushfed.spec.schema import CODE_KEYS, Spec
+from hushfed.spec.sections.keys import is_live
 
 # Files are compared by their content, so they may move.
 MAY_CHANGE = ("training.rounds", "run.", "deployment.", "data.path", "data.test_path")
@@ -183,6 +184,12 @@ def _require_same_sampling(folder: RunFolder, begun: Claim | None, now: Claim | 
         )
 
 
+def _without_file(reference: str) -> str:
+    """A file is compared by its content. Of a hook from Python, only the name is known."""
+    file, _, name = reference.rpartition(":")
+    return f"file.py:{name}" if file and not is_live(reference) else reference
+
+
 def _settings(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, value in table.items():
@@ -190,7 +197,9 @@ def _settings(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, dict):
             settings |= _settings(value, f"{key}.")
         elif tuple(key.split(".")) in CODE_KEYS.values():
-            settings[key] = value.rpartition(":")[2]
+            settings[key] = _without_file(value)
+        elif key == "model.metrics":
+            settings[key] = list(map(_without_file, value))
         elif key in ("model.init", "privacy.ledger"):
             settings[key] = "set"
         elif not key.startswith(MAY_CHANGE):

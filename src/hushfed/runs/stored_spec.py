@@ -8,7 +8,8 @@ import msgspec
 
 from hushfed.errors import RunError, first_line
 from hushfed.runs.folder import digest, require_known_format
-from hushfed.spec.schema import CODE_KEYS, Spec
+from hushfed.spec.schema import CODE_KEYS, METRIC, Spec
+from hushfed.spec.sections.keys import LIVE
 
 # Keys that name a place on the operator's machine or network, by section.
 PLACES = {
@@ -19,7 +20,8 @@ PLACES = {
     b"[run]": (b"address",),
 }
 _ROLES = {(f"[{t}]".encode(), key.encode()): role.encode() for role, (t, key) in CODE_KEYS.items()}
-_TEXT = re.compile(rb'(\w+) = "((?:[^"\\]|\\.)*)"')
+_QUOTED = rb'"((?:[^"\\]|\\.)*)"'
+_TEXT = re.compile(rb"(\w+) = " + _QUOTED)
 
 
 def read_stored_spec(path: Path) -> Spec:
@@ -45,10 +47,20 @@ def without_paths(stored: bytes) -> bytes:
     for i, line in enumerate(lines):
         if line.startswith(b"["):
             section = line
+        elif section == b"[model]" and line.startswith(b"metrics = ["):
+            named = enumerate(re.findall(_QUOTED, line))
+            listed = (_stored(b"%s%d" % (METRIC.encode(), n), value) for n, value in named)
+            lines[i] = b"metrics = [%s]" % b", ".join(listed)
         elif found := _TEXT.fullmatch(line):
-            key, (file, _, function) = found[1], found[2].rpartition(b":")
-            if key in PLACES.get(section, ()):
+            if (key := found[1]) in PLACES.get(section, ()):
                 lines[i] = b'%s = "withheld"' % key
-            elif file and (role := _ROLES.get((section, key))):
-                lines[i] = b'%s = "stored-code/%s.py:%s"' % (key, role, function)
+            elif role := _ROLES.get((section, key)):
+                lines[i] = b"%s = %s" % (key, _stored(role, found[2]))
     return b"\n".join(lines)
+
+
+def _stored(role: bytes, value: bytes) -> bytes:
+    """In quotes. A file is named by the run's own copy of it."""
+    file, _, function = value.rpartition(b":")
+    is_file = file not in (b"", LIVE.encode())
+    return b'"stored-code/%s.py:%s"' % (role, function) if is_file else b'"%s"' % value

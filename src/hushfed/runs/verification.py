@@ -27,7 +27,7 @@ from hushfed.runs.population import composes
 from hushfed.runs.receipt import Receipt, read_receipt, receipt_problems
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import Published, Summary, read_published, read_summary
-from hushfed.spec.schema import CODE_KEYS, Spec
+from hushfed.spec.schema import Spec
 
 Record = TypeVar("Record")
 
@@ -307,5 +307,5 @@ def read_verified(run: RunFolder) -> VerifiedRun:
 
 
 def _contents(run: RunFolder) -> dict[Path, bytes]:
-    files = (run.spec, run.model, *map(run.code, CODE_KEYS))
+    files = (run.spec, run.model, *run.code("factory").parent.glob("*.py"))
     return {file: file.read_bytes() for file in files if file.is_file()}

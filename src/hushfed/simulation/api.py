@@ -1,7 +1,7 @@
 """`plan` and `simulate`, as Python calls."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,8 +15,12 @@ from torch import nn
 from hushfed.coordination.progress import Observer, Progress, flattened, with_tensorboard
 from hushfed.data.federation import Federation
 from hushfed.errors import InputError
+from hushfed.learning.hooks import NO_HOOKS, Hooks, MakeOptimizer, Update
+from hushfed.learning.learner import Metric
+from hushfed.learning.losses import LossFunction
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.report.page import write_report
+from hushfed.rounds.algorithm import Algorithm
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.opening import refuse_overwrite
 from hushfed.runs.round_log import read_round_log
@@ -52,10 +56,27 @@ class Result:
 
 
 def plan(
-    spec: SpecSource, model: nn.Module | None = None, data: Federation | None = None
+    spec: SpecSource,
+    model: nn.Module | None = None,
+    data: Federation | None = None,
+    *,
+    loss: LossFunction | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    client_optimizer: MakeOptimizer | None = None,
+    server_optimizer: MakeOptimizer | None = None,
+    client_update: Update | None = None,
+    algorithm: Algorithm | Callable[..., Algorithm] | None = None,
 ) -> Planned:
     """Check and calibrate a spec, and train nothing. `.summary` is what `plan --json` prints."""
-    return Planned(_plain(forecast(load_spec(spec), model, data)))
+    hooks = Hooks(
+        loss=loss,
+        metrics=metrics,
+        client_optimizer=client_optimizer,
+        server_optimizer=server_optimizer,
+        client_update=client_update,
+        algorithm=algorithm,
+    )
+    return Planned(_plain(forecast(load_spec(spec), model, data, hooks)))
 
 
 def simulate(
@@ -66,10 +87,16 @@ def simulate(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     on_round: Callable[[dict[str, Any]], object] | None = None,
+    loss: LossFunction | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    client_optimizer: MakeOptimizer | None = None,
+    server_optimizer: MakeOptimizer | None = None,
+    client_update: Update | None = None,
+    algorithm: Algorithm | Callable[..., Algorithm] | None = None,
 ) -> Result:
     """Train over simulated clients. `.model` is a trained copy: `model` itself is not changed.
 
-    `model` and `data` stand in for the spec's. Without `out`, no folder is kept.
+    `model`, `data` and the hooks stand in for the spec's. Without `out`, no folder is kept.
     `on_round` gets each round's line of the log, which is outside the guarantee.
     Ctrl-C ends the round, leaves a folder that `resume` continues, and raises as usual.
     """
@@ -77,6 +104,14 @@ def simulate(
         raise InputError("resume=True continues a run's folder. Give it as out.")
     if not (on_round is None or callable(on_round)):
         raise InputError(f"on_round cannot be {on_round!r}. Give a function of one argument.")
+    hooks = Hooks(
+        loss=loss,
+        metrics=metrics,
+        client_optimizer=client_optimizer,
+        server_optimizer=server_optimizer,
+        client_update=client_update,
+        algorithm=algorithm,
+    )
 
     def observe(now: Progress) -> None:
         if on_round and now.line:
@@ -85,7 +120,7 @@ def simulate(
     with nullcontext(out) if out is not None else TemporaryDirectory(prefix="hushfed-") as path:
         folder = RunFolder(Path(path))
         module, summary = train_in(
-            folder, load_spec(spec), model, data, resume=resume, observe=observe
+            folder, load_spec(spec), model, data, resume=resume, observe=observe, hooks=hooks
         )
         log = read_round_log(folder.rounds)
         if out is not None:
@@ -103,11 +138,12 @@ def train_in(
     *,
     resume: bool = False,
     observe: Observer | None = None,
+    hooks: Hooks = NO_HOOKS,
 ) -> tuple[nn.Module, Summary]:
     """Write all of a run's folder but the report."""
     refuse_overwrite(folder, resume)
     with own_torch_settings(), with_tensorboard(spec, folder, observe) as observe:
-        return run_simulation(set_up(spec, module, data, folder), folder, resume, observe)
+        return run_simulation(set_up(spec, module, data, folder, hooks), folder, resume, observe)
 
 
 def _frame(rows: list[dict[str, Any]]) -> pl.DataFrame:

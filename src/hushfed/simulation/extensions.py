@@ -102,8 +102,7 @@ def personal_figures(
 
     def judge(models: Tensor, block: Indices) -> Array:
         scores = score_clients(whole, models, held.select(block), encoding=dataset.encoding)
-        second = scores.hits if whole.classifies else scores.absolute
-        return np.asarray(np.stack([scores.loss, second]) / scores.rows)
+        return np.asarray(np.stack([scores.loss, scores.of(whole.headline)]) / scores.rows)
 
     found = {name: np.empty((2, len(members))) for name in ("personal", "shared", "alone")}
     found["shared"] = judge(layers.whole(params), members)
@@ -117,7 +116,7 @@ def personal_figures(
         found["alone"][:, members.searchsorted(block)] = judge(models, block)
 
     figures: dict[str, Any] = {"clients": len(members), "alone_epochs": epochs}
-    for line, measure in enumerate(("loss", "accuracy" if whole.classifies else "mae")):
+    for line, measure in enumerate(("loss", whole.headline)):
         values = {name: lines[line] for name, lines in found.items()}
         figures[measure] = _compared(values, higher_is_better=measure == "accuracy")
     return figures

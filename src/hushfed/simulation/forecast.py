@@ -14,6 +14,7 @@ from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import LocalSetup
 from hushfed.coordination.warm_start import plan_from
 from hushfed.data.federation import Federation
+from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.privacy.claim import SecureFigures
 from hushfed.privacy.statement import Statement, state
@@ -82,13 +83,16 @@ class Forecast(Struct, frozen=True, kw_only=True):
 
 
 def forecast(
-    spec: Spec, module: nn.Module | None = None, data: Federation | None = None
+    spec: Spec,
+    module: nn.Module | None = None,
+    data: Federation | None = None,
+    hooks: Hooks = NO_HOOKS,
 ) -> Forecast:
     if data is not None or (spec.data.path and not _plans_without_data(spec)):
         with own_torch_settings():
-            setup = set_up(spec, module, data)
+            setup = set_up(spec, module, data, hooks=hooks)
         return _forecast(setup.plan, setup, setup_notes(setup))
-    plan = plan_from(start_of(spec), spec, Facts())
+    plan = plan_from(start_of(spec), hooks.named_in(spec), Facts())
     absent = f"{spec.data.path} does not exist" if spec.data.path else "The spec names no data"
     unseen = f"{absent}, so the model and its traffic were not checked."
     if spec.population.is_modelled:

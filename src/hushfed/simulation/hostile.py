@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hushfed.data.clients import Block, Clients, Groups, Indices
+from hushfed.data.rows import as_array, picked
 from hushfed.privacy.mechanism import Mechanism
 from hushfed.randomness import Randomness
 from hushfed.rounds.algorithm import ClientWork, Request
@@ -103,7 +104,7 @@ class Relabelled:
             y[flipped] = 2 * self.middle - y[flipped]
         else:
             y[flipped] = y[flipped, ::-1] if y.ndim > 1 else self.classes - 1 - y[flipped]
-        return Block(block.x[rows], y, Groups.consecutive(block.sizes))
+        return Block(as_array(picked(block.x, rows)), y, Groups.consecutive(block.sizes))
 
     def fingerprint(self) -> int:
         return self.clients.fingerprint()

@@ -8,6 +8,7 @@ from hushfed.coordination.setup import LocalSetup, in_own_units, resolved, set_u
 from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.federation import Federation
 from hushfed.errors import DataError, InputError, ModelError
+from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import began_in_format_1
 from hushfed.runs.lineage import start_of
@@ -21,9 +22,10 @@ def set_up(
     module: nn.Module | None,
     data: Federation | Dataset | None,
     folder: RunFolder | None = None,
+    hooks: Hooks = NO_HOOKS,
 ) -> LocalSetup:
     """`folder` is where the run may have begun already. It is only read."""
-    format_1 = began_in_format_1(folder)
+    spec, format_1 = hooks.named_in(spec), began_in_format_1(folder)
     facts = Facts(given_data=data is not None, resumes_format_1=format_1)
     if broken(spec, facts, SOURCE_RULES):
         refuse(spec, facts)
@@ -39,7 +41,8 @@ def set_up(
     eligible = int((sizes >= spec.training.min_examples).sum())
     facts = replace(facts, clients=len(sizes), eligible=eligible, tested=dataset.test is not None)
     return with_rows(
-        set_up_model(spec, dataset.sample(), facts, module=module, start=start), dataset
+        set_up_model(spec, dataset.sample(), facts, module=module, start=start, hooks=hooks),
+        dataset,
     )
 
 

@@ -14,7 +14,8 @@ def feeds_errors_back(spec: Spec) -> bool:
 
 def clients_remember(spec: Spec) -> bool:
     """Whether a client's update depends on the rounds that it joined before."""
-    return has_personal_layers(spec) or feeds_errors_back(spec) or bool(spec.training.algorithm)
+    own_code = spec.training.algorithm or spec.training.update
+    return has_personal_layers(spec) or feeds_errors_back(spec) or bool(own_code)
 
 
 def nobody_checks_the_clip(spec: Spec) -> bool:
@@ -106,9 +107,9 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
             and spec.privacy.amplification
             and spec.training.sampling == "fixed"
         ),
-        why="Error feedback, personal layers and your own algorithm can remember a client's "
-        "earlier rounds. In a cohort of fixed size these depend on the other clients', which the "
-        "amplified ε does not allow for.",
+        why="Error feedback, personal layers and your own update or algorithm can remember a "
+        "client's earlier rounds. In a cohort of fixed size these depend on the other clients', "
+        "which the amplified ε does not allow for.",
         fix='Set training.sampling = "poisson", or privacy.amplification = false.',
     ),
     Rule(
@@ -210,8 +211,8 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
             and (spec.aggregation.robust or spec.gossip or clients_remember(spec))
         ),
         why="Ray's workers return sums and keep nothing between rounds. Robust rules need single "
-        "updates; gossip, error feedback, personal layers and your own algorithm need each "
-        "client's past.",
+        "updates; gossip, error feedback, personal layers and your own update or algorithm need "
+        "each client's past.",
         fix='Set run.backend = "local".',
     ),
 )

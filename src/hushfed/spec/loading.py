@@ -13,7 +13,7 @@ from hushfed.errors import SpecError
 from hushfed.spec.checking import problems, removal_problems
 from hushfed.spec.kinds import entries_of, options, under
 from hushfed.spec.schema import Spec
-from hushfed.spec.sections.keys import File
+from hushfed.spec.sections.keys import LIVE, File
 
 Raw = dict[str, Any]
 SpecSource = Spec | str | os.PathLike[str] | Mapping[str, Any]
@@ -149,7 +149,7 @@ def _fill_dependent_defaults(raw: Raw) -> None:
         training.setdefault("lr", 0.001)
     if training.get("optimizer") == "adamw":
         training.setdefault("weight_decay", 0.01)
-    if server.get("optimizer", "sgd") != "sgd":
+    if server.get("optimizer") in ("adam", "yogi"):
         server.setdefault("lr", 0.01)
         server.setdefault("momentum", 0.9)
     if "privacy" in raw:
@@ -172,7 +172,7 @@ def _with_anchored_paths(value: Any, kind: Any, base: Path) -> Any:
             return _anchored(value, base)
         if any(r"\.py:" in (getattr(meta, "pattern", "") or "") for meta in get_args(option)):
             file, colon, name = value.rpartition(":")
-            return f"{_anchored(file, base)}:{name}" if colon else value
+            return f"{_anchored(file, base)}:{name}" if colon and file != LIVE else value
     return value
 
 

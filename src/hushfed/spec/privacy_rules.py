@@ -14,6 +14,11 @@ def _is_blt(spec: Spec) -> bool:
     return spec.privacy is not None and spec.privacy.noise == "blt"
 
 
+def _is_spectral(buffer: str) -> bool:
+    """One of the singular vectors of spectral_norm, as either of torch's versions names them."""
+    return buffer.endswith(("._u", "._v", "weight_u", "weight_v"))
+
+
 def delta_exposes_a_unit(spec: Spec, units: int | None = None) -> bool:
     """Publishing one unit in 1 / δ, at random, meets any (ε, δ). `units` may be a count of them."""
     if spec.privacy is None:
@@ -54,10 +59,23 @@ PRIVACY_RULES = (
     ),
     Rule(
         code="privacy-needs-fixed-buffers",
-        applies=lambda spec, facts: spec.privacy and facts.learning_buffers,
+        applies=lambda spec, facts: (
+            spec.privacy and not all(map(_is_spectral, facts.learning_buffers))
+        ),
         why="The buffer {facts.learning_buffers[0]!r} learns from client data, as BatchNorm's "
         "statistics do, and would leave the client without noise.",
         fix="Use GroupNorm or LayerNorm, or freeze the layer with .requires_grad_(False).eval().",
+    ),
+    Rule(
+        code="privacy-needs-fixed-spectral-norm",
+        applies=lambda spec, facts: (
+            spec.privacy
+            and facts.learning_buffers
+            and all(map(_is_spectral, facts.learning_buffers))
+        ),
+        why="spectral_norm updates the buffer {facts.learning_buffers[0]!r} from the weights that "
+        "a client trains, and it would leave the client without noise.",
+        fix="Use torch.nn.utils.parametrizations.weight_norm or orthogonal in its place.",
     ),
     Rule(
         code="participation-limit-couples-clients",

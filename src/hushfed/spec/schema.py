@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hushfed.spec.sections.data import Data, Encoding, Partition
 from hushfed.spec.sections.extensions import Compression, Gossip, Hostile, Personalisation
-from hushfed.spec.sections.keys import Flag, Label, Section, Seed, Task, Text
+from hushfed.spec.sections.keys import Flag, Label, Section, Seed, Task, Text, is_live
 from hushfed.spec.sections.model import Model
 from hushfed.spec.sections.population import Population
 from hushfed.spec.sections.privacy import EarlyStopping, Evaluation, Privacy, SecureAggregation
@@ -22,6 +22,7 @@ from hushfed.spec.sections.training import (
 
 __all__ = [
     "CODE_KEYS",
+    "METRIC",
     "Aggregation",
     "Compression",
     "Controller",
@@ -54,7 +55,11 @@ CODE_KEYS = {
     "factory": ("model", "factory"),
     "loss": ("model", "loss"),
     "algorithm": ("training", "algorithm"),
+    "client_optimizer": ("training", "optimizer"),
+    "client_update": ("training", "update"),
+    "server_optimizer": ("server", "optimizer"),
 }
+METRIC = "metric_"  # With its place in model.metrics, a metric's role.
 
 
 class Spec(Section, frozen=True, kw_only=True):
@@ -107,10 +112,24 @@ class Spec(Section, frozen=True, kw_only=True):
     @property
     def code(self) -> dict[str, str]:
         """Each "file.py:name" that it holds, by role."""
+        return {role: value for role, value in self.references.items() if not is_live(value)}
+
+    @property
+    def references(self) -> dict[str, str]:
+        """Those, and the hooks that were given from Python."""
         values = {
             role: getattr(getattr(self, table), key) for role, (table, key) in CODE_KEYS.items()
         }
+        values |= {f"{METRIC}{i}": value for i, value in enumerate(self.model.metrics or ())}
         return {role: value for role, value in values.items() if value and ":" in value}
+
+    @property
+    def for_clients(self) -> "Spec":
+        """Without the code that only a coordinator runs."""
+        server = (
+            replace(self.server, optimizer="sgd") if ":" in self.server.optimizer else self.server
+        )
+        return replace(self, server=server, model=replace(self.model, metrics=None))
 
     def with_code(self, role: str, reference: str) -> "Spec":
         table, key = CODE_KEYS[role]

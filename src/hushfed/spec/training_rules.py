@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from hushfed.spec.facts import Rule, exceeds, is_sampled, size_of
+from hushfed.spec.sections.model import LOSS_TASKS
 
 MODEL_SOURCE_RULES: tuple[Rule, ...] = (
     Rule(
@@ -56,7 +57,7 @@ TRAINING_RULES: tuple[Rule, ...] = (
     Rule(
         code="momentum-needs-sgd",
         applies=lambda spec, _: spec.training.momentum and spec.training.optimizer != "sgd",
-        why="training.momentum belongs to SGD; Adam has its own.",
+        why="training.momentum belongs to the built-in SGD; other optimisers have their own.",
         fix='Remove training.momentum, or set training.optimizer = "sgd".',
     ),
     Rule(
@@ -73,15 +74,61 @@ TRAINING_RULES: tuple[Rule, ...] = (
     Rule(
         code="loss-fits-task",
         applies=lambda spec, facts: (
-            (facts.task or spec.data.task, spec.model.loss)
-            in (
-                ("regression", "cross_entropy"),
-                ("classification", "mse"),
-                ("classification", "mae"),
-            )
+            (task := facts.task or spec.data.task) in ("classification", "regression")
+            and LOSS_TASKS.get(spec.model.loss, task) != task
         ),
         why='model.loss = "{spec.model.loss}" is for the other task.',
-        fix="Remove model.loss, or change data.task.",
+        fix="Remove model.loss, or remove data.task, which the loss then settles.",
+    ),
+    Rule(
+        code="key-of-another-loss",
+        applies=lambda spec, _: (
+            ((model := spec.model).class_weights and model.loss not in (None, "cross_entropy"))
+            or (model.huber_delta and model.loss != "huber")
+            or (model.quantiles and model.loss != "pinball")
+        ),
+        why='model.class_weights belongs to the loss "cross_entropy", model.huber_delta to '
+        '"huber" and model.quantiles to "pinball".',
+        fix="Set that model.loss, or remove the key.",
+    ),
+    Rule(
+        code="own-optimizer-is-whole",
+        applies=lambda spec, _: (
+            (":" in spec.training.optimizer and spec.training.weight_decay)
+            or (":" in spec.server.optimizer and (spec.server.lr != 1 or spec.server.momentum))
+        ),
+        why="An optimiser of your own brings its own weight decay, momentum and learning rate.",
+        fix="Set those where you make it, and remove training.weight_decay, or server.lr and "
+        "server.momentum.",
+    ),
+    Rule(
+        code="own-update-is-whole",
+        applies=lambda spec, _: (
+            (training := spec.training).update
+            and (":" in training.optimizer or training.proximal or training.algorithm)
+        ),
+        why="A client update of your own does all of local training, so an optimiser of your own, "
+        "training.proximal or an algorithm would never run beside it.",
+        fix="Move those into the update, or remove the update.",
+    ),
+    Rule(
+        code="own-algorithm-is-whole",
+        applies=lambda spec, _: (
+            spec.training.algorithm and ":" in spec.training.optimizer + spec.server.optimizer
+        ),
+        why="An algorithm of your own takes its own steps, so an optimiser of your own would "
+        "never run beside it.",
+        fix="Make the optimiser inside the algorithm, or remove the algorithm.",
+    ),
+    Rule(
+        code="own-update-needs-whole-clients",
+        applies=lambda spec, _: (
+            spec.training.update and spec.privacy and spec.privacy.is_within_clients
+        ),
+        why='With privacy.unit = "{spec.privacy.unit}", each unit\'s gradient is clipped on its '
+        "own, and a client update of your own would mix the units before that clip.",
+        fix="Give a loss and a client optimiser of your own in its place, or an algorithm, which "
+        "answers for each unit alone.",
     ),
     Rule(
         code="schedule-in-order",

@@ -26,7 +26,7 @@ from hushfed.runs.folder import RunFolder
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
-from hushfed.simulation.population.quality import headline, quality_by_client, worst_of
+from hushfed.simulation.population.quality import quality_by_client, worst_of
 from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.runner import run_simulation
 from hushfed.spec.facts import Facts
@@ -156,7 +156,7 @@ def _one_seed(contest: Contest, seed: int) -> Iterator[tuple[str, Outcome]]:
 
     central, fit = _twin(*baselines.centralized(setup, test), None, least)
     # Chosen by a third model, so that neither side of the privacy cost regresses to the mean.
-    unusual = None if fit is None else worst_of(fit, headline(setup.learner), least)
+    unusual = None if fit is None else worst_of(fit, setup.learner.headline, least)
     own, _ = outcome_of(setup, unusual, least)
     yield SPEC, own
     if spec.privacy:
@@ -185,7 +185,7 @@ def outcome_of(
     setup: LocalSetup, unusual: Array | None, least: int | None
 ) -> tuple[Outcome, Array | None]:
     """With each tested client's headline metric. `least` is the smallest group to report on."""
-    spec, metric = setup.plan.spec, headline(setup.learner)
+    spec, metric = setup.plan.spec, setup.learner.headline
     quiet = replace(spec, run=replace(spec.run, evaluate_every=spec.training.rounds))
     setup = replace_field(setup, plan=replace_field(setup.plan, spec=quiet))
     try:
@@ -222,7 +222,7 @@ def outcome_of(
 def outcome_alone(setup: LocalSetup, test: HeldOut) -> Outcome:
     if not (parts := baselines.alone(setup, test)):
         return Outcome(failure="not run", notes=("No client that may train has held-out rows.",))
-    figures, metric = baselines.pooled_quality(parts), headline(setup.learner)
+    figures, metric = baselines.pooled_quality(parts), setup.learner.headline
     by_segment: dict[str, list[Quality]] = {}
     for part in parts:
         for name, own in part["segments"].items():

@@ -11,7 +11,7 @@ import polars as pl
 from hushfed.data.writers import table_bytes
 from hushfed.privacy.statement import rounded_up
 from hushfed.report.rendering import render
-from hushfed.report.wording import METRICS, figure, size
+from hushfed.report.wording import METRICS, figure, headline_of, size
 from hushfed.runs.comparison_record import CENTRALIZED, NON_PRIVATE, SPEC, Comparison, Row, Spread
 from hushfed.runs.folder import write_atomically, write_record
 from hushfed.studies.folder import CompareFolder
@@ -38,7 +38,7 @@ def gather(
     settings: Mapping[str, Settings],
 ) -> Comparison:
     rows = tuple(_row(row, settings.get(row, {}), found) for row, found in outcomes.items())
-    metric = "accuracy" if any("accuracy" in row.figures for row in rows) else "mae"
+    metric = headline_of([name for row in rows for name in row.figures])
     figures = {row.name: row.figures for row in rows}
     return Comparison(
         name=name,

@@ -21,6 +21,10 @@ from hushfed.deployment.protocol.invitation import Invitation
 from hushfed.deployment.protocol.storage import alone_in
 from hushfed.deployment.protocol.wire import CheatError
 from hushfed.errors import DataError, InputError, RunError
+from hushfed.learning.hooks import Hooks, MakeOptimizer, Update
+from hushfed.learning.learner import Metric
+from hushfed.learning.losses import LossFunction
+from hushfed.rounds.algorithm import Algorithm
 from hushfed.runs.folder import FORMAT
 
 
@@ -42,6 +46,11 @@ def join(
     consent: Callable[[str], bool] | None = None,
     eligible: Callable[[], bool] = lambda: True,
     tell: Callable[[str], None] = lambda _: None,
+    loss: LossFunction | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    client_optimizer: MakeOptimizer | None = None,
+    client_update: Update | None = None,
+    algorithm: Algorithm | Callable[..., Algorithm] | None = None,
 ) -> dict[str, Any]:
     """Take part in a real run until it ends. The result is what `join --json` prints.
 
@@ -49,7 +58,15 @@ def join(
     Without it, the terms are accepted if they meet the limits, of which at least one must be given.
     `eligible` is asked every few seconds, and may say no: on battery, or on a metered link.
     `tell` gets the lines that the command prints on its way.
+    A hook stands in for the run's file. `metrics` are measured on this client's own test rows.
     """
+    hooks = Hooks(
+        loss=loss,
+        metrics=metrics,
+        client_optimizer=client_optimizer,
+        client_update=client_update,
+        algorithm=algorithm,
+    )
     source = data if isinstance(data, Federation) else Path(data)
     if isinstance(source, Path) and not source.exists():
         raise DataError(f"{source} does not exist. Give the file with this client's rows.")
@@ -89,7 +106,7 @@ def join(
             )
         files = [Path(code)] if isinstance(code, str | os.PathLike) else map(Path, code)
         trainer = LocalTrainer(
-            agreement, invite.client, source, files, overrides or {}, partial(_fetched, link)
+            agreement, invite.client, source, files, overrides or {}, partial(_fetched, link), hooks
         )
         for note in trainer.notes:
             tell(f"Note: {note}")
@@ -100,7 +117,8 @@ def join(
             agreement, trainer, client_state, ledger, known, limits.least_group, eligible, tell
         )
         _take_part(participant, link, client_state, ledger, agreement)
-        return _outcome(invite, agreement, client_state, ledger)
+        measured = {"quality": trainer.quality()} if metrics else {}
+        return _outcome(invite, agreement, client_state, ledger) | measured
 
 
 def _agreed(

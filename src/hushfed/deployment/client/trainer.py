@@ -17,16 +17,22 @@ from hushfed.algorithms.client_scores import scorer_for
 from hushfed.algorithms.local_training import codec_for
 from hushfed.algorithms.personalisation import personal_model
 from hushfed.coordination.setup import set_up_model, with_rows
+from hushfed.data.arrays import ArraySource
 from hushfed.data.clients import Block, Clients, Indices
+from hushfed.data.dataset import Dataset, held_out
 from hushfed.data.federation import Federation
 from hushfed.data.files import READING_KEYS
+from hushfed.data.lazy import Items, surveyed
 from hushfed.data.own_rows import load_own
 from hushfed.deployment.client.consent import Agreement
 from hushfed.deployment.protocol.terms import Terms, layout_hash
 from hushfed.deployment.protocol.wire import MOST_EXTRA, CheatError
 from hushfed.errors import InputError, ModelError
+from hushfed.learning.hooks import NO_HOOKS, Hooks
+from hushfed.learning.learner import Learner
+from hushfed.learning.metrics import Quality, evaluate
 from hushfed.learning.torch_settings import own_torch_settings
-from hushfed.rounds.algorithm import Request
+from hushfed.rounds.algorithm import PARAMS, Request
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import FORMAT, digest
 from hushfed.spec.loading import load_spec
@@ -63,14 +69,15 @@ class LocalTrainer:
         code: Iterable[Path],
         reading: Mapping[str, Any],
         fetch: Callable[[int], bytes],
+        hooks: Hooks = NO_HOOKS,
     ) -> None:
         terms, plan = agreement.terms, agreement.plan
-        spec = _with_own_spelling(_with_own_code(terms, code), reading)
+        spec = _with_own_spelling(_with_own_code(terms, code, hooks), reading)
         dataset = load_own(spec, data, client, format_1=terms.run_format == 1)
         self.notes = dataset.notes
         self.has_enough_rows = dataset.unit_counts[0] >= spec.training.min_examples
         with _torch_to_itself():
-            shared = set_up_model(spec, dataset.sample(), terms.facts, plan=plan)
+            shared = set_up_model(spec, dataset.sample(), terms.facts, plan=plan, hooks=hooks)
             self.layout = shared.learner.layout
             if layout_hash(self.layout) != terms.layout:
                 raise ModelError(
@@ -93,13 +100,23 @@ class LocalTrainer:
         self.longest_query = max(model * (1 if spec.trains_by_fedavg else 4), MOST_EXTRA)
         self.codec = codec_for(spec, self.layout)
         self._personal = partial(personal_model, spec, setup.whole, dataset, side.memory)
+        self._latest: Tensor | None = None
+        self._measure = _own_measure(spec, shared.learner, dataset, data) if hooks.metrics else None
 
     def uploads(self, request: Request, member: int, memory: Arrays) -> Uploads:
         self._side.memory.restore(_renumbered(memory, member))
+        self._latest = request.query.broadcast.get(PARAMS)
         with _torch_to_itself():
             return replace(
                 self._side.uploads(request, self._clients, np.array([member])), norms=None
             )
+
+    def quality(self) -> Quality | None:
+        """Of the last model that this client was sent to train. It never leaves the client."""
+        if self._measure is None or self._latest is None:
+            return None
+        with _torch_to_itself():
+            return self._measure(self._latest)
 
     def memory(self) -> Arrays:
         return self._side.memory.arrays()
@@ -113,6 +130,19 @@ class LocalTrainer:
             name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()
         }
         return safetensors.torch.save(plain, {"format": str(FORMAT)})
+
+
+def _own_measure(
+    spec: Spec, learner: Learner, dataset: Dataset, data: Path | Federation
+) -> Callable[[Tensor], Quality] | None:
+    test, given = dataset.test, data._test if isinstance(data, Federation) else {}
+    if isinstance(data, Federation) and (items := getattr(data._given, "test", None)) is not None:
+        given = surveyed(items, needs_client=False) if isinstance(items, Items) else given
+    if test is None and given:
+        test = held_out(ArraySource("The test data", given), dataset.encoding, None, spec, [])
+    if test is None:
+        return None
+    return partial(evaluate, learner, test=test, encoding=dataset.encoding, by_segment=False)
 
 
 def _load_start(module: nn.Module, pinned: str, fetch: Callable[[int], bytes]) -> None:
@@ -144,13 +174,15 @@ def _torch_to_itself() -> Iterator[None]:
         yield
 
 
-def _with_own_code(terms: Terms, files: Iterable[Path]) -> Spec:
+def _with_own_code(terms: Terms, files: Iterable[Path], hooks: Hooks) -> Spec:
     """The coordinator names a file by its hash alone, and only among those that were given."""
     try:
         given = {digest(file.read_bytes()): file.absolute() for file in files}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check --code.") from None
-    spec = terms.spec
+    if hooks.algorithm is not None and not terms.spec.training.algorithm:
+        raise InputError("This run has no training.algorithm. Leave the keyword algorithm out.")
+    spec = hooks.named_in(terms.spec.for_clients)
     for role, reference in spec.code.items():
         if (file := given.get(terms.code.get(role, ""))) is None:
             raise InputError(

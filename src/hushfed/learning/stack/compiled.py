@@ -126,7 +126,7 @@ def summed_block_size(engine: Engine, longest: int) -> int:
 def compiled(engine: StackEngine, typical: int) -> CompiledEngine | None:
     """Where the kernels can train the model, and are the faster for clients of so many rows."""
     learner, plain, layout = engine.learner, engine.chain.plain, engine.learner.layout
-    able = is_plain_sgd(engine.training) and learner.loss.by_row and layout.dtype == torch.float32
+    able = is_plain_sgd(engine.training) and learner.loss.is_plain and layout.dtype == torch.float32
     if not (plain and able):
         return None
     found = CompiledEngine(**vars(engine), layers=tuple(plain))

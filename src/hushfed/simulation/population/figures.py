@@ -10,7 +10,7 @@ from torch import Tensor
 from hushfed.coordination.setup import LocalSetup
 from hushfed.learning.metrics import evaluate
 from hushfed.runs.summary import Summary
-from hushfed.simulation.population.quality import drift, headline, quality_by_client, worst_tenth
+from hushfed.simulation.population.quality import drift, quality_by_client, worst_tenth
 from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.population.totals import Plain, Totals
 from hushfed.simulation.population.turnout import LOSSES
@@ -34,7 +34,7 @@ def with_population(
         "merged_segments": len(merged),
         "worst_tenth": None
         if by_client is None
-        else worst_tenth(by_client, headline(learner), least),
+        else worst_tenth(by_client, learner.headline, least),
         "disagreement": _disagreement(log),
         "drift": drift(setup, params, steps, totals.segments)
         if steps and params is not None

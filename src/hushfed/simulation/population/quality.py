@@ -29,11 +29,7 @@ def quality_by_client(learner: Learner, params: Tensor, dataset: Dataset) -> Arr
     clients = Codes.of(test.client)
     block = Block(test.x, test.y, Groups.by_code(clients.codes, len(clients.names)))
     scores = score_clients(learner, params, block, encoding=dataset.encoding)
-    return np.asarray((scores.hits if learner.classifies else scores.absolute) / scores.rows)
-
-
-def headline(learner: Learner) -> str:
-    return "accuracy" if learner.classifies else "mae"
+    return np.asarray(scores.of(learner.headline) / scores.rows)
 
 
 def worst_of(values: Array, metric: str, least: int | None) -> Indices:

@@ -10,6 +10,10 @@ File = Annotated[str, Meta(pattern=r"^[^\x00]+$", description="a path, relative 
 Function = Annotated[
     str, Meta(pattern=r"^[^\x00]+\.py:\w+$", description='a function, as "file.py:name"')
 ]
+# In a stored spec, this stands for the file of a hook that was given from Python.
+LIVE = "<live>"
+CODE = rf"([^\x00]+\.py:|{LIVE}:)\w+"
+Hook = Annotated[str, Meta(pattern=f"^{CODE}$", description='a function, as "file.py:name"')]
 Count = Annotated[int, Meta(ge=1, le=2**40, description="a whole number of at least 1")]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1, description="a whole number from 0 to 2^63 - 1")]
 Positive = Annotated[float, Meta(gt=0, description="a number above 0")]
@@ -21,6 +25,15 @@ Label = str | bool | int | float
 Labels = Annotated[tuple[Label, ...], Meta(description="a list of values")]
 Columns = Annotated[tuple[str, ...], Meta(description="a list of column names")]
 Task = Literal["classification", "regression", "statistics"]
+
+
+def is_live(reference: str) -> bool:
+    return reference.rpartition(":")[0] == LIVE
+
+
+def name_or_hook(*names: str) -> Meta:
+    listed = ", ".join(f'"{name}"' for name in names)
+    return Meta(pattern=f"^({'|'.join(names)}|{CODE})$", description=f'{listed} or "file.py:name"')
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

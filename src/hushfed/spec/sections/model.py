@@ -8,8 +8,24 @@ from hushfed.spec.sections.keys import (
     Count,
     File,
     Function,
+    Hook,
+    Positive,
     Section,
+    Task,
+    name_or_hook,
 )
+
+LOSS_TASKS: dict[str | None, Task] = {
+    "cross_entropy": "classification",
+    "mse": "regression",
+    "mae": "regression",
+    "huber": "regression",
+    "pinball": "regression",
+    "poisson": "regression",
+    "multi_label": "regression",  # Each label is an amount from 0 to 1.
+}
+Level = Annotated[float, Meta(gt=0, lt=1)]
+Weight = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class Model(Section, frozen=True, kw_only=True):
@@ -37,22 +53,53 @@ class Model(Section, frozen=True, kw_only=True):
     """The folder of an earlier run, whose model this one starts from. That run's ε is [carried
     over](budget.md).
     """
-    loss: (
-        Annotated[
-            str,
-            Meta(
-                pattern=r"^(cross_entropy|mse|mae|[^\x00]+\.py:\w+)$",
-                description='"cross_entropy", "mse", "mae" or "file.py:name"',
-            ),
-        ]
-        | None
-    ) = None
-    """Also `"mae"`, or `"file.py:name"`: a function of `(output, target)` for one client's batch.
-    It gets the target in its own units. `"mse"` has no factor ½.
+    loss: Annotated[str, name_or_hook(*map(str, LOSS_TASKS))] | None = None
+    """Also `"mae"`, `"huber"`, `"pinball"`, `"poisson"` or `"multi_label"`: see
+    [losses](models.md#losses). Or `"file.py:name"`: a [loss of your own](extending.md#a-loss).
 
     Default: `"cross_entropy"` or `"mse"`, by task
     """
+    class_weights: (
+        Annotated[tuple[Weight, ...], Meta(min_length=2, description="a list of weights from 0 up")]
+        | None
+    ) = None
+    """For `"cross_entropy"`: a factor on each row's loss, for each class in the order of
+    `data.encoding.classes`.
+    """
+    huber_delta: Positive | None = None
+    """For `"huber"`: the error at which the loss turns linear, on the scale of the model's targets.
+
+    Default: 1
+    """
+    quantiles: (
+        Annotated[
+            tuple[Level, ...],
+            Meta(min_length=1, max_length=99, description="a list of numbers between 0 and 1"),
+        ]
+        | None
+    ) = None
+    """For `"pinball"`: the model has an output for each.
+
+    Default: 0.1, 0.5 and 0.9
+    """
+    metrics: (
+        Annotated[
+            tuple[Hook, ...], Meta(max_length=32, description='a list of up to 32 "file.py:name"')
+        ]
+        | None
+    ) = None
+    """[Metrics of your own](extending.md#metrics), each a function of `(output, target)`."""
 
     @property
     def has_own_loss(self) -> bool:
         return ":" in (self.loss or "")
+
+    @property
+    def scales_target(self) -> bool:
+        """If not, the loss gets a regression target in its own units."""
+        return not (self.has_own_loss or self.loss in ("poisson", "multi_label"))
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """The quantiles that the model predicts, if it does."""
+        return (self.quantiles or (0.1, 0.5, 0.9)) if self.loss == "pinball" else ()

@@ -10,11 +10,12 @@ from hushfed.spec.sections.keys import (
     Clip,
     Count,
     Flag,
-    Function,
+    Hook,
     Positive,
     Section,
     Share,
     Text,
+    name_or_hook,
 )
 
 MAX_ROUNDS = 1_000_000
@@ -34,9 +35,13 @@ class Training(Section, frozen=True, kw_only=True):
         int, Meta(ge=1, le=MAX_ROUNDS, description=f"a whole number from 1 to {MAX_ROUNDS:,}")
     ] = 100
     """At most. A spent budget stops the run earlier."""
-    algorithm: Function | None = None
+    algorithm: Hook | None = None
     """`"file.py:name"`, in place of FedAvg: an
-    [algorithm of your own](architecture.md#adding-an-algorithm).
+    [algorithm of your own](extending.md#an-algorithm).
+    """
+    update: Hook | None = None
+    """`"file.py:name"`, in place of local training: a
+    [client update of your own](extending.md#a-clients-update).
     """
     sampling: Literal["poisson", "fixed", "all"] = "all"
     """`"poisson"` invites each client independently at the rate cohort / population. `"fixed"`
@@ -64,8 +69,10 @@ class Training(Section, frozen=True, kw_only=True):
     """Rows in a local step, or `"full"`. Under [DP-SGD](mechanisms.md#the-example-as-unit), the
     expected batch of a client with `min_examples` rows.
     """
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
-    """Or `"adam"` or `"adamw"`. Its state never outlives a client's round."""
+    optimizer: Annotated[str, name_or_hook("sgd", "adam", "adamw")] = "sgd"
+    """Or `"adam"` or `"adamw"`, or `"file.py:name"`: [any of torch's](extending.md#optimisers),
+    with its own learning rate. Its state never outlives a client's round.
+    """
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.1
     """The local learning rate.
 
@@ -105,8 +112,10 @@ class Training(Section, frozen=True, kw_only=True):
 class Server(Section, frozen=True, kw_only=True):
     """The server treats the mean update as a negative gradient. The defaults are FedAvg."""
 
-    optimizer: Literal["sgd", "adam", "yogi"] = "sgd"
-    """Or `"adam"` or `"yogi"`, both with bias correction."""
+    optimizer: Annotated[str, name_or_hook("sgd", "adam", "yogi")] = "sgd"
+    """Or `"adam"` or `"yogi"`, both with bias correction. Or `"file.py:name"`:
+    [any of torch's](extending.md#optimisers), on which only `schedule` of these keys bears.
+    """
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 1.0
     """The server's learning rate.
 
