@@ -77,6 +77,8 @@ def test_a_child_of_a_stopped_run_inherits_its_plan(tmp_path):
     train(tmp_path / "a", PLAIN | {"training.rounds": 9}, observe=stop_after(1))
     child = train(tmp_path / "b", PLAIN | {"model.init": str(tmp_path / "a")})
     assert child["privacy"]["epsilon_inherited"] == pytest.approx(gaussian_epsilon(9 / 25))
+    (caveat,) = hushfed.verify(tmp_path / "b").caveats
+    assert "descends from" in caveat and "the round at which the run stopped" in caveat
 
 
 @pytest.fixture
@@ -213,6 +215,19 @@ def test_publish_refuses_clients_that_were_made_up(tmp_path, cli):
     spec = hushfed.load_spec(SPEC, PLAIN | PUBLIC | {"data.partition.clients": 10})
     hushfed.simulate(spec, data=data, out=tmp_path / "run")
     assert "made the clients up" in cli("publish", tmp_path / "run", "--out", tmp_path / "copy").err
+    with pytest.raises(hushfed.SpecError, match="made the clients up"):
+        train(tmp_path / "child", PLAIN | PUBLIC | {"model.init": str(tmp_path / "run")})
+
+
+def test_a_model_that_was_given_is_published_as_such_and_so_is_its_child(tmp_path, cli):
+    data = hushfed.Federation.from_tensors(**blobs(10, rows=3))
+    model = hushfed.simulate(hushfed.load_spec(SPEC, {"privacy": None}), data=data).model
+    for name, init in {"a": {}, "b": {"model.init": str(tmp_path / "a")}}.items():
+        spec = hushfed.load_spec(SPEC, PLAIN | PUBLIC | init)
+        hushfed.simulate(spec, model, data, out=tmp_path / name)
+        assert cli("publish", tmp_path / name, "--out", tmp_path / f"{name}-copy").status == 0
+        published = json.loads((tmp_path / f"{name}-copy/published.json").read_text())
+        assert ["not the starting weights" in text for text in published["caveats"]] == [True]
 
 
 @pytest.mark.parametrize("stated", [10, 5])

@@ -11,6 +11,7 @@ from runs.small_run import PLAIN, filter_epsilon, gaussian_epsilon, summary, tra
 import hushfed
 from hushfed.privacy.costs import gathered
 from hushfed.privacy.statement import rounded_up
+from hushfed.runs.caveats import CHANGED_LENGTH, GIVEN_WEIGHTS
 from hushfed.runs.population import read_population
 
 STORED = Path(__file__).parent / "format1"
@@ -44,9 +45,15 @@ def test_it_verifies_says_what_is_covered_and_is_not_built_on(name, said, tmp_pa
 
 def test_a_run_that_no_fault_touched_is_published(tmp_path, cli):
     run = copy_of("sound", tmp_path)
-    assert hushfed.verify(run).caveats == []
+    assert hushfed.verify(run).caveats == [GIVEN_WEIGHTS]
     assert cli("publish", run, "--out", tmp_path / "copy").status == 0
-    assert hushfed.verify(tmp_path / "copy").caveats == []
+    assert hushfed.verify(tmp_path / "copy").caveats == [GIVEN_WEIGHTS]
+
+    # As that release published it.
+    published = json.loads((tmp_path / "copy/published.json").read_text())
+    del published["caveats"]
+    (tmp_path / "copy/published.json").write_text(json.dumps(published))
+    assert hushfed.verify(tmp_path / "copy").ok
 
 
 def test_frozen_values_in_a_model_of_ones_own_are_not_vouched_for(tmp_path, cli):
@@ -111,3 +118,13 @@ def test_a_shortened_run_is_charged_its_plan_by_its_population(name, tmp_path, c
     resumed(f"plans/{name}", tmp_path, cli, "training.rounds=4")
     total = read_population(tmp_path / "people.sqlite").epsilon()
     assert total == pytest.approx(filter_epsilon(8 / 25, 4))
+
+
+def test_a_controller_that_was_cut_short_says_so():
+    assert hushfed.verify(STORED / "plans/controller").caveats == [CHANGED_LENGTH]
+
+
+def test_a_run_that_its_populations_cap_stopped_was_not_cut_short(tmp_path, cli):
+    before = hushfed.verify(STORED / "plans/capped")
+    after = hushfed.verify(resumed("plans/capped", tmp_path, cli))
+    assert before.caveats == after.caveats == [] and before.epsilon == after.epsilon < 0.6

@@ -1,7 +1,6 @@
 """What a run's ε does not cover, although its records agree."""
 
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +12,9 @@ from hushfed.privacy.claim import Claim
 from hushfed.privacy.statement import rounded_up
 from hushfed.runs.audit_record import Audit, AuditFiles
 from hushfed.runs.checkpoint import read_checkpoint
-from hushfed.runs.folder import RunFolder, digest, read_record
-from hushfed.runs.ledger import Chain, Opened
-from hushfed.runs.stored_spec import without_paths
+from hushfed.runs.folder import RunFolder, read_record
+from hushfed.runs.ledger import Chain
+from hushfed.runs.stored_plans import plans_of_format_1
 from hushfed.runs.summary import read_published, read_summary
 from hushfed.spec.privacy_rules import delta_exposes_a_unit
 from hushfed.spec.schema import CODE_KEYS, Spec
@@ -34,8 +33,19 @@ FROM_PYTHON = (
     "The run's {} came from Python, so its code is not stored here. As for any code, ε assumes "
     "that it holds nothing that was learnt from the clients' data, and passes nothing between them."
 )
+GIVEN_WEIGHTS = (
+    "The model came from the user's own code. ε covers this run's training, not the starting "
+    "weights: they must not have been learnt from the clients' data."
+)
+MADE_UP = (
+    "[data.partition] made the clients up, so one person's rows decide how everyone else's are "
+    "dealt, and ε covers no real person. Name the real clients with data.client."
+)
 AGAIN = "An earlier release began this run: train it again."
-LONGEST_PLAN_SOUGHT = 20_000
+CUT_SHORT = (
+    "The run was cut short, and that choice could rest on exact scores. Its ε is the plan's {}, "
+    "and no ε covers the round at which it stopped."
+)
 
 
 class Caveat(NamedTuple):
@@ -52,8 +62,18 @@ def caveats(chain: Chain, spec: Spec, folder: RunFolder | None = None) -> Iterat
     # Format 1 entered no abort in the ledger.
     if chain.aborted or (summary and summary.aborts_belie_the_claim):
         yield Caveat(ABORTED)
+    plans = chain.plans or (plans_of_format_1(chain, spec, folder) if folder else [])
     if chain.opened.format == 1:
         yield from (Caveat(f"{fault} {AGAIN}") for fault in _format_1(chain, claim, spec, folder))
+        # A run that ended below its last spec's length was stopped by a budget, or is interrupted.
+        cut = (plan.charges for plan in plans if plan.rounds > spec.training.rounds)
+        longest = max([chain.priced, *cut])
+        if (planned := claim.epsilon(longest)) > claim.epsilon(chain.priced):
+            yield Caveat(f"{CUT_SHORT.format(rounded_up(planned))} {AGAIN}")
+    # A rehearsal claims nothing for real persons.
+    partition = None if chain.opened.rehearsal else spec.data.partition
+    if partition and (partition.scheme, claim.unit) != ("iid", "example"):
+        yield Caveat(MADE_UP)
     if folder and operators and _is_refuted(folder):
         yield Caveat(
             "The canaries in audit.json showed a higher ε than the run claims. Look for model "
@@ -62,7 +82,13 @@ def caveats(chain: Chain, spec: Spec, folder: RunFolder | None = None) -> Iterat
         )
     if live := [role for role in CODE_KEYS if role in spec.references.keys() - spec.code.keys()]:
         yield Caveat(FROM_PYTHON.format(" and ".join(live)), grave=False)
-    own = {CHANGED_LENGTH: chain.changed_length, TUNED: spec.tuned_on_data}
+    # A copy that format 1 published lists none, and `verify` must not miss any in it.
+    listed = not (folder and folder.is_published and chain.opened.format == 1) or _judged(folder)
+    own = {
+        CHANGED_LENGTH: listed and len({plan.rounds for plan in plans}) > 1,
+        TUNED: spec.tuned_on_data,
+        GIVEN_WEIGHTS: listed and spec.model.kind is None and spec.model.init is None,
+    }
     for text, applies in own.items():
         if applies:
             yield Caveat(text, grave=False)
@@ -70,9 +96,20 @@ def caveats(chain: Chain, spec: Spec, folder: RunFolder | None = None) -> Iterat
             yield Caveat(f"For a run that this model descends from: {text}", grave=False)
 
 
-def inherited_caveats(chain: Chain, spec: Spec) -> tuple[str, ...]:
-    texts = [caveat.text for caveat in caveats(chain, spec)]
-    return tuple(text for text in (CHANGED_LENGTH, TUNED) if any(t.endswith(text) for t in texts))
+def inherited_caveats(chain: Chain, spec: Spec, folder: RunFolder) -> tuple[str, ...]:
+    """To build on an interrupted run is to choose the round at which it stops."""
+    texts = [caveat.text for caveat in caveats(chain, spec, folder)]
+    if not folder.is_published and read_summary(folder.summary).stopped == "interrupted":
+        texts.append(CHANGED_LENGTH)
+    passed_on = (CHANGED_LENGTH, TUNED, GIVEN_WEIGHTS)
+    return tuple(text for text in passed_on if any(t.endswith(text) for t in texts))
+
+
+def _judged(folder: RunFolder | None) -> bool:
+    """By `publish`, which could see more than the copy holds."""
+    return bool(
+        folder and folder.is_published and read_published(folder.published).caveats is not None
+    )
 
 
 def _is_refuted(folder: RunFolder) -> bool:
@@ -83,8 +120,7 @@ def _is_refuted(folder: RunFolder) -> bool:
 
 def _format_1(chain: Chain, claim: Claim, spec: Spec, folder: RunFolder | None) -> Iterator[str]:
     unit = claim.unit
-    # By `publish`, which could see more than the copy holds.
-    judged = folder and folder.is_published and read_published(folder.published).caveats is not None
+    judged = _judged(folder)
     if not judged and _split_by_position(spec, unit, folder):
         yield (
             f"The holdout went by position, so one {unit} could change which other data trained. "
@@ -110,11 +146,6 @@ def _format_1(chain: Chain, claim: Claim, spec: Spec, folder: RunFolder | None) 
             "ε covers the trained weights alone. A frozen weight or buffer that some input "
             "changes, as in an embedding with max_norm, would have been saved without noise."
         )
-    if folder and (planned := _longer_plan(chain, claim, spec, folder)):
-        yield (
-            f"The run was cut short, and that choice could rest on exact scores. Its ε is the "
-            f"plan's {rounded_up(planned)}, and no ε covers the round at which it stopped."
-        )
 
 
 def _split_by_position(spec: Spec, unit: str, folder: RunFolder | None) -> bool:
@@ -137,21 +168,3 @@ def _may_hold_frozen_values(folder: RunFolder) -> bool:
     with safetensors.safe_open(folder.model, framework="numpy") as file:
         saved = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
     return bool(saved != read_checkpoint(folder.checkpoint)[1]["server/params"].size)
-
-
-def _longer_plan(chain: Chain, claim: Claim, spec: Spec, folder: RunFolder) -> float | None:
-    """Format 1 kept only the hash of the spec that a run began with."""
-    hashes = {entry.spec_hash for entry in chain.entries if isinstance(entry, Opened)}
-    if len(hashes) == 1 or claim.filter:
-        return None
-    spent, budget = claim.epsilon(chain.priced), claim.budget
-    if budget and spec.privacy and spec.privacy.noise_multiplier is None:
-        return budget if spent < 0.999 * budget else None  # The noise was calibrated to the plan.
-    before, after = re.split(
-        rb"(?m)^rounds = \d+$", without_paths(folder.spec.read_bytes()), maxsplit=1
-    )
-    for rounds in range(LONGEST_PLAN_SOUGHT, spec.training.rounds, -1):
-        if digest(b"%srounds = %d%s" % (before, rounds, after)) in hashes:
-            planned = min(claim.epsilon(rounds), budget or float("inf"))
-            return planned if planned > spent else None
-    return None

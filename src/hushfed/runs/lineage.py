@@ -39,7 +39,7 @@ def start_of(spec: Spec, folder: RunFolder | None = None) -> Start | None:
             model_hash=run.model.model_hash,
             generation=earlier.generation + 1 if earlier else 1,
             counted_population=run.counted_population,
-            caveats=inherited_caveats(run.chain, run.spec),
+            caveats=inherited_caveats(run.chain, run.spec, run.folder),
         ),
         inherited=_inherited(spec, run),
         model=run.files[run.folder.model],
