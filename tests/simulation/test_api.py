@@ -16,7 +16,8 @@ DATA = hushfed.Federation.from_tensors(**blobs())
 def test_the_public_names():
     errors = {"HushfedError", "InputError", "SpecError", "DataError", "ModelError", "RunError"}
     names = {"load_spec", "Spec", "plan", "simulate", "verify", "Federation", "audit"}
-    names |= {"join", "withdraw"}
+    names |= {"join", "withdraw", "publish", "sweep", "compare", "serve"}
+    names |= {"Algorithm", "Query", "Release", "Client"}
     assert set(dir(hushfed)) == set(hushfed.__all__) == names | errors
     assert all(getattr(hushfed, name).__doc__ for name in hushfed.__all__)
     assert all(issubclass(getattr(hushfed, name), hushfed.HushfedError) for name in errors)

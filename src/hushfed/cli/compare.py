@@ -34,18 +34,12 @@ def compare(
 ) -> None:
     """Set a spec beside its centralized, lone, IID and non-private twins."""
     from hushfed.spec.loading import parse_overrides
+    from hushfed.studies.api import compared
     from hushfed.studies.folder import CompareFolder
-    from hushfed.studies.grid import VARY, parse_grid
-
-    overrides, folder = parse_overrides(settings or []), CompareFolder(out)
-    grid = parse_grid(axes or [], {}, seeds, VARY)
-    folder.refuse_overwrite()  # Before the wait for torch.
-
-    from hushfed.studies.compare import compare_into
 
     with prints_to_stderr():
-        comparison = compare_into(out, spec, overrides, grid, seeds, say)
-    show(comparison, _lines(comparison, folder), as_json)
+        comparison = compared(spec, out, axes or [], seeds, parse_overrides(settings or []), say)
+    show(comparison, _lines(comparison, CompareFolder(out)), as_json)
     if comparison.rows[0].failure:
         raise typer.Exit(FAILED)
 

@@ -6,7 +6,6 @@ import typer
 
 from hushfed.cli.options import AsJson, OutFolder, Settings, SpecFile, read_spec
 from hushfed.cli.output import INTERRUPTED, printable, prints_to_stderr, show
-from hushfed.errors import InputError
 
 
 def serve(
@@ -33,22 +32,25 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Coordinate real clients over HTTPS. The same command takes up an unfinished run."""
-    from hushfed.spec.extras import require_extra
-
-    require_extra("deploy", "hushfed serve", "aiohttp", "prometheus_client")
-    if key and not certificate:
-        raise InputError("--key belongs to a certificate. Give --certificate too.")
-    loaded = read_spec(spec, settings)
-
     from hushfed.cli.lines import summary_lines
     from hushfed.cli.progress import progress_bar
-    from hushfed.deployment.coordinator import api, server
+    from hushfed.deployment.coordinator.serving import served
     from hushfed.runs.folder import RunFolder
 
-    folder = RunFolder(out)
-    listen = server.ListenAddress(host=host, port=port, certificate=certificate, key=key)
+    loaded, folder = read_spec(spec, settings), RunFolder(out)
     with prints_to_stderr(), progress_bar(loaded.name) as observe:
-        summary = api.serve(loaded, folder, listen, wait_for, rehearsal, tell, observe)
+        summary = served(
+            loaded,
+            folder,
+            host=host,
+            port=port,
+            wait_for=wait_for,
+            rehearsal=rehearsal,
+            certificate=certificate,
+            key=key,
+            tell=tell,
+            observe=observe,
+        )
     show(summary, summary_lines(summary, folder), as_json)
     if summary.stopped == "interrupted":
         tell("The same command goes on from here, without --resume.")

@@ -32,23 +32,14 @@ def sweep(
 ) -> None:
     """Search a grid by cross-validation, and give its privacy cost."""
     from hushfed.spec.loading import parse_overrides
+    from hushfed.studies.api import searched
     from hushfed.studies.folder import SweepFolder
-    from hushfed.studies.grid import parse_grid
 
-    overrides, folder = parse_overrides(settings or []), SweepFolder(out)
-    grid = parse_grid(axes, overrides, folds)
-    folder.refuse_overwrite(resume)  # Before the wait for torch.
     if sys.stderr.isatty():
         say("Planning every point")
-
-    from hushfed.studies.journal import began_in_format_1
-    from hushfed.studies.planning import plan_search
-    from hushfed.studies.sweep import run_search
-
     with prints_to_stderr():
-        search = plan_search(spec, overrides, grid, folds, began_in_format_1(folder.journal))
-        results = run_search(search, folder, resume, say)
-    show(results, _lines(results, folder), as_json)
+        results = searched(spec, axes, out, folds, resume, parse_overrides(settings or []), say)
+    show(results, _lines(results, SweepFolder(out)), as_json)
     if results.best is None:
         raise typer.Exit(FAILED)
 

@@ -30,7 +30,7 @@ from hushfed.simulation.population.quality import quality_by_client, worst_of
 from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.runner import run_simulation
 from hushfed.spec.facts import Facts
-from hushfed.spec.loading import dump_spec, load_spec
+from hushfed.spec.loading import SpecSource, dump_spec, load_spec
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
 from hushfed.spec.schema import Spec
 from hushfed.studies import baselines
@@ -71,7 +71,7 @@ class Contest:
 
 def compare_into(
     out: Path,
-    spec: Path,
+    spec: SpecSource,
     overrides: Mapping[str, Any],
     grid: Grid,
     seeds: int,
@@ -121,7 +121,7 @@ def _placeless(spec: Spec) -> str:
     return spec_hash(dump_spec(replace(spec, data=data)).encode())
 
 
-def _plan(path: Path, overrides: Mapping[str, Any], grid: Grid, count: int) -> Contest:
+def _plan(path: SpecSource, overrides: Mapping[str, Any], grid: Grid, count: int) -> Contest:
     settings: list[Settings] = [{}, *(points_of(grid) if grid else ())]
     spec, refusals = load_spec(path, overrides), Refusals(settings)
     contest = Contest([], [(spec.setup_seed + i) % 2**63 for i in range(count)])

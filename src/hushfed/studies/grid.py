@@ -10,10 +10,11 @@ from typing import Any
 
 from hushfed.errors import SpecError
 from hushfed.spec.checking import is_key, removal_problems
-from hushfed.spec.loading import parse_overrides
+from hushfed.spec.loading import as_raw, parse_overrides
 
 Grid = dict[str, list[Any]]
 Settings = dict[str, Any]
+Axes = Mapping[str, Iterable[Any]] | Sequence[str]  # The latter as "KEY=A,B,C".
 
 MOST_TRIALS = 2_000
 NO_RESULT = {"changes no result": ("run", "format", "name", "purpose", "authorization")}
@@ -52,21 +53,18 @@ VARY = Flag(
 )
 
 
-def parse_grid(
-    axes: Sequence[str], overrides: Mapping[str, Any], repeats: int, flag: Flag = GRID
-) -> Grid:
+def parse_grid(axes: Axes, overrides: Mapping[str, Any], repeats: int, flag: Flag = GRID) -> Grid:
     grid: Grid = {}
     name = flag.name
     found: list[str] = []
-    for axis in axes:
-        key, _, text = axis.partition("=")
-        key, texts = key.strip(), list(_split(text))
-        if not (key and all(texts)):
+    for axis in axes.items() if isinstance(axes, Mapping) else axes:
+        key, values = _read(axis)
+        if not (key and values):
             found.append(f"{name} {axis!r} lacks a key or a value. Write {name} section.key=A,B,C.")
         elif key in grid or key in overrides:
             found.append(f"{key} is given twice. List all its values in one {name}, and no --set.")
         else:
-            grid[key] = [parse_overrides([f"value={text}"])["value"] for text in texts]
+            grid[key] = values
             found += _key_problems(key, flag)
     if (trials := repeats * math.prod(map(len, grid.values()))) > MOST_TRIALS:
         found.append(
@@ -98,6 +96,18 @@ def value_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     return json.dumps(value, separators=(",", ":"), default=str)
+
+
+def _read(axis: str | tuple[str, Any]) -> tuple[str, list[Any]]:
+    """Without any values where one is missing."""
+    if isinstance(axis, tuple):
+        key, given = axis
+        listed = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+        return key, [as_raw({key: value}).get(key) for value in (given if listed else [given])]
+    key, _, text = axis.partition("=")
+    texts = list(_split(text))
+    values = [parse_overrides([f"value={text}"])["value"] for text in texts]
+    return key.strip(), values if all(texts) else []
 
 
 def _split(text: str) -> Iterator[str]:

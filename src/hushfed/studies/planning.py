@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hushfed.coordination.setup import in_own_units
@@ -13,7 +12,7 @@ from hushfed.errors import InputError, SpecError
 from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.population.outlook import populated
 from hushfed.spec.facts import Facts
-from hushfed.spec.loading import load_spec
+from hushfed.spec.loading import SpecSource, load_spec
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
 from hushfed.spec.schema import Spec
 from hushfed.studies.grid import Grid, Settings, label, points_of
@@ -72,7 +71,7 @@ class Refusals:
 
 
 def plan_search(
-    path: Path, overrides: Mapping[str, Any], grid: Grid, count: int, format_1: bool = False
+    path: SpecSource, overrides: Mapping[str, Any], grid: Grid, count: int, format_1: bool = False
 ) -> Search:
     settings = points_of(grid)
     refusals, specs, points = Refusals(settings), {}, []
