@@ -11,6 +11,7 @@ from scipy import fft
 
 from hushfed.errors import InputError, RunError
 from hushfed.randomness import Stream
+from hushfed.secagg.helper import MOST_WORDS
 from hushfed.secagg.skellam import MOST_RATE, skellam
 from hushfed.secagg.vectors import Shape, Vector
 
@@ -196,6 +197,39 @@ def clipped(
         conditional=conditional,
         folded=folded,
         wrap_probability=WRAP if noise or spread < 1 else 0.0,
+    )
+
+
+def helper_bound(clients: int, multiplier: float) -> int:
+    """The longest that each client's words may be, beside a helper's noise of so many bounds.
+
+    It does not depend on a vector's length. Correlated noise is at most √2 times as large.
+    """
+    deviations = math.sqrt(2 * math.log(4 * MOST_WORDS / WRAP))
+    room = (2.0**30 - 1) / (clients + deviations * math.sqrt(2) * multiplier)
+    return math.floor(min(room, MOST_SCALED_CLIP))
+
+
+def within_bound(dimension: int, clip: float, clients: int, bound: int) -> Encoding:
+    """For a helper's noise: the finest 32-bit words whose `l2` is at most `bound`."""
+    rest = bound**2 - dimension / 4 - math.sqrt(dimension) / 2
+    # One step to spare, so that no error in floating point can pass the bound.
+    scaled_clip = math.floor(math.sqrt(max(rest, 0))) - 1
+    if scaled_clip < max(math.sqrt(dimension), 16):
+        raise PrecisionError(
+            f"Words of 32 bits are too narrow for {clients:,} clients and {dimension:,} values: "
+            "rounding would drown the updates. Use fewer clients a round or less noise."
+        )
+    return Encoding(
+        dimension=dimension,
+        clients=clients,
+        shape=Shape(dimension),
+        scale=scaled_clip / clip,
+        bounds=(),
+        clip=clip,
+        conditional=True,
+        folded=True,
+        wrap_probability=WRAP,
     )
 
 

@@ -150,7 +150,7 @@ def encoded_size(message: Message) -> int:
     return framed_size(type(message), *map(len, msgspec.structs.astuple(message)))
 
 
-def expect_size(data: bytes | bytearray, size: int, what: str) -> None:
+def expect_size(data: bytes | bytearray | memoryview, size: int, what: str) -> None:
     if len(data) != size:
         raise PeerError(f"{what} has {len(data):,} bytes, not {size:,}.")
 

@@ -58,7 +58,7 @@ class Shape:
             raise ValueError(f"A vector of {found} does not have {self}.")
         return vector
 
-    def read(self, data: bytes | bytearray) -> Vector:
+    def read(self, data: bytes | bytearray | memoryview) -> Vector:
         expect_size(data, self.size, "The upload")
         words = np.frombuffer(data, self.dtype, self.words)
         return Vector(words, np.frombuffer(data, "<u8", self.scalars, words.nbytes))
@@ -66,7 +66,7 @@ class Shape:
 
 class Mask(NamedTuple):
     seed: bytes
-    """An AES-128 key, then the first counter."""
+    """An AES key, then the first counter."""
     added: bool
 
 
@@ -74,7 +74,7 @@ def apply_masks(vector: Vector, masks: Iterable[Mask]) -> None:
     """Add or subtract each mask's AES-CTR stream, in place."""
     streams = [
         (
-            Cipher(algorithms.AES(seed[:16]), modes.CTR(seed[16:])).encryptor().update_into,
+            Cipher(algorithms.AES(seed[:-16]), modes.CTR(seed[-16:])).encryptor().update_into,
             np.add if added else np.subtract,
         )
         for seed, added in masks
