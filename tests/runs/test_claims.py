@@ -19,6 +19,7 @@ from runs.small_run import (
     train,
 )
 from scipy.stats import binom
+from torch.nn.functional import cross_entropy
 from toys import blobs
 
 import hushfed
@@ -224,10 +225,12 @@ def test_a_model_that_was_given_is_published_as_such_and_so_is_its_child(tmp_pat
     model = hushfed.simulate(hushfed.load_spec(SPEC, {"privacy": None}), data=data).model
     for name, init in {"a": {}, "b": {"model.init": str(tmp_path / "a")}}.items():
         spec = hushfed.load_spec(SPEC, PLAIN | PUBLIC | init)
-        hushfed.simulate(spec, model, data, out=tmp_path / name)
+        hooks = {} if init else {"loss": lambda scores, y: cross_entropy(scores, y)}
+        hushfed.simulate(spec, model, data, out=tmp_path / name, **hooks)
         assert cli("publish", tmp_path / name, "--out", tmp_path / f"{name}-copy").status == 0
         published = json.loads((tmp_path / f"{name}-copy/published.json").read_text())
-        assert ["not the starting weights" in text for text in published["caveats"]] == [True]
+        loss, weights = published["caveats"]
+        assert "loss came from Python" in loss and "not the starting weights" in weights
 
 
 @pytest.mark.parametrize("stated", [10, 5])

@@ -41,6 +41,7 @@ MADE_UP = (
     "[data.partition] made the clients up, so one person's rows decide how everyone else's are "
     "dealt, and ε covers no real person. Name the real clients with data.client."
 )
+INHERITED = "For a run that this model descends from: "
 AGAIN = "An earlier release began this run: train it again."
 CUT_SHORT = (
     "The run was cut short, and that choice could rest on exact scores. Its ε is the plan's {}, "
@@ -80,29 +81,27 @@ def caveats(chain: Chain, spec: Spec, folder: RunFolder | None = None) -> Iterat
             "code that keeps data between clients. To rule chance out, audit again with a higher "
             "--effort."
         )
-    if live := [role for role in CODE_KEYS if role in spec.references.keys() - spec.code.keys()]:
-        yield Caveat(FROM_PYTHON.format(" and ".join(live)), grave=False)
+    live = [role for role in CODE_KEYS if role in spec.references.keys() - spec.code.keys()]
     # A copy that format 1 published lists none, and `verify` must not miss any in it.
     listed = not (folder and folder.is_published and chain.opened.format == 1) or _judged(folder)
     own = {
+        FROM_PYTHON.format(" and ".join(live)): bool(live),
         CHANGED_LENGTH: listed and len({plan.rounds for plan in plans}) > 1,
         TUNED: spec.tuned_on_data,
         GIVEN_WEIGHTS: listed and spec.model.kind is None and spec.model.init is None,
     }
-    for text, applies in own.items():
-        if applies:
-            yield Caveat(text, grave=False)
-        elif parent and text in parent.caveats:
-            yield Caveat(f"For a run that this model descends from: {text}", grave=False)
+    yield from (Caveat(text, grave=False) for text, applies in own.items() if applies)
+    for text in parent.caveats if parent else ():
+        if not own.get(text):
+            yield Caveat(INHERITED + text, grave=False)
 
 
 def inherited_caveats(chain: Chain, spec: Spec, folder: RunFolder) -> tuple[str, ...]:
     """To build on an interrupted run is to choose the round at which it stops."""
-    texts = [caveat.text for caveat in caveats(chain, spec, folder)]
+    texts = [c.text.removeprefix(INHERITED) for c in caveats(chain, spec, folder) if not c.grave]
     if not folder.is_published and read_summary(folder.summary).stopped == "interrupted":
         texts.append(CHANGED_LENGTH)
-    passed_on = (CHANGED_LENGTH, TUNED, GIVEN_WEIGHTS)
-    return tuple(text for text in passed_on if any(t.endswith(text) for t in texts))
+    return tuple(dict.fromkeys(texts))
 
 
 def _judged(folder: RunFolder | None) -> bool:
