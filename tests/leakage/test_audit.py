@@ -11,7 +11,7 @@ from torch import nn
 from toys import Constant, blobs, flat
 
 import hushfed
-from hushfed.runs.audit_record import LEVERS, Canaries, ReleaseAudit
+from hushfed.runs.audit_record import ABLATIONS, Canaries, ReleaseAudit
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PRIVATE = {"privacy": {"epsilon": 1.0, "delta": 1e-5}, "aggregation.clip": 1.0}
@@ -38,8 +38,8 @@ delta = 1e-5
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
     """The attacks on the release have tests of their own."""
-    for lever, sizes in {"batch": (1, 2), "steps": (1,), "cohort": (1,)}.items():
-        monkeypatch.setitem(LEVERS, lever, sizes)
+    for ablation, sizes in {"batch": (1, 2), "steps": (1,), "cohort": (1,)}.items():
+        monkeypatch.setitem(ABLATIONS, ablation, sizes)
     monkeypatch.setattr("hushfed.leakage.api.audit_release", lambda *_: None)
     monkeypatch.setattr("hushfed.leakage.ablations.SEARCH_WORK", 0.1)
     monkeypatch.setattr("hushfed.leakage.ablations.OVERDRAFT", 300)
@@ -186,7 +186,7 @@ def test_a_refuted_claim_exits_1_and_no_budget_is_charged(cli, spec, tmp_path, m
     )
     release = ReleaseAudit(canaries=canaries, membership=None, differencing=(), notes=())
     monkeypatch.setattr("hushfed.leakage.api.audit_release", lambda *_: release)
-    monkeypatch.setitem(LEVERS, "batch", (1,))
+    monkeypatch.setitem(ABLATIONS, "batch", (1,))
     ledger = tmp_path / "people.sqlite"
     assert cli("budget", "create", ledger, "--epsilon", 2, "--delta", 1e-5).status == 0
     before, settings = ledger.read_bytes(), ["--set", "seed=", "--set", f"privacy.ledger={ledger}"]
@@ -212,7 +212,7 @@ def test_bad_input_is_refused_before_a_folder_is_made(cli, spec, tmp_path, flags
 
 @pytest.mark.parametrize(("shape", "mark"), [((9, 9), "<img"), ((3, 9, 9), "<img"), ((9,), "<svg")])
 def test_pictures_and_signals_are_drawn(shape, mark, tmp_path, monkeypatch):
-    monkeypatch.setitem(LEVERS, "batch", (1,))
+    monkeypatch.setitem(ABLATIONS, "batch", (1,))
     x = np.random.default_rng(0).integers(256, size=(20, *shape), dtype=np.uint8)
     data = hushfed.Federation.from_tensors(x, np.arange(20) % 2, np.arange(20))
     summary = audit(data=data, out=tmp_path)

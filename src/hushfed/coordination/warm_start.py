@@ -41,7 +41,7 @@ def plan_from(start: Start | None, spec: Spec, facts: Facts) -> Plan:
     refuse(spec, facts)
     where, inherited = f"The run in {spec.model.init}", start.inherited
     if start.spec and start.spec.privacy:
-        _require_same_subject(where, start.spec.privacy, spec.privacy)
+        _require_same_unit_and_trust(where, start.spec.privacy, spec.privacy)
     spent = _affordable_past(where, epsilon_of(inherited.cost, spec.privacy.delta), spec.privacy)
     try:
         plan = make_plan(spec, facts, inherited)
@@ -97,7 +97,7 @@ def with_own_noise(plan: Plan, start: Start | None) -> Plan:
     return replace(plan, spec=replace_key(plan.spec, seed=int.from_bytes(key[:8]) >> 1))
 
 
-def _require_same_subject(where: str, before: Privacy, now: Privacy) -> None:
+def _require_same_unit_and_trust(where: str, before: Privacy, now: Privacy) -> None:
     if before.unit != now.unit:
         raise SpecError(
             f"{where} protects each {before.unit}, and this one each {now.unit}: the two ε do not "

@@ -16,7 +16,7 @@ from hushfed.leakage.knowledge import Attacker
 from hushfed.leakage.unrolled_training import UnrolledTraining, staging
 from hushfed.learning.inputs import call
 from hushfed.rounds.plan import Plan
-from hushfed.runs.audit_record import LEVERS, Setting
+from hushfed.runs.audit_record import ABLATIONS, Setting
 
 SEARCH_WORK, OBSERVING_WORK = 100.0, 35.0  # Of a whole audit at effort 1.
 OVERDRAFT = 3  # A setting that needs more than so many shares for the least attack is left out.
@@ -25,14 +25,14 @@ MOST_VALUES = 1 << 27
 MOST_ROWS = 2048  # Of one reconstruction. Matching guesses to rows takes the cube of their count.
 
 
-def lever_settings(least_batch: int) -> dict[Setting, tuple[str, ...]]:
-    """Each setting, with the levers whose curves it lies on."""
+def ablation_settings(least_batch: int) -> dict[Setting, tuple[str, ...]]:
+    """Each setting, with the ablations whose curves it lies on."""
     settings: dict[Setting, tuple[str, ...]] = {}
-    for lever, sizes in LEVERS.items():
+    for ablation, sizes in ABLATIONS.items():
         for size in sizes:
-            setting = replace(Setting(), **{lever: size})
+            setting = replace(Setting(), **{ablation: size})
             setting = replace(setting, batch=max(setting.batch, least_batch))
-            settings[setting] = (*settings.get(setting, ()), lever)
+            settings[setting] = (*settings.get(setting, ()), ablation)
     return settings
 
 
@@ -102,7 +102,7 @@ class Budget:
             return None
         root, share = math.sqrt(self.effort), SEARCH_WORK * self.effort / self.shares
         mixes = unrolled.attacker.learner.smallest_batch > 1  # Merged batches would differ.
-        stages = max(LEVERS["steps"]) if mixes else max(2, round(2 * self.effort))
+        stages = max(ABLATIONS["steps"]) if mixes else max(2, round(2 * self.effort))
         depth = staging(setting, stages)[1]
 
         def iteration(trials: int, restarts: int) -> float:

@@ -99,18 +99,18 @@ def audit_into(
             raise InputError(f"{folder.path} holds another run than --run. Choose another --out.")
         source = folder
     with own_torch_settings():
-        subject = audited(spec, module, data, source, joins, hooks)
+        target = audited(spec, module, data, source, joins, hooks)
         if folder:
             _prepare(folder.path)
-        spec = subject.setup.plan.spec
+        spec = target.setup.plan.spec
         with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no second derivative.
-            outcome = attack_updates(subject.path, effort, tell)
+            outcome = attack_updates(target.path, effort, tell)
         tell("Who took part: sums, membership and canaries")
-        release = audit_release(subject.setup, subject.trained, effort)
+        release = audit_release(target.setup, target.trained, effort)
     record = Audit(
         name=spec.name,
-        spec_hash=subject.spec_hash,
-        rounds=subject.rounds,
+        spec_hash=target.spec_hash,
+        rounds=target.rounds,
         effort=effort,
         verdict=verdict.verdict(outcome),
         control="passed" if verdict.control_passed(outcome) else "failed",

@@ -1,4 +1,4 @@
-"""The attacks on updates: the control, the spec's own setting, and each lever."""
+"""The attacks on updates: the control, the spec's own setting, and each ablation."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hushfed.errors import first_line
 from hushfed.leakage import closed_form, inference, scoring
-from hushfed.leakage.ablations import FEWEST_TRIALS, Budget, lever_settings, own_setting
+from hushfed.leakage.ablations import FEWEST_TRIALS, Budget, ablation_settings, own_setting
 from hushfed.leakage.client_path import ClientPath
 from hushfed.leakage.gallery import Exhibit
 from hushfed.leakage.gradient_matching import match
@@ -67,7 +67,7 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
     except Exception as error:
         unrolled = None
         outcome.obstacle = f"the model's gradient has no gradient of its own ({first_line(error)})"
-    settings = lever_settings(least)
+    settings = ablation_settings(least)
     whole = own
     if own.cohort > (spared := int(victims.sizes.sum()) // own.client_rows) > 0:
         own = replace_field(own, cohort=spared)
@@ -86,12 +86,12 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
     )
     tell("Control: the least batch, one step of plain SGD, and nothing in the way")
     outcome.control = campaign.control(path.bare(), Setting(batch=least))
-    for place, (setting, levers) in enumerate(settings.items(), 1):
+    for place, (setting, ablations) in enumerate(settings.items(), 1):
         tell(f"Attack {place}/{len(settings)}: {audit_wording.setting(setting)}")
         secure = setting == whole and spec.secure_aggregation is not None
         for noise in noises:
             results = campaign.attack(path, replace_field(setting, noise=noise), secure)
-            outcome.results += [replace_field(result, levers=levers) for result in results]
+            outcome.results += [replace_field(result, levers=ablations) for result in results]
     if spec.privacy and not path.noises_in_time:
         outcome.results += [replace_field(result, noise=True) for result in outcome.results]
     outcome.results.sort(key=lambda result: result.attack != "reconstruction")

@@ -28,7 +28,7 @@ from hushfed.spec.schema import Spec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class Target:
     setup: LocalSetup  # With the first weights.
     path: ClientPath
     spec_hash: str
@@ -44,7 +44,7 @@ def audited(
     run: RunFolder | None,
     joins: bool,
     hooks: Hooks = NO_HOOKS,
-) -> Subject:
+) -> Target:
     """An audit that `joins` the run's own report must be of the run's own spec and data."""
     setup = set_up(spec, module, data, run if joins else None, hooks)
     spec, plan = setup.plan.spec, setup.plan
@@ -57,7 +57,7 @@ def audited(
     whole = replace(learner, layout=setup.choice.engine.learner.layout)
     if run is None:
         path = ClientPath(replace(setup, learner=learner, whole=whole))
-        return Subject(setup=setup, path=path, spec_hash=_hash(spec))
+        return Target(setup=setup, path=path, spec_hash=_hash(spec))
     stored, chain = read_stored_spec(run.spec), read_chain(run.ledger)
     position, arrays = read_checkpoint(run.checkpoint) if run.checkpoint.exists() else (None, {})
     changes = _changed_keys(stored, spec)
@@ -107,7 +107,7 @@ def audited(
         )
         plan = replace(plan, spec=replace_key(spec, aggregation=aggregation))
     path = ClientPath(replace(setup, plan=plan, learner=learner, whole=whole))
-    return Subject(
+    return Target(
         setup=setup,
         path=path,
         spec_hash=spec_hash(run.spec.read_bytes()) if joins else _hash(spec),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from hushfed.leakage.campaign import Outcome
 from hushfed.report import audit_wording as words
-from hushfed.runs.audit_record import LEVERS, Result, Setting, Verdict
+from hushfed.runs.audit_record import ABLATIONS, Result, Setting, Verdict
 from hushfed.spec.aggregation_rules import has_personal_layers
 from hushfed.spec.schema import Spec
 
@@ -55,15 +55,15 @@ def findings(spec: Spec, outcome: Outcome) -> Iterator[str]:
     if told := _in_words(_at(outcome, own)):
         noised = "the spec's noise" if noise else "no noise"
         yield f"At the spec's own settings ({words.setting(own)}, {noised}), {told}."
-    for lever in LEVERS:
-        curve = [r for r in outcome.results if lever in r.levers and not r.noise]
+    for ablation in ABLATIONS:
+        curve = [r for r in outcome.results if ablation in r.levers and not r.noise]
         ends = dict.fromkeys(r.setting for r in curve if r.attack == "reconstruction")
         if len(ends) > 1:
             first, *_, last = (_best(_at(outcome, setting)) for setting in ends)
             assert first and last
             yield (
-                f"Raising the {words.LEVERS[lever]} from {getattr(first, lever)} to "
-                f"{getattr(last, lever)} takes the correlation from {first.score:.2f} to "
+                f"Raising the {words.ABLATIONS[ablation]} from {getattr(first, ablation)} to "
+                f"{getattr(last, ablation)} takes the correlation from {first.score:.2f} to "
                 f"{last.score:.2f} without noise, where a guess has {last.prior_only:.2f}."
             )
     if noised_results := [r for r in outcome.results if r.noise]:

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from hushfed.report import audit_wording
 from hushfed.report.curves import Curve, Places
 from hushfed.report.rendering import render
-from hushfed.runs.audit_record import LEVERS, Audit, Result
+from hushfed.runs.audit_record import ABLATIONS, Audit, Result
 
 LINES = {"none": "no-prior", "smooth": "smooth-prior", "learnt": "learnt-prior"}  # Weakest first.
 
@@ -20,10 +20,10 @@ def audit_page(audit: Audit) -> str:
 def audit_section(audit: Audit) -> Markup:
     rebuilt = [r for r in audit.results if r.attack == "reconstruction"]
     charts = {
-        (lever, noise): _curve(lever, points)
+        (ablation, noise): _curve(ablation, points)
         for noise in (False, True)
-        for lever in LEVERS
-        if (points := [r for r in rebuilt if r.noise == noise and lever in r.levers])
+        for ablation in ABLATIONS
+        if (points := [r for r in rebuilt if r.noise == noise and ablation in r.levers])
     }
     inferred = [r for r in audit.results if r.attack != "reconstruction"]
     return render(
@@ -58,7 +58,7 @@ def _curve(setting: str, results: Sequence[Result]) -> Curve:
     if batches := [r for r in best if r.rows > 1]:
         others["batch-average"] = line(batches, lambda r: r.batch_average or 0.0)
     return Curve(
-        caption=f"Correlation with the true rows, by {audit_wording.LEVERS[setting]}",
+        caption=f"Correlation with the true rows, by {audit_wording.ABLATIONS[setting]}",
         exact=True,
         points=line(best, lambda r: r.score),
         ticks=[(across(size), str(size)) for size in sizes],

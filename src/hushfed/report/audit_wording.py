@@ -9,7 +9,7 @@ VERDICTS = {
     "untested": "Untested: this spec's own settings are too large for an attack at this effort.",
     "inconclusive": "Inconclusive: the attack failed its control, so its low scores mean nothing.",
 }
-LEVERS = {"batch": "batch size", "steps": "local steps", "cohort": "clients in the sum"}
+ABLATIONS = {"batch": "batch size", "steps": "local steps", "cohort": "clients in the sum"}
 PRIORS = {"none": "no prior", "smooth": "smoothness", "learnt": "learnt prior"}
 ATTACKS = {"labels": "set of labels", "targets": "mean target", "span": "row was used (AUC)"}
 

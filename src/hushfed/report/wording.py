@@ -94,15 +94,15 @@ ATTACKS = {
 }
 
 
-def extension_lines(remedies: Mapping[str, Any] | None) -> Iterator[tuple[str, str]]:
+def extension_lines(figures: Mapping[str, Any] | None) -> Iterator[tuple[str, str]]:
     """Quality and spread are exact, and so outside the guarantee."""
-    remedies = remedies or {}
-    if hostile := remedies.get("hostile"):
+    figures = figures or {}
+    if hostile := figures.get("hostile"):
         yield "Hostile", f"{count(hostile['clients'], 'client')} {ATTACKS[hostile['attack']]}"
-    if sent := remedies.get("compression"):
+    if sent := figures.get("compression"):
         ratio = f"{sent['ratio']:,.1f} times less than the whole"
         yield "Uploads", f"{size(sent['upload_bytes'])} an update, {ratio}"
-    if personal := remedies.get("personalisation"):
+    if personal := figures.get("personalisation"):
         clients = count(personal["clients"], "client")
         yield "Personal", f"means over {clients}, each on its own held-out rows"
         for name in (name for name in METRICS if name in personal):
@@ -111,6 +111,6 @@ def extension_lines(remedies: Mapping[str, Any] | None) -> Iterator[tuple[str, s
             means = f"{METRICS[name]} {own}, against {shared} shared and {alone} alone"
             wins = f"beats both for {found['beats_both']:.0%}, beaten for {found['beaten']:.0%}"
             yield "", f"{means}; {wins}"
-    if gossip := remedies.get("gossip"):
+    if gossip := figures.get("gossip"):
         own = f", and have {headline_quality(q)}" if (q := gossip["node_quality"]) else ""
         yield "Gossip", f"clients' own models lie {figure('', gossip['spread'])} from the mean{own}"

@@ -96,7 +96,7 @@ LEAST_EFFORT, MOST_EFFORT = 0.01, 100
 Attack = Literal["reconstruction", "labels", "targets", "span"]
 PriorName = Literal["none", "smooth", "learnt"]
 Verdict = Literal["leaks", "degraded", "untested", "inconclusive"]  # None is a guarantee.
-LEVERS = {"batch": (1, 4, 16, 64), "steps": (1, 4, 16), "cohort": (1, 4, 16, 32)}
+ABLATIONS = {"batch": (1, 4, 16, 64), "steps": (1, 4, 16), "cohort": (1, 4, 16, 32)}
 
 
 class Setting(Struct, frozen=True, kw_only=True):

@@ -42,19 +42,19 @@ def middle_of_targets(spec: Spec, clients: Clients) -> float:
 
 
 def with_hostile(
-    spec: Spec, half: ClientSide, hostile: Flags, classes: int | None, middle: float
+    spec: Spec, unspoilt: ClientSide, hostile: Flags, classes: int | None, middle: float
 ) -> ClientSide:
     """Hostile clients do not clip themselves. A coordinator that sees their updates does."""
     assert spec.hostile
-    side = replace(half, work=Spoiling(half.work, spec.hostile, hostile, classes, middle))
+    side = replace(unspoilt, work=Spoiling(unspoilt.work, spec.hostile, hostile, classes, middle))
     if not nobody_checks_the_clip(spec):
         return side
-    honest = half.mechanism
+    honest = unspoilt.mechanism
     clipper = Clipper() if honest.noises_uploads and honest.public_divisor else honest.clipper
     bare = Mechanism(
         sampler=honest.sampler, clipper=replace(clipper, clip=None), randomness=honest.randomness
     )
-    return PartlyHonest(**vars(replace(side, mechanism=bare)), honest=half, hostile=hostile)
+    return PartlyHonest(**vars(replace(side, mechanism=bare)), honest=unspoilt, hostile=hostile)
 
 
 @dataclass(frozen=True)

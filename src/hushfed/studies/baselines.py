@@ -26,7 +26,7 @@ def non_private(setup: LocalSetup) -> tuple[Spec, Dataset]:
     """The same rounds, cohorts and weights, with no clip and no noise."""
     spec = setup.plan.spec
     schedule = spec.schedule if spec.schedule and spec.schedule.cohort else None
-    twin = replace(
+    baseline = replace(
         spec,
         privacy=None,
         secure_aggregation=None,
@@ -35,7 +35,7 @@ def non_private(setup: LocalSetup) -> tuple[Spec, Dataset]:
         aggregation=replace(spec.aggregation, clip=None, buckets=None),
         training=replace(spec.training, rounds=_rounds(setup)),
     )
-    return twin, setup.dataset
+    return baseline, setup.dataset
 
 
 def shuffled(setup: LocalSetup) -> tuple[Spec, Dataset]:
@@ -60,7 +60,7 @@ def centralized(setup: LocalSetup, test: HeldOut) -> tuple[Spec, Dataset]:
         training = replace(
             training, schedule=spec.training.schedule, warmup_rounds=spec.training.warmup_rounds
         )
-    twin = Spec(
+    baseline = Spec(
         seed=spec.seed,
         data=spec.data,
         model=spec.model,
@@ -70,7 +70,7 @@ def centralized(setup: LocalSetup, test: HeldOut) -> tuple[Spec, Dataset]:
     )
     pooled = Groups.consecutive(block.sizes.sum(keepdims=True), block.groups.rows())
     clients = Block(block.x, block.y, pooled)
-    return twin, Dataset(options=setup.dataset.options, clients=clients, test=test, notes=())
+    return baseline, Dataset(options=setup.dataset.options, clients=clients, test=test, notes=())
 
 
 def alone(setup: LocalSetup, test: HeldOut) -> list[Quality]:

@@ -1,4 +1,4 @@
-"""Runs a spec, its twins and its variations, once for each seed."""
+"""Runs a spec, its baselines and its variations, once for each seed."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -154,14 +154,14 @@ def _one_seed(contest: Contest, seed: int) -> Iterator[tuple[str, Outcome]]:
     assert dataset.test
     test = merged_test(dataset.test, small_segments(spec, dataset))
 
-    central, fit = _twin(*baselines.centralized(setup, test), None, least)
+    central, fit = _baseline(*baselines.centralized(setup, test), None, least)
     # Chosen by a third model, so that neither side of the privacy cost regresses to the mean.
     unusual = None if fit is None else worst_of(fit, setup.learner.headline, least)
     own, _ = outcome_of(setup, unusual, least)
     yield SPEC, own
     if spec.privacy:
-        yield NON_PRIVATE, _twin(*baselines.non_private(setup), unusual, least)[0]
-    yield IID, replace_field(_twin(*baselines.shuffled(setup), None, least)[0], epsilon=None)
+        yield NON_PRIVATE, _baseline(*baselines.non_private(setup), unusual, least)[0]
+    yield IID, replace_field(_baseline(*baselines.shuffled(setup), None, least)[0], epsilon=None)
     figures = {name: value for name, value in central.figures.items() if name not in FEDERATED}
     notes = central.notes if central.failure else ()
     yield CENTRALIZED, replace_field(central, figures=figures, notes=notes)
@@ -171,7 +171,7 @@ def _one_seed(contest: Contest, seed: int) -> Iterator[tuple[str, Outcome]]:
         yield label(values), found
 
 
-def _twin(
+def _baseline(
     spec: Spec, dataset: Dataset, unusual: Array | None, least: int | None
 ) -> tuple[Outcome, Array | None]:
     """The user did not write this spec, so its refusal must not stop the others."""
