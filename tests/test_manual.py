@@ -110,13 +110,20 @@ def test_the_concepts(follow):
 
 
 def test_the_page_for_those_who_migrate(follow, capsys):
-    follow("docs/migrating.md")
+    assert follow("docs/migrating.md")[1]["ported"].summary["quality"]["accuracy"] > 0.8
     accuracy, noise = map(float, capsys.readouterr().out.split())
     assert (accuracy > 0.8, noise > 0) == (True, True)
 
 
 def test_the_page_of_commands(follow):
     assert follow("docs/commands.md")[0]["hushfed verify runs/first"].startswith("Verified")
+
+
+def test_the_page_on_extending(follow):
+    names = follow("docs/extending.md")[1]
+    for run in ("smoothed", "measured", "optimised", "updated"):
+        assert names[run].summary["quality"]["accuracy"] > 0.6
+    assert hushfed.load_spec("own.toml").code.keys() == {"loss", "metric_0", "client_update"}
 
 
 def test_the_python_page(follow):

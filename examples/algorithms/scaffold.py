@@ -35,3 +35,17 @@ class Scaffold(hushfed.Algorithm):
     def update(self, state, release):
         step, change = release.mean.to(state["params"].dtype).chunk(2)
         return {"params": state["params"] + step, "control": state["control"] + self.share * change}
+
+
+if __name__ == "__main__":
+    # Three clients with the loss curvature * (w - optimum)², as in populations/quadratic.py.
+    curvatures, optima = torch.tensor([1.0, 4.0, 0.25]), torch.tensor([0.0, 1.0, 4.0])
+    client = torch.tensor([0, 1, 1, 2, 2, 2])
+    x = curvatures[client, None].sqrt()
+    data = hushfed.Federation.from_tensors(x, x[:, 0] * optima[client], client)
+    model = torch.nn.Linear(1, 1, bias=False)
+    spec = {"training": {"rounds": 30, "local_epochs": 10, "batch_size": "full", "lr": 0.1}}
+    print(f"optimum  {(curvatures * optima)[client].sum() / curvatures[client].sum():.4f}")
+    for name, algorithm in (("FedAvg", None), ("SCAFFOLD", Scaffold)):
+        result = hushfed.simulate(spec, model, data, algorithm=algorithm)
+        print(f"{name:8} {result.model.weight.item():.4f}")
