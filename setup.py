@@ -16,7 +16,8 @@ setup(
             extra_compile_args=[*FLAGS, flag],
             optional=True,
         )
-        for name, flag in (("avx2", "-mavx2"), ("avx512", "-mavx512f"))
+        for instructions, flag in (("avx2", "-mavx2"), ("avx512", "-mavx512f"))
+        for name in (instructions, f"operators_{instructions}")
     ],
     options={"build_ext": {"parallel": 2}},
 )

@@ -68,7 +68,7 @@ def test_each_mechanism_and_remedy(name):
 
 @pytest.mark.parametrize(
     ("name", "engine"),
-    [("Named", "batched"), ("Pretrained", "fused"), ("Recurrent", "loop"), ("Tied", "batched")],
+    [("Named", "batched"), ("Pretrained", "fused"), ("Recurrent", "batched"), ("Tied", "batched")],
 )
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_models_as_users_write_them(name, engine):

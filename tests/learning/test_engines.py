@@ -230,7 +230,11 @@ OTHERS = {
         "rows",
     ),
     "namesake": (lambda: mlp(Function(lambda x: relu(x))), "batched", "relu"),
-    "branch on data": (lambda: mlp(Function(lambda x: x if x.sum() > 0 else -x)), "loop", "vmap"),
+    "branch on data": (
+        lambda: mlp(Function(lambda x: x if x.sum() > 0 else -x)),
+        "loop",
+        "control flow",
+    ),
 }
 
 

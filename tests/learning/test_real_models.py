@@ -30,7 +30,7 @@ ENGINES = {
     "Named": "batched",
     "OneDictionary": "batched",
     "Pretrained": "fused",
-    "Recurrent": "loop",
+    "Recurrent": "batched",
     "Tied": "batched",
 }
 CLIENT = np.repeat(np.arange(4), [5, 3, 4, 2])

@@ -20,14 +20,20 @@ class Matrix(ctypes.Structure):
 
 
 @cache
-def _load(instructions: str) -> ctypes.CDLL | None:
-    found = find_spec(f"{__name__}.{instructions}") if instructions.startswith("avx") else None
+def _load(name: str) -> ctypes.CDLL | None:
+    found = find_spec(f"{__name__}.{name}")
     return ctypes.CDLL(found.origin) if found else None
 
 
 def library() -> ctypes.CDLL | None:
     """The one for this processor, if it was built. A call into it lets go of Python's lock."""
     return _load(torch.backends.cpu.get_cpu_capability().lower())
+
+
+@cache
+def operator_library() -> ctypes.CDLL | None:
+    """Likewise, the one that operators.py calls."""
+    return _load(f"operators_{torch.backends.cpu.get_cpu_capability().lower()}")
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

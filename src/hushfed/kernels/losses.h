@@ -1,5 +1,7 @@
 /* The built-in losses' gradients, on outputs that lie as (outputs, rows). */
 
+#pragma once
+
 #include "products.h"
 
 enum { CROSS_ENTROPY, MSE, MAE };

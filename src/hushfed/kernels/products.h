@@ -49,6 +49,30 @@ INLINE Matrix from(Matrix m, Size line, Size column) {
     return (Matrix){m.at + line * m.down + column * m.across, m.down, m.across};
 }
 
+/* Up to a vector of values, of which `left` remain in their line. The other lanes are zero. */
+INLINE Vector load(const float *values, Size left) {
+    if (left >= LANES) return VECTOR(values);
+    return LOAD_FIRST(values, left);
+}
+
+INLINE void store(float *values, Size left, Vector v) {
+    if (left >= LANES)
+        VECTOR(values) = v;
+    else
+        STORE_FIRST(values, left, v);
+}
+
+INLINE void transpose_vectors(Vector v[LANES]) {
+    Vector zipped[LANES];
+    UNROLLED for (int width = LANES; width > 1; width /= 2) {
+        UNROLLED for (int k = 0; k < LANES / 2; k++) {
+            zipped[2 * k] = SHUFFLE(v[k], v[k + LANES / 2], ZIP_LOW);
+            zipped[2 * k + 1] = SHUFFLE(v[k], v[k + LANES / 2], ZIP_HIGH);
+        }
+        UNROLLED for (int k = 0; k < LANES; k++) v[k] = zipped[k];
+    }
+}
+
 INLINE float lane_sum(Vector v) {
     UNROLLED for (int width = LANES; width > 1; width /= 2)
         v = SHUFFLE(v, v, ZIP_LOW) + SHUFFLE(v, v, ZIP_HIGH);
@@ -59,21 +83,16 @@ INLINE float lane_sum(Vector v) {
 static void transpose(Matrix to, Matrix m, Size lines, Size columns) {
     for (Size i = 0; i < lines; i += LANES)
         for (Size j = 0; j < columns; j += LANES) {
-            Vector v[LANES], zipped[LANES];
+            Vector v[LANES];
             UNROLLED for (int k = 0; k < LANES; k++) v[k] = VECTOR(m.at + (i + k) * m.down + j);
-            UNROLLED for (int width = LANES; width > 1; width /= 2) {
-                UNROLLED for (int k = 0; k < LANES / 2; k++) {
-                    zipped[2 * k] = SHUFFLE(v[k], v[k + LANES / 2], ZIP_LOW);
-                    zipped[2 * k + 1] = SHUFFLE(v[k], v[k + LANES / 2], ZIP_HIGH);
-                }
-                UNROLLED for (int k = 0; k < LANES; k++) v[k] = zipped[k];
-            }
+            transpose_vectors(v);
             UNROLLED for (int k = 0; k < LANES; k++) VECTOR(to.at + (j + k) * to.down + i) = v[k];
         }
 }
 
 /* The sums start from zero, so that a small step is not lost in a large weight's rounding. */
-INLINE void tile(int lines, int vectors, Matrix c, Matrix a, Matrix b, Size columns, Size depth) {
+INLINE void tile(int lines, int vectors, Matrix c, Matrix a, Matrix b, Matrix start, Size columns,
+                 Size depth) {
     Vector sums[8][MOST_VECTORS];
     UNROLLED for (int i = 0; i < lines; i++) UNROLLED for (int j = 0; j < vectors; j++) {
         sums[i][j] = (Vector){0};
@@ -83,33 +102,36 @@ INLINE void tile(int lines, int vectors, Matrix c, Matrix a, Matrix b, Size colu
         UNROLLED for (int i = 0; i < lines; i++) UNROLLED for (int j = 0; j < vectors; j++)
             sums[i][j] += a.at[i * a.down] * VECTOR(b.at + j * LANES);
     UNROLLED for (int i = 0; i < lines; i++) UNROLLED for (int j = 0; j < vectors; j++) {
-        float *to = c.at + i * c.down + j * LANES;
-        if (j < vectors - 1 || columns == vectors * LANES) {
-            VECTOR(to) += sums[i][j];
-            continue;
-        }
-        float rest[LANES];
-        VECTOR(rest) = sums[i][j];
-        for (Size lane = 0; lane < columns - j * LANES; lane++) to[lane] += rest[lane];
+        Size left = j < vectors - 1 ? LANES : columns - j * LANES;
+        Vector sum = load(start.at + i * start.down + j * LANES, left) + sums[i][j];
+        store(c.at + i * c.down + j * LANES, left, sum);
     }
 }
 
-INLINE void panel(int vectors, Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
+INLINE void panel(int vectors, Matrix c, Matrix a, Matrix b, Matrix start, Size lines, Size columns,
+                  Size depth) {
     const int heights[] = {MIN(8, SUMS / vectors), 4, 2, 1};
     Size i = 0;
     UNROLLED for (int h = 0; h < 4; h++)
         for (; i + heights[h] <= lines; i += heights[h])
-            tile(heights[h], vectors, from(c, i, 0), from(a, i, 0), b, columns, depth);
+            tile(heights[h], vectors, from(c, i, 0), from(a, i, 0), b, from(start, i, 0), columns,
+                 depth);
 }
 
-/* c += a b. The lines of c and b are contiguous, and b's can be read up to a whole vector. */
-APART void add_product(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
+/* c = start + a b. All lines but a's are contiguous, and b's can be read up to a whole vector. */
+INLINE void product(Matrix c, Matrix a, Matrix b, Matrix start, Size lines, Size columns,
+                    Size depth) {
     for (Size j = 0; j < columns; j += PANEL) {
         Size width = MIN(PANEL, columns - j);
         UNROLLED for (int vectors = 1; vectors <= MOST_VECTORS; vectors++)
             if (whole_vectors(width) == vectors * LANES)
-                panel(vectors, from(c, 0, j), a, from(b, 0, j), lines, width, depth);
+                panel(vectors, from(c, 0, j), a, from(b, 0, j), from(start, 0, j), lines, width,
+                      depth);
     }
+}
+
+APART void add_product(Matrix c, Matrix a, Matrix b, Size lines, Size columns, Size depth) {
+    product(c, a, b, c, lines, columns, depth);
 }
 
 /* c += a bᵀ, where the lines of a and b are contiguous and `depth` is many whole vectors. */

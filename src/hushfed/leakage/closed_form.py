@@ -11,6 +11,7 @@ from torch import Tensor
 from hushfed.data.clients import Array
 from hushfed.leakage.knowledge import Attacker, Observed
 from hushfed.leakage.layers import Dense, inputs_of
+from hushfed.learning.dropout import KeyedDropout
 from hushfed.learning.local_optimizer import ADAM_EPSILON
 
 STARTS = 10
@@ -76,7 +77,8 @@ def _inverted(
     def misfit(values: Array) -> tuple[float, Array]:
         x = torch.from_numpy(values).to(known.dtype).view(1, *known.shape[1:]).requires_grad_()
         torch.default_generator.manual_seed(seed)
-        error = (inputs_of(module, layer, x)[0] - wanted).square().sum() / length
+        with KeyedDropout(seed):
+            error = (inputs_of(module, layer, x)[0] - wanted).square().sum() / length
         if not error.requires_grad:
             return error.item(), 0 * values
         slope = torch.autograd.grad(error, x)[0].nan_to_num(0, 0, 0)

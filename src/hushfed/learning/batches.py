@@ -19,6 +19,7 @@ class Batch:
     clients: slice
     positions: Indices  # (clients, rows). Padding repeats the batch's first row.
     counts: Indices  # Each client's real rows.
+    seeds: Words  # Each client's `step_seed`.
 
 
 def batches(
@@ -29,7 +30,7 @@ def batches(
     With `pad` a step is one batch; without, clients with unequal batches step apart.
     """
     longest = int(sizes[0])
-    width = batch_width(training, longest)
+    width, taken = batch_width(training, longest), seeds.copy()
     for epoch in range(training.local_epochs):
         order = _shuffled(sizes, seeds, epoch, width)
         for start in range(0, longest, width):
@@ -42,7 +43,10 @@ def batches(
                 if own[-1] < own[0]:
                     real = np.arange(own[0]) < own[:, None]
                     positions = np.where(real, positions, positions[:, :1])
-                yield Batch(slice(first, end), positions, own)
+                yield Batch(
+                    slice(first, end), positions, own, taken[first:end] & np.uint64(2**63 - 1)
+                )
+                taken[first:end] += 1
 
 
 def step_seed(client_seed: SupportsInt, step: SupportsInt) -> int:

@@ -3,15 +3,11 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from hushfed.data.clients import Array, Clients
-from hushfed.data.fields import row_values
-from hushfed.learning.batched import BatchedEngine
+from hushfed.learning.batches import batch_width
 from hushfed.learning.engine import Engine
 from hushfed.learning.frozen import FrozenPrefix, split_frozen
-from hushfed.learning.generators import forked_generators
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
 from hushfed.learning.side_effects import has_forward_hooks
@@ -20,7 +16,9 @@ from hushfed.learning.stack.compiled import compiled, summed_block_size
 from hushfed.learning.stack.engine import StackEngine
 from hushfed.learning.stack.stage import Factoring
 from hushfed.learning.stack.tracing import NotAChainError
-from hushfed.learning.trial import Trial
+from hushfed.learning.traced.engine import MOST_TRACES, BatchedEngine
+from hushfed.learning.traced.step import may_pad
+from hushfed.learning.trial import BATCH, Trial, draws_only_dropout, keeps_rows_apart
 from hushfed.spec.schema import Training
 
 FACTORING: dict[str, Factoring] = {"auto": "where cheaper", "fused": "never", "factored": "always"}
@@ -54,14 +52,14 @@ def choose_engine(
     """
     if asked == "loop":
         Trial(learner, training, x, y)
-        return Choice(LoopEngine(learner, training), "run.engine asks for it")
+        return Choice(_loop(learner, training, x, y), "run.engine asks for it")
     prefix = None
     if split := split_frozen(learner, x):
         prefix, learner = split
         x = prefix.features(x)
     typical = int(np.median(sizes))
     unshared = own_starts and asked in ("auto", "factored")
-    choice = _fastest(learner, training, "fused" if unshared else asked, x, y, typical)
+    choice = _fastest(learner, training, "fused" if unshared else asked, x, y, sizes)
     reason = choice.reason
     if unshared and choice.engine.name == "fused":
         reason = "the model is a chain of known layers, and clients start from their own weights"
@@ -75,9 +73,9 @@ def choose_engine(
 
 
 def _fastest(
-    learner: Learner, training: Training, asked: str, x: Array, y: Array, typical: int
+    learner: Learner, training: Training, asked: str, x: Array, y: Array, sizes: Array
 ) -> Choice:
-    trial, loop = Trial(learner, training, x, y), LoopEngine(learner, training)
+    trial, loop = Trial(learner, training, x, y), _loop(learner, training, x, y)
     trainable = (p for p in learner.module.parameters() if p.requires_grad)
     if any(p.dtype != learner.layout.dtype for p in trainable):
         return Choice(loop, "the model has weights in half or mixed precision")
@@ -87,17 +85,33 @@ def _fastest(
     passed_over = ""
     if asked in FACTORING:
         try:
-            return _stacked(learner, training, FACTORING[asked], x, trial, typical)
+            return _stacked(learner, training, FACTORING[asked], x, trial, int(np.median(sizes)))
         except NotAChainError as error:
             passed_over = f"the model is no plain chain of layers, as {error}; "
-    values = _values_with_activations(learner, x)
-    may_pad = learner.loss.by_row and learner.smallest_batch == 1 and not learner.changing_buffers
-    for pad in (True, False) if may_pad else (False,):
-        engine = BatchedEngine(learner, training, pad, values)
-        if (obstacle := trial.obstacle(engine)) is None:
-            unpadded = "" if pad else ", with batches left unpadded"
-            return Choice(engine, f"{passed_over}vmap takes the model{unpadded}")
-    return Choice(loop, f"{passed_over}vmap cannot take the model: {obstacle}")
+    traced = _traced(learner, training, x, y, trial, sizes)
+    if isinstance(traced, str):
+        return Choice(loop, f"its training step cannot be traced: {traced}")
+    unpadded = "" if traced.pad else ", with batches left unpadded"
+    return Choice(traced, f"{passed_over}its training step is traced{unpadded}")
+
+
+def _loop(learner: Learner, training: Training, x: Array, y: Array) -> LoopEngine:
+    return LoopEngine(learner, training, learner.draws_random and draws_only_dropout(learner, x, y))
+
+
+def _traced(
+    learner: Learner, training: Training, x: Array, y: Array, trial: Trial, sizes: Array
+) -> BatchedEngine | str:
+    """The batched engine, or what stands in its way."""
+    width = batch_width(training, int(sizes.max()))
+    if may_pad(learner):
+        engine = BatchedEngine(learner, training, pad=True)
+        if not trial.obstacle(engine) and keeps_rows_apart(learner, x, width):
+            return engine.measured(x[:BATCH], y[:BATCH])
+    if len(np.unique(sizes % width)) > MOST_TRACES:
+        return "its batches cannot be padded, and come in too many sizes"
+    engine = BatchedEngine(learner, training, pad=False)
+    return trial.obstacle(engine) or engine.measured(x[:BATCH], y[:BATCH])
 
 
 def _stacked(
@@ -128,18 +142,3 @@ def _stacked(
         "where cheaper": "the model is a chain of known layers, and factors would not pay",
     }
     return Choice(engine, reasons[factoring])
-
-
-def _values_with_activations(learner: Learner, x: Array) -> int:
-    module, sizes = learner.fresh_module(), [len(x) * row_values(x)]
-
-    def record(_: object, __: object, output: object) -> None:
-        if isinstance(output, Tensor):
-            sizes.append(output.numel())
-
-    for layer in module.modules():
-        if not any(layer.children()) and not isinstance(layer, torch.jit.ScriptModule):
-            layer.register_forward_hook(record)
-    with forked_generators(learner.device), torch.no_grad():
-        learner.forward(module, x.copy())
-    return max(1, sum(sizes) // len(x))

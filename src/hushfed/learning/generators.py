@@ -1,15 +1,13 @@
 """The generators from which a model draws: torch's, one for each device, Python's and NumPy's."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from hushfed.randomness import GLOBAL_GENERATORS
 
@@ -27,7 +25,7 @@ def seed_generators(device: torch.device, seed: int) -> None:
 
 @contextmanager
 def seeded_for(device: torch.device, seed: int, own: Sequence[Any] | None) -> Iterator[None]:
-    """Dropout draws from torch's one global generator, so threads take turns at it.
+    """A model draws from torch's one global generator, so threads take turns at it.
 
     With `own`, a module's generators, those of Python and NumPy are seeded too.
     """
@@ -63,18 +61,6 @@ def seeded_python_generators(own: Sequence[Any], seed: int) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-
-
-class ProcessorMasks(TorchFunctionMode):
-    """Dropout on a GPU gets the masks that it would draw on the processor."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is not functional.dropout or args[0].is_cpu:
-            return func(*args, **kwargs or {})
-        x, *rest = args
-        return x * func(torch.ones_like(x, device="cpu"), *rest, **kwargs or {}).to(x.device)
 
 
 def _gpus(device: torch.device) -> list[int]:

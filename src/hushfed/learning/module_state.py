@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from hushfed.errors import RunError
+from hushfed.learning.copying import deep_copy
 
 Keys = tuple[Any, ...]  # From the module, through attributes and containers, to one value.
 REGISTRIES = ("_modules", "_parameters", "_buffers")
@@ -101,7 +102,8 @@ def guarded_copy(module: nn.Module, arrays: Iterable[Holding]) -> nn.Module:
             clone = torch._lazy_clone(tensor)
             is_parameter = isinstance(tensor, nn.Parameter)
             shared[id(tensor)] = nn.Parameter(clone, False) if is_parameter else clone
-    return copy.deepcopy(module, shared)
+    result: nn.Module = deep_copy(module, shared)
+    return result
 
 
 def require_unchanged(arrays: Iterable[Holding], used: nn.Module, local: Collection[str]) -> None:

@@ -8,8 +8,10 @@ import site
 import sys
 import sysconfig
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -24,6 +26,17 @@ ENTROPY = (os.urandom, time.time, time.time_ns, time.perf_counter, time.monotoni
 RANDOM_MODULES = ("random", "secrets", "uuid")
 INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal"}
+MUTATORS = (
+    "append",
+    "appendleft",
+    "extend",
+    "insert",
+    "add",
+    "update",
+    "setdefault",
+    "pop",
+    "clear",
+)
 NAME_DEPTH = 3  # As in np.random.rand, or self.options.rng.
 _OWN_GRADIENT = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
@@ -128,10 +141,10 @@ def _is_random(value: Any) -> bool:
 
 
 def _outer_variables(frame: FrameType) -> Iterator[str]:
-    """Globals and closures that some function rebinds, or that hold state for a branch to read."""
+    """Globals and closures that are rebound or added to, or that hold state for a branch."""
     code, steps = frame.f_code, list(dis.get_instructions(frame.f_code))
     branches = any("JUMP" in step.opname and "_IF_" in step.opname for step in steps)
-    for step in steps:
+    for step, following in pairwise(steps):
         name, is_global = step.argval, step.opname.endswith("_GLOBAL")
         if is_global or (step.opname.endswith("_DEREF") and name in code.co_freevars):
             value = (frame.f_globals if is_global else frame.f_locals).get(name)
@@ -139,6 +152,7 @@ def _outer_variables(frame: FrameType) -> Iterator[str]:
             if (
                 step.opname.startswith("STORE")
                 or isinstance(value, Iterator)
+                or (isinstance(value, dict | list | set | deque) and following.argval in MUTATORS)
                 or (branches and isinstance(value, dict | list | set))
                 or (is_flag and name in _rebound(frame.f_globals))
             ):

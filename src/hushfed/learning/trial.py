@@ -10,18 +10,22 @@ from torch import Tensor
 
 from hushfed.data.clients import Array, Block, Groups
 from hushfed.errors import ModelError, first_line
-from hushfed.learning.batched import BatchedEngine
+from hushfed.learning.dropout import KeyedDropout
 from hushfed.learning.engine import Engine
-from hushfed.learning.generators import ProcessorMasks
-from hushfed.learning.inputs import CPU
+from hushfed.learning.generators import forked_generators, generator_states
+from hushfed.learning.inputs import CPU, call
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
 from hushfed.learning.module_state import StateChangedError
 from hushfed.learning.stack.engine import StackEngine
+from hushfed.learning.traced.engine import BatchedEngine
+from hushfed.learning.traced.graph import UntraceableError
 from hushfed.spec.schema import Training
 
 SIZES = np.array([7, 3, 2])
+BATCH = 4
 TOLERANCE = 1e-3
+MOST_ROWS = 256
 
 
 class Trial:
@@ -31,7 +35,7 @@ class Trial:
         self._training = replace(
             training,
             local_epochs=1,
-            batch_size=4,
+            batch_size=BATCH,
             optimizer="sgd",
             momentum=0.0,
             lr=0.01,
@@ -40,8 +44,7 @@ class Trial:
         self._block = Block(x, y, Groups.consecutive(SIZES))
         self._params = learner.layout.read(learner.module)
         try:
-            with ProcessorMasks():  # As the fused engine draws them.
-                self._expected = self._updates(LoopEngine(learner, self._training))
+            self._expected = self._updates(LoopEngine(learner, self._training))
         except torch.OutOfMemoryError:
             raise
         except StateChangedError as error:
@@ -58,9 +61,9 @@ class Trial:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 found = self._updates(replace_field(engine, training=self._training))
+        except UntraceableError as error:
+            return str(error)
         except Exception as error:
-            if "randomness" in str(error):
-                return "it draws random numbers, as dropout does"
             return first_line(error)
         rounding = 16 * torch.finfo(self._params.dtype).eps * self._params.abs()
         allowed = TOLERANCE * self._expected.abs().amax(1, keepdim=True) + rounding
@@ -72,3 +75,30 @@ class Trial:
         finite = updates.norms().isfinite()
         picks = torch.eye(len(SIZES), dtype=updates.dtype, device=finite.device)
         return torch.stack([updates.weighted_sum(pick, finite) for pick in picks])
+
+
+def keeps_rows_apart(learner: Learner, x: Array, width: int) -> bool:
+    """Whether a batch as wide as the run's widest, and no trial's, leaves its first rows alone."""
+    if width <= BATCH:
+        return True
+    rows = np.arange(min(width, MOST_ROWS)) % len(x)
+    with forked_generators(learner.device):
+        few, many = (_keyed_pass(learner, x[some])[:2] for some in (rows[:2], rows))
+    return few.shape == many.shape and bool((few - many).norm() <= TOLERANCE * few.norm())
+
+
+def draws_only_dropout(learner: Learner, x: Array, y: Array) -> bool:
+    """Whether training leaves torch's and Python's generators alone."""
+    if learner.draws_in_python or learner.needs_loop or learner.gradient_hooks:
+        return False
+    with forked_generators(learner.device):
+        before = generator_states(learner.device)
+        with KeyedDropout(0):
+            output = learner.forward(learner.fresh_module(), x.copy())
+        learner.loss.mean(output, learner.targets(y))
+        return before.equal(generator_states(learner.device))
+
+
+def _keyed_pass(learner: Learner, x: Array) -> Tensor:
+    with KeyedDropout(0), torch.no_grad():
+        return call(learner.fresh_module(), learner.inputs(x))

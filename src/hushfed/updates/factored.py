@@ -1,4 +1,4 @@
-"""A linear layer's updates as the factors LᵀR, whose product is never formed for one client."""
+"""A linear layer's updates as factors and an embedding's as lines, never formed for one client."""
 
 import math
 
@@ -73,3 +73,38 @@ class FactoredUpdates:
         dense = DenseUpdates(torch.bmm(self._left[~tame].mT, self._right[~tame]).flatten(1))
         norms[~tame] = dense.norms()
         return norms, ~tame, dense
+
+
+class LineUpdates:
+    """Client c adds `values[c, i]` to line `indices[c, i]` of a table with so many `lines`.
+
+    A client's repeats are added up first, so the lines that are measured are those that are summed.
+    """
+
+    def __init__(self, indices: Tensor, values: Tensor, lines: int) -> None:
+        self._shape = len(indices), lines, values.shape[2]
+        firsts = torch.arange(len(indices), device=indices.device)[:, None] * lines
+        places, repeats = torch.unique(indices + firsts, return_inverse=True)
+        self._owners, self._lines = places // lines, places % lines
+        self._values = values.new_zeros(len(places), values.shape[2])
+        self._values.index_put_((repeats.flatten(),), values.flatten(0, 1), accumulate=True)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    def norms(self) -> Tensor:
+        squares = DenseUpdates(self._values).norms().square()
+        sums = squares.new_zeros(self._shape[0])
+        return sums.index_put_((self._owners,), squares, accumulate=True).sqrt_()
+
+    def weighted_sum(self, weights: Tensor, counted: Tensor | None = None) -> Tensor:
+        values = self._values * weights[self._owners, None]
+        if counted is not None:
+            values = values.where(counted[self._owners, None], 0)
+        table = values.new_zeros(self._shape[1:])
+        return table.index_put_((self._lines,), values, accumulate=True).flatten()
+
+    def matrix(self) -> Tensor:
+        tables = self._values.new_zeros(self._shape)
+        return tables.index_put_((self._owners, self._lines), self._values).flatten(1)

@@ -43,7 +43,7 @@ class Chain:
     first_trained: int = 0
     row_values: int = 0  # Inputs and activations for one row.
     dense: list[tuple[int, int, int]] = field(default_factory=list)  # Inputs, outputs, positions.
-    drops: bool = False
+    dropouts: int = 0
     plain: list[PlainLayer] | None = field(default_factory=list)  # If the kernel has them all.
 
 
@@ -151,8 +151,8 @@ class _Builder:
         if not share < 1:
             raise NotAChainError("its dropout drops everything")
         if share and named.get("training", True):
-            self.chain.layers.append(partial(simple.Dropout, share))
-            self.chain.drops, self.chain.plain = True, None
+            self.chain.layers.append(partial(simple.Dropout, share, self.chain.dropouts))
+            self.chain.dropouts, self.chain.plain = self.chain.dropouts + 1, None
 
     def _claim(self, parameter: Tensor) -> str:
         if id(parameter) not in self.untrained:

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hushfed.data.clients import Block
-from hushfed.learning.batches import Batch, batch_width, batches, step_seed
+from hushfed.learning.batches import Batch, batch_width, batches
 from hushfed.learning.learner import Learner
 from hushfed.learning.stack.chain import Chain
 from hushfed.learning.stack.dense import stays_factored, uses_factors
@@ -49,16 +48,11 @@ class StackEngine:
         job = self._job(layout.split(starts), len(seeds), int(block.sizes[0]))
         if len(starts) > 1:
             job = replace(job, factoring="never")
-        taken = np.zeros(len(seeds), dtype=np.int64)
         with torch.no_grad():
             stages = [layer(job) for layer in self.chain.layers]
             steps = batches(block.sizes, seeds, self.training, pad=self.learner.loss.by_row)
             for number, batch in enumerate(steps):
-                step = Step(batch.clients, batch.counts, shared=number == 0 and len(starts) == 1)
-                if self.chain.drops:
-                    keys = map(step_seed, seeds[batch.clients], taken[batch.clients])
-                    step.generators.extend(torch.Generator().manual_seed(key) for key in keys)
-                    taken[batch.clients] += 1
+                step = Step(batch.clients, batch.seeds, shared=number == 0 and len(starts) == 1)
                 self._step(stages, block, batch, step)
             parts = {name: part for stage in stages for name, part in stage.updates().items()}
         return JoinedUpdates([parts[name] for name in layout.names])

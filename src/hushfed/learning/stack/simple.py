@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hushfed.learning.dropout import Site, draw_masks
 from hushfed.learning.stack.stage import Job, OwnWeights, Stage, Step
 from hushfed.learning.stack.tracing import Shape
 from hushfed.updates.updates import DenseUpdates, Updates
@@ -75,16 +76,14 @@ class Fixed(Stage):
 
 
 class Dropout(Stage):
-    """Draws for each client the very mask that torch's dropout would draw in the loop."""
+    """Draws for each client the mask that the loop draws at the step's site of that `number`."""
 
-    def __init__(self, share: float, job: Job) -> None:
-        self._kept = 1 - share
+    def __init__(self, share: float, number: int, job: Job) -> None:
+        self._kept, self._number = 1.0 - share, number
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        mask = torch.zeros(x.shape, dtype=x.dtype)
-        for own, count, generator in zip(mask, step.counts.tolist(), step.generators, strict=True):
-            own[:count].bernoulli_(self._kept, generator=generator)
-        self._mask = mask.div_(self._kept).to(x.device)
+        site = Site(tuple(x.shape[1:]), self._kept, 1 / self._kept, x.dtype)
+        self._mask = draw_masks(step.seeds, self._number, site).to(x.device)
         return x * self._mask
 
     def backward(self, gradient: Tensor, step: Step) -> Tensor:

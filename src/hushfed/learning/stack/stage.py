@@ -5,14 +5,14 @@ in its forward pass, so a row whose gradient is zero, as padding's is, changes n
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from hushfed.data.clients import Indices
 from hushfed.learning.local_optimizer import LocalOptimizer
+from hushfed.randomness import Words
 from hushfed.spec.schema import Training
 from hushfed.updates.updates import Updates
 
@@ -34,9 +34,8 @@ class Job:
 @dataclass(frozen=True)
 class Step:
     clients: slice
-    counts: Indices  # Each client's real rows.
+    seeds: Words
     shared: bool  # All clients still have the same weights: those that they were sent.
-    generators: list[torch.Generator] = field(default_factory=list)
 
 
 class Stage:

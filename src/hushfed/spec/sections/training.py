@@ -170,8 +170,8 @@ class Run(Section, frozen=True, kw_only=True):
     """These change speed, and never a result beyond rounding. They may change on `--resume`."""
 
     engine: Literal["auto", "factored", "fused", "batched", "loop"] = "auto"
-    """`"loop"` is the reference and takes any module. `"batched"` trains a block of clients under
-    `vmap`. `"fused"` and `"factored"` are for dense and convolutional networks. A model that an
+    """`"loop"` is the reference and takes any module. `"batched"` runs one traced step for a block
+    of clients. `"fused"` and `"factored"` are for dense and convolutional networks. A model that an
     [engine](engines.md) cannot take falls back, and `plan` says why.
     """
     threads: Annotated[int, Meta(ge=1, le=1024, description="1 to 1,024 threads")] | None = None

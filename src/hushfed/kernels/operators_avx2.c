@@ -1,0 +1,4 @@
+#include "avx2.h"
+
+#include "operators.h"
+#include "recurrence.h"

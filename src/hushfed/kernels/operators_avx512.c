@@ -1,0 +1,4 @@
+#include "avx512.h"
+
+#include "operators.h"
+#include "recurrence.h"
