@@ -2,7 +2,9 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 import numpy as np
 import safetensors.torch
 import torch
@@ -25,10 +27,11 @@ from hushfed.runs.checkpoint import (
     under,
     write_checkpoint,
 )
-from hushfed.runs.folder import RunFolder, write_atomically
+from hushfed.runs.folder import RunFolder, digest, write_atomically
 from hushfed.runs.ledger import Ledger, Sealed
 from hushfed.runs.model_file import Interface, model_hash, with_header
-from hushfed.runs.summary import Cost
+from hushfed.runs.summary import Cost, quality_hash
+from hushfed.spec.stages import StageName
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ class Saved:
 class Checkpoints:
     """A run's one checkpoint. It is written on another thread, while the next round trains."""
 
-    def __init__(self, folder: RunFolder, setup: Setup) -> None:
+    def __init__(self, folder: RunFolder, setup: Setup, stage: StageName | None = None) -> None:
+        self._path = folder.stage_checkpoint(stage) if stage else folder.checkpoint
         layout = setup.learner.layout
         structure = np.frombuffer(repr((layout.names, layout.shapes, layout.dtype)).encode(), "u1")
         self.folder, self._data, self._model = folder, setup.data_fingerprint, checksum(structure)
@@ -69,9 +73,7 @@ class Checkpoints:
         server = {name: tensor.numpy(force=True).copy() for name, tensor in state.server.items()}
         arrays = prefixed(SERVER, server) | prefixed(MECHANISM, state.mechanism.state())
         arrays |= prefixed(FLEET, saved.kept)
-        self._pending = self._writer.submit(
-            write_checkpoint, self.folder.checkpoint, position, arrays
-        )
+        self._pending = self._writer.submit(write_checkpoint, self._path, position, arrays)
 
     def wait(self) -> None:
         """Until what was saved is on disk."""
@@ -85,9 +87,9 @@ class Checkpoints:
 
     def read(self) -> tuple[Position, Arrays] | None:
         """It refuses one of other data or another model."""
-        if not self.folder.checkpoint.exists():
+        if not self._path.exists():
             return None
-        position, arrays = read_checkpoint(self.folder.checkpoint)
+        position, arrays = read_checkpoint(self._path)
         way_out = "Give the one that the run began with, or choose another --out."
         if position.data_fingerprint != self._data:
             raise DataError(f"The data is not that of the run in {self.folder.path}. {way_out}")
@@ -127,11 +129,27 @@ def _sketch_of_fixed_weights(learner: Learner) -> float:
 
 
 def seal_model(
-    folder: RunFolder, ledger: Ledger, module: nn.Module, interface: Interface, rounds: int
+    folder: RunFolder,
+    ledger: Ledger,
+    module: nn.Module,
+    interface: Interface,
+    rounds: int,
+    private_quality: dict[str, Any] | None = None,
+    statistics: dict[str, Any] | None = None,
 ) -> None:
-    """Enter the model's hash in the ledger, then write the model with the ledger's new head."""
+    """Enter the hashes of what is released in the ledger, then write it with the new head."""
     serialized = safetensors.torch.save(_unshared(module.state_dict()))
-    ledger.append(Sealed(rounds=rounds, model_hash=model_hash(serialized, interface)))
+    described = msgspec.json.format(msgspec.json.encode(statistics)) if statistics else None
+    ledger.append(
+        Sealed(
+            rounds=rounds,
+            model_hash=model_hash(serialized, interface),
+            quality_hash=quality_hash(private_quality),
+            statistics_hash=digest(described) if described else None,
+        )
+    )
+    if described:
+        write_atomically(folder.statistics, described)
     head, rehearsal = ledger.chain.head, ledger.chain.opened.rehearsal
     write_atomically(folder.model, with_header(serialized, interface, head, rehearsal))
 

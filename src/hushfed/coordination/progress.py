@@ -17,7 +17,7 @@ from hushfed.rounds.algorithm import PARAMS
 from hushfed.rounds.round import RoundState
 from hushfed.runs.folder import RunFolder
 from hushfed.spec.extras import require_extra
-from hushfed.spec.schema import Encoding, Spec
+from hushfed.spec.schema import Spec
 
 MARKS = 20  # How often in a run quality and ε are worked out, unless run.evaluate_every says.
 
@@ -36,11 +36,12 @@ Observer = Callable[[Progress], None]
 
 class Figures:
     def __init__(self, setup: Setup) -> None:
-        spec, self._test, self._claim = setup.plan.spec, setup.test, setup.plan.claim
-        self._encoding, self._every = spec.data.encoding or Encoding(), spec.run.evaluate_every
+        spec, self._claim = setup.plan.spec, setup.plan.claim
+        self._encoding, self._every = setup.model_encoding, spec.run.evaluate_every
+        self._test, self._setup = setup.model_test, setup
         self._tester = setup.learner.on("cpu" if setup.is_real else spec.run.device)
         self._plan, self._learner = setup.plan, setup.learner
-        if self._test is not None:
+        if self._test is not None and not spec.works_on_cells:
             self._tester, self._test = past_frozen(self._tester, self._test)
         self._latest: Quality | None = None
 
@@ -88,11 +89,10 @@ class Figures:
         return loss if isinstance(loss, float) and math.isfinite(loss) else math.inf
 
     def quality(self, state: RoundState, by_segment: bool) -> Quality | None:
-        if self._test is None or PARAMS not in state.server:
+        if self._test is None or not (PARAMS in state.server or self._plan.spec.boosts_trees):
             return None
-        return evaluate(
-            self._tester, state.params, self._test, self._encoding, by_segment=by_segment
-        )
+        model = state.params if PARAMS in state.server else self._setup.result(state.server)
+        return evaluate(self._tester, model, self._test, self._encoding, by_segment=by_segment)
 
 
 def _next_mark(number: int, last_round: int) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from dataclasses import replace as replace_field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,11 +22,23 @@ from hushfed.algorithms.own_algorithm import own_algorithm
 from hushfed.algorithms.own_optimizers import ServerOptimizer
 from hushfed.algorithms.own_training import own_engine
 from hushfed.algorithms.personalisation import shared_part
+from hushfed.algorithms.scaled_rows import OnScaledRows, WithScale
+from hushfed.algorithms.tables.answers import Arrays
+from hushfed.algorithms.tables.settings import settled
+from hushfed.coordination.methods import Methods
 from hushfed.coordination.warm_start import load_weights, plan_from, require_same_encoding
-from hushfed.data.clients import Array, HeldOut
+from hushfed.data import clients as data
+from hushfed.data.clients import Array, Block, Groups, HeldOut
 from hushfed.data.dataset import Dataset, output_width
 from hushfed.data.fields import row_shape
 from hushfed.data.lazy import is_lazy
+from hushfed.data.standard_form import (
+    Scale,
+    encoding_of_outputs,
+    scale_from_ranges,
+    standard_block,
+    standard_test,
+)
 from hushfed.errors import ModelError, SpecError
 from hushfed.learning.choice import Choice, choose_engine
 from hushfed.learning.hooks import NO_HOOKS, Hooks
@@ -50,11 +62,31 @@ from hushfed.runs.summary import Clients
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Data, Encoding, Spec
+from hushfed.spec.stages import StageName
 
-DEFAULT_LOSSES = {"classification": "cross_entropy", "regression": "mse"}
+DEFAULT_LOSSES = {"classification": "cross_entropy", "regression": "mse", "statistics": "mse"}
 
 
 NO_DATA = -1  # No checksum is negative, so `simulate --resume` never takes a served run up.
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A few rounds before or after the run's own."""
+
+    name: StageName
+    plan: Plan
+    algorithm: Algorithm
+
+    @property
+    def held_out(self) -> bool:
+        return self.name == "evaluate"
+
+    @property
+    def asks_held_out_clients(self) -> bool:
+        """If not, any held-out units are inside the clients that train."""
+        privacy = self.plan.spec.privacy
+        return self.held_out and not (privacy and privacy.is_within_clients)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +105,8 @@ class Setup:
     test: HeldOut | None = None
     data_fingerprint: int = NO_DATA  # A run is resumed only where this is unchanged.
     notes: tuple[str, ...] = ()
+    scaled: Arrays | None = None  # The scale stage's result, once it has run.
+    staged: Algorithm | None = None  # In place of the run's own, during a stage.
 
     @property
     def is_real(self) -> bool:
@@ -85,7 +119,41 @@ class Setup:
         return "remote", "each client trains on its own machine"
 
     @cached_property
+    def methods(self) -> Methods:
+        return Methods(self.plan, self.learner, self.scaled)
+
+    @cached_property
     def algorithm(self) -> Algorithm:
+        if self.staged or self.plan.spec.works_on_cells:
+            return self.staged or self.methods.own_rounds()
+        scale = self.interface.scale
+        return WithScale(self._on_inputs(), scale) if scale else self._on_inputs()
+
+    def stage(self, name: StageName, server: State | None = None) -> Stage:
+        """`server` holds the model to evaluate."""
+        if name == "scale":
+            return Stage(name, self.plan.of_stage(name), self.methods.scale_stage())
+        algorithm = self.methods.evaluation_stage(server, self.interface.scale)
+        return Stage(name, self.plan.of_stage(name), algorithm)
+
+    def with_scale(self, scaled: Arrays) -> Self:
+        found = replace_field(self, scaled=scaled)
+        if not self.interface.scale:
+            return found
+        interface = replace(self.interface, scale=found.methods.network_scale())
+        return replace_field(found, interface=interface)
+
+    @property
+    def model_test(self) -> HeldOut | None:
+        """The test rows as the model takes them."""
+        encoding, scale = self.plan.spec.data.encoding or Encoding(), self.interface.scale
+        return standard_test(self.test, encoding, scale) if self.test and scale else self.test
+
+    @property
+    def model_encoding(self) -> Encoding:
+        return encoding_of_outputs(self.plan.spec, self.interface.scale)
+
+    def _on_inputs(self) -> Algorithm:
         if self.hooks.algorithm is not None:
             return own_algorithm(self.hooks.algorithm, self.plan.spec, self.interface, self.learner)
         layout = self.learner.layout
@@ -103,6 +171,8 @@ class Setup:
 
     def result(self, server: State) -> nn.Module:
         """The trained model, or a module that holds an algorithm's state as its buffers."""
+        if self.plan.spec.boosts_trees:
+            return self.methods.model(server)
         if PARAMS in server:
             return self.learner.fresh_module(server[PARAMS]).eval()
         holder = nn.Module()
@@ -126,6 +196,19 @@ class LocalSetup(Setup):
     def engine(self) -> tuple[str, str]:
         return self.choice.engine.name, self.choice.reason
 
+    @property
+    def fed_clients(self) -> data.Clients:
+        """As `client_side` takes them."""
+        clients = self.dataset.clients
+        return clients if self.plan.spec.reads_cells else self.choice.feeding(clients)
+
+    def in_stage(self, stage: Stage, own_rows: bool = False) -> Self:
+        """With the units that the stage asks. A real client's `own_rows` are all on one side."""
+        dataset = self.dataset
+        if stage.held_out and not (own_rows and stage.asks_held_out_clients):
+            dataset = dataset.held_out_units(inside=not stage.asks_held_out_clients)
+        return replace_field(self, plan=stage.plan, staged=stage.algorithm, dataset=dataset)
+
     def client_side(self) -> ClientSide:
         """The one path from rows to an upload: simulated, audited and real."""
         plan, dataset, memory = self.plan, self.dataset, Memory()
@@ -138,6 +221,8 @@ class LocalSetup(Setup):
             work = NoisedWithinClients(self.algorithm, mechanism.dp_sgd, dataset.persons)
         else:
             work = self.algorithm.client_work(dataset.tags, memory)
+        if self.interface.scale and not self.staged:
+            work = OnScaledRows(work, dataset.encoding, self.choice.feeding)
         single = (
             spec.aggregation.robust or spec.secure_aggregation or spec.compression or spec.hostile
         )
@@ -167,7 +252,11 @@ def set_up_model(
         require_same_encoding(start, spec)
     code = {role: UserCode.read(reference) for role, reference in spec.code.items()}
     hooks = hooks.completed(spec, code)
-    (x, y), encoding = sample, spec.data.encoding or Encoding()
+    encoding = spec.data.encoding or Encoding()
+    scale = scale_from_ranges(encoding) if spec.reads_cells else ()
+    x, y = _as_inputs(sample, encoding, scale)
+    if spec.works_on_cells:  # They use only the loss of this stand-in.
+        module, scale = nn.Linear(x.shape[1], len(encoding.classes or (0,))), ()
     classes = len(encoding.classes or ()) if spec.data.task == "classification" else None
     outputs = output_width(encoding, y) if classes is None else classes
     outputs *= len(spec.model.levels) or 1
@@ -192,14 +281,20 @@ def set_up_model(
         outputs=outputs,
         integer_inputs=learner.integer_inputs,
         classes_first=learner.classes_first,
+        scale=start.interface.scale if start and scale else scale,
     )
     if start:
         load_weights(start, learner.module, interface, spec)
     facts = replace_field(
         facts, learning_buffers=learner.layout.statistics, needs_batches=learner.smallest_batch > 1
     )
+    amounts = encoding.classes or encoding.target_range or spec.reads_cells
+    scorable = bool(amounts) and y.size == len(y) and not learner.sequences
+    facts = replace_field(facts, scorable=scorable and spec.model.scales_target)
     if plan:
         refuse(spec, facts)
+    else:
+        spec = settled(spec, facts)
     plan = plan or plan_from(start, spec, facts)
     own, first = hooks.server_optimizer, learner.layout.read(learner.module)
     return Setup(
@@ -215,16 +310,29 @@ def set_up_model(
     )
 
 
+def _as_inputs(
+    sample: tuple[Array, Array], encoding: Encoding, scale: Scale
+) -> tuple[Array, Array]:
+    """Rows in cell form, as a network takes them. Any others stay as they are."""
+    if not scale:
+        return sample
+    block = standard_block(
+        Block(*sample, Groups.consecutive(np.array([len(sample[1])]))), encoding, scale
+    )
+    return block.x, block.y
+
+
 def with_rows(setup: Setup, dataset: Dataset, rows: int | None = None) -> LocalSetup:
     """With the engine that suits these clients, or clients of so many `rows`."""
     spec, sizes = setup.plan.spec, dataset.clients.sizes
     eligible = sizes[dataset.unit_counts >= spec.training.min_examples]
     training, persons = engine_training(spec), dataset.persons
     whole = setup.whole.on(spec.run.device)
+    sample = _as_inputs(dataset.sample(), dataset.encoding, setup.interface.scale)
     if own := own_engine(setup.hooks, whole, spec, dataset.clients):
         choice = Choice(own, "the clients train by code of your own")
     elif spec.trains_by_fedavg and is_lazy(dataset.clients):
-        choice = choose_engine(whole, training, "loop", *dataset.sample(), sizes)
+        choice = choose_engine(whole, training, "loop", *sample, sizes)
         choice = replace_field(choice, reason="the rows are read a batch at a time")
     elif spec.trains_by_fedavg:
         typical = eligible if rows is None else np.array([rows])
@@ -235,7 +343,7 @@ def with_rows(setup: Setup, dataset: Dataset, rows: int | None = None) -> LocalS
             whole,
             training,
             spec.run.engine,
-            *dataset.sample(),
+            *sample,
             trained,
             own_starts=own_starts(spec),
         )
@@ -257,7 +365,7 @@ def resolved(spec: Spec, options: Data, live_model: bool) -> Spec:
     model = replace(spec.model, loss=spec.model.loss or DEFAULT_LOSSES[options.task or ""])
     if live_model:
         model = replace(model, kind=None, hidden=None, factory=None)
-    elif model.factory is None and model.kind is None:
+    elif model.factory is None and model.kind is None and options.task != "statistics":
         model = replace(model, kind="mlp" if model.hidden else "linear")
     return replace(spec, data=options, model=model)
 

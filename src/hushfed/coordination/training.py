@@ -17,13 +17,13 @@ from torch import nn
 from hushfed.coordination.checkpoints import Checkpoints, Saved, seal_model
 from hushfed.coordination.notes import outcome_notes
 from hushfed.coordination.progress import Figures, Observer
-from hushfed.coordination.setup import Setup
+from hushfed.coordination.setup import Setup, Stage
+from hushfed.coordination.stages import StageFleet, Stages
 from hushfed.coordination.warm_start import with_own_noise
 from hushfed.errors import RunError, SpecError
 from hushfed.privacy.events import Budget
 from hushfed.privacy.statement import state as state_claim
 from hushfed.rounds.algorithm import Algorithm
-from hushfed.rounds.fleet import Fleet
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundCounts, RoundState, run_round
 from hushfed.rounds.secure_sum import secure_figures
@@ -40,17 +40,17 @@ CHECKPOINT_SECONDS = 1.0
 Round = Callable[[Algorithm, RoundState, Any, Budget], tuple[RoundState, RoundCounts]]
 
 
-class RunFleet(Fleet, Protocol):
+class RunFleet(StageFleet, Protocol):
     """A fleet over a whole run."""
 
     def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
         """Before the first charge. `kept` is what it gave the checkpoint, if there is one."""
 
-    def wait_until_ready(self, interrupted: Event) -> None:
-        """Before each charge. It gives up when the event is set."""
-
     def kept(self) -> Arrays:
         """What it needs to go on from here. They are written later, so they must not change."""
+
+    def for_stage(self, stage: Stage) -> AbstractContextManager[StageFleet]:
+        """The same clients, or the held-out ones, for a stage before or after the run's rounds."""
 
     def conclude(self, summary: Summary, state: RoundState) -> Summary:
         """With its own figures added. The model is sealed by now."""
@@ -91,11 +91,29 @@ def run_training(
             deferred_interrupts() as interrupted,
             reserved(spec, folder, ledger, loop.wanted) as reservation,
         ):
+            fleet.begin(loop.kept, lambda: ledger.chain)
+            stages = Stages(folder, ledger, reservation, fleet.for_stage, interrupted)
+            if spec.scaling:
+                setup = stages.scaled(setup)
+                loop = _Loop(setup, fleet, ledger, checkpoints, one_round)
             stopped = loop.run(reservation, interrupted, observe or (lambda _: None))
-            module = setup.result(loop.state.server)
-            seal_model(folder, ledger, module, setup.interface, loop.state.round)
-            summary = _summary(setup, loop, ledger.chain, stopped, reservation.allowed.notes)
-            summary = fleet.conclude(replace_field(summary, secure_aggregation=hidden), loop.state)
+            server, quality = loop.state.server, None
+            if spec.privacy and spec.privacy.evaluate and stopped != "interrupted":
+                quality = stages.private_quality(setup, server)
+                stopped = stopped if "evaluate" not in stages.unfinished else "interrupted"
+            module = setup.result(server)
+            statistics = setup.methods.statistics(server) if spec.task_is_statistics else None
+            seal_model(
+                folder, ledger, module, setup.interface, loop.state.round, quality, statistics
+            )
+            notes = (*reservation.allowed.notes, *stages.notes)
+            summary = replace_field(
+                _summary(setup, loop, ledger.chain, stopped, notes),
+                secure_aggregation=hidden,
+                private_quality=quality,
+                stage_costs=stages.costs or None,
+            )
+            summary = fleet.conclude(summary, loop.state)
             write_summary(folder.summary, summary)
     return module, summary
 
@@ -115,7 +133,7 @@ class _Loop:
         self._algorithm, self._one_round, self._spec = setup.algorithm, one_round, setup.plan.spec
         saved, claim = checkpoints.load(setup.plan.mechanism), setup.plan.claim
         start = saved or Saved(setup.first_state(fleet.roster), Cost(), {})
-        self.state, self.cost, self._kept, self._best = (
+        self.state, self.cost, self.kept, self._best = (
             start.state,
             start.cost,
             start.kept,
@@ -146,7 +164,6 @@ class _Loop:
     def run(self, reservation: Reservation, interrupted: Event, observe: Observer) -> Stopped:
         """Until the reserved charges are made. The last state is on disk when it returns."""
         self._allow(reservation.allowed.charges)
-        self._fleet.begin(self._kept, lambda: self._ledger.chain)
         with closing(RoundLog(self._checkpoints.folder.rounds, self.state.round)) as log:
             self._save(wait=True)
             observe(self.figures.progress(self.state, self._last_round))
@@ -174,12 +191,7 @@ class _Loop:
                 self._last_round = self.state.round
             if self._withholds_statistics:
                 self.state = replace(self.state, rejected=0)
-        self.cost = replace_field(
-            self.cost,
-            client_updates=self.cost.client_updates + counts.completing,
-            bytes_up=self.cost.bytes_up + counts.bytes_up,
-            bytes_down=self.cost.bytes_down + counts.bytes_down,
-        )
+        self.cost = self.cost.after(counts.completing, counts.bytes_up, counts.bytes_down)
         if self._spec.early_stopping:
             loss = self.figures.watched_loss(self.state)
             if loss < (self._best[1] if self._best else math.inf):

@@ -65,6 +65,16 @@ class Dataset:
             return None
         return Persons.of(self.own_test_rows, self.test.person)
 
+    def held_out_units(self, inside: bool) -> "Dataset":
+        """They take the training units' place. `inside` is for persons or rows within clients."""
+        if inside and (rows := self.own_test) is not None:
+            return replace_field(self, clients=rows, persons=self.own_test_persons)
+        nobody = self.clients.select(np.arange(0))
+        clients = nobody if inside or self.held_out_clients is None else self.held_out_clients
+        return Dataset(
+            options=self.options, clients=clients, test=None, notes=(), tags=self.held_out_tags
+        )
+
     @property
     def unit_counts(self) -> Indices:
         """What `training.min_examples` and weights count: each client's persons, or its rows."""
@@ -136,7 +146,12 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
     tested, segment, owners, own_test = np.arange(0), source.segment(), None, None
     if held is not None:
         count = int(held.sizes.sum())
-        if spec.evaluation:  # A sample over all clients would let one change the others' scores.
+        inside = (
+            spec.privacy and spec.privacy.is_within_clients and spec.privacy.evaluate is not False
+        )
+        if (
+            spec.evaluation or inside
+        ):  # A sample over all clients would let one change the others' scores.
             chosen = np.arange(count)
         else:
             chosen = tested_on(count, Randomness(seed).generator("test"), notes, x)

@@ -112,6 +112,13 @@ class Learner:
         """The output as the loss takes it."""
         return (call_whole if self.loss.takes_whole else call)(module, self.inputs(x))
 
+    def outputs_of(self, model: Tensor | nn.Module, x: Array) -> Any:
+        """`model` is the values of this learner's module, or trees, which take the rows whole."""
+        if isinstance(model, nn.Module):
+            return model(torch.from_numpy(x))
+        with self.working_copy(model) as module:
+            return self.outputs(module, x)
+
     def outputs(self, module: nn.Module, x: Array) -> Any:
         """The same in evaluation mode, for any number of rows, on the processor."""
         forward = forward_whole if self.loss.takes_whole else forward_all

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hushfed.data.clients import Array, Groups, HeldOut
 from hushfed.data.scaling import centre_and_radius
@@ -25,10 +25,15 @@ LOSS_DEGREES = {"mse": 2, "mae": 1, "huber": 2, "pinball": 1}
 
 
 def evaluate(
-    learner: Learner, params: Tensor, test: HeldOut, encoding: Encoding, *, by_segment: bool
+    learner: Learner,
+    params: Tensor | nn.Module,
+    test: HeldOut,
+    encoding: Encoding,
+    *,
+    by_segment: bool,
 ) -> Quality:
     with forked_generators(learner.device):
-        if learner.sequences:
+        if learner.sequences and isinstance(params, Tensor):
             measure = _by_position(learner, params, test)
         else:
             measure = _by_row(learner, params, test, encoding)
@@ -65,9 +70,10 @@ def area_under_curve(scores: Array, positive: Array) -> float | None:
     return float((ranks[positive].sum() - hits * (hits + 1) / 2) / (hits * misses))
 
 
-def _by_row(learner: Learner, params: Tensor, test: HeldOut, encoding: Encoding) -> Measure:
-    with learner.working_copy(params) as module:
-        outputs = learner.outputs(module, test.x)
+def _by_row(
+    learner: Learner, params: Tensor | nn.Module, test: HeldOut, encoding: Encoding
+) -> Measure:
+    outputs = learner.outputs_of(params, test.x)
 
     def measure(rows: Array | slice) -> Quality:
         y, whole = test.y[rows], rows_of(outputs, rows, len(test.y))

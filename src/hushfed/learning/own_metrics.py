@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.scaling import centre_and_radius
@@ -20,13 +20,12 @@ RESERVED = ("loss", "examples", "clients", "segments", "recall", "coverage", "ba
 
 
 def own_measure(
-    learner: Learner, params: Tensor, test: HeldOut, encoding: Encoding
+    learner: Learner, params: Tensor | nn.Module, test: HeldOut, encoding: Encoding
 ) -> Callable[[Array | slice], Figures]:
     """A metric that fails on some rows, as an AUC does on one class, has no value for them."""
     if not learner.metrics:
         return lambda _: {}
-    with learner.working_copy(params) as module:
-        outputs = learner.outputs(module, test.x)
+    outputs = learner.outputs_of(params, test.x)
 
     def measure(rows: Array | slice) -> Figures:
         figures: Figures = dict.fromkeys(learner.metrics)

@@ -72,6 +72,20 @@ def score_clients(
     return Scores(block.sizes, *sums.T)
 
 
+def row_outputs(learner: Learner, params: Tensor, block: Block) -> Array:
+    """A line of logits or amounts for each row, client after client. None sees another's rows."""
+    parts: dict[int, Tensor] = {}
+    with torch.no_grad():
+        for clients in _similar(block):
+            real = np.arange(block.sizes[clients[0]]) < block.sizes[clients, None]
+            x, _ = block.select(clients).take(np.arange(real.shape[1]) * real)
+            parts.update(zip(clients.tolist(), _outputs(learner, params, x, real), strict=True))
+    outputs = torch.cat([logits_of(parts[client]) for client in sorted(parts)]).double()
+    if learner.classifies:
+        return class_scores(outputs, learner.output_kind).numpy()
+    return learner.loss.prediction(outputs).reshape(len(outputs), -1).numpy()
+
+
 def _similar(block: Block) -> Iterator[Indices]:
     """Groups that fit in a cache, largest client first, where padding at most doubles the work."""
     order = np.argsort(-block.sizes, kind="stable")[: np.count_nonzero(block.sizes)]

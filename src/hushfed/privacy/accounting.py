@@ -13,9 +13,11 @@ from hushfed.privacy.costs import (
     Aborts,
     Cost,
     Skellam,
+    cases,
     filtered,
     fixed_order,
     gathered,
+    sides,
     skellams,
 )
 from hushfed.privacy.events import FixedGaussian, PoissonGaussian
@@ -48,6 +50,8 @@ def epsilon_of(cost: Cost, delta: float) -> float:
     if order := fixed_order(cost):
         epsilon = _at_order(cost, order, delta)
         return epsilon if aborts <= filter_aborts(epsilon, delta) else math.inf
+    if each := cases(cost):
+        return max(epsilon_of(case, delta) for case in each)
     if aborts:
         # An abort shows that the cohort was small, which costs (1 + e^ε) · P(abort).
         rest = tuple(part for part in cost if not isinstance(part, Aborts))
@@ -76,6 +80,8 @@ def delta_of(cost: Cost, epsilon: float, scale: float) -> float:
     from dp_accounting.pld.privacy_loss_mechanism import GaussianPrivacyLoss
     from dp_accounting.rdp.rdp_privacy_accountant import compute_delta
 
+    if each := cases(cost):
+        return max(delta_of(case, epsilon, scale) for case in each)
     counts, mu_squared, aborts = gathered(cost)
     with np.errstate(all="ignore"):
         if not (counts or _needs_renyi(cost)):
@@ -91,6 +97,13 @@ def delta_of(cost: Cost, epsilon: float, scale: float) -> float:
             steps = [first, *(orders for orders in later if orders[0] <= reach)]
             delta = min(compute_delta(o, divergences(cost, o), epsilon)[0] for o in steps)
     return min(float(delta) + aborts * (1 + math.exp(min(epsilon, 700))), 1.0)
+
+
+def gaussian_mu(epsilon: float, delta: float) -> float:
+    """The μ of the one Gaussian release that spends this budget."""
+    import dp_accounting
+
+    return float(1 / dp_accounting.get_sigma_gaussian(epsilon, delta))
 
 
 def tolerable_aborts(cost: Cost, delta: float) -> float:
@@ -122,6 +135,12 @@ def _at_order(cost: Cost, order: int, delta: float) -> float:
 
 def divergences(cost: Cost, orders: tuple[float, ...]) -> Any:
     """The Rényi divergence at each order, none of which may be above a filter's."""
+    return sum(
+        np.max([_divergences(side, orders) for side in group], axis=0) for group in sides(cost)
+    )
+
+
+def _divergences(cost: Cost, orders: tuple[float, ...]) -> Any:
     counts, mu_squared, _ = gathered(cost)
     total = np.array(orders) * mu_squared / 2 + (
         bound.divergence if (bound := filtered(cost)) else 0

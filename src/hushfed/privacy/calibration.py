@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from hushfed.privacy.accounting import PLD_MIN_MULTIPLIER, divergences, epsilon_of, renyi_conversion
-from hushfed.privacy.claim import Claim, RenyiFilter
+from hushfed.privacy.claim import Claim, RenyiFilter, Stage
 from hushfed.privacy.costs import (
     FILTER_ABORT_SHARE,
     Aborts,
@@ -16,7 +16,7 @@ from hushfed.privacy.costs import (
     filtered,
     fixed_order,
 )
-from hushfed.privacy.events import Event
+from hushfed.privacy.events import Event, ExampleGaussian
 
 LEAST_NOISE, MOST_NOISE = 1e-3, 1e6
 
@@ -27,7 +27,38 @@ def with_multiplier(claim: Claim, multiplier: float) -> Claim:
         replace(p, event=replace(p.event, multiplier=_scaled(p.event, claim.event, multiplier)))
         for p in claim.phases
     )
-    return replace(claim, event=replace(claim.event, multiplier=multiplier), phases=phases)
+    stages = tuple(
+        replace(s, event=replace(s.event, multiplier=_scaled(s.event, claim.event, multiplier)))
+        for s in claim.stages
+    )
+    return replace(
+        claim, event=replace(claim.event, multiplier=multiplier), phases=phases, stages=stages
+    )
+
+
+def with_scale_stage(claim: Claim, stage: Stage, rounds: int, share: float) -> Claim:
+    """With the noise at which the stage takes about this share of the whole μ²."""
+    event, joined = claim.event, float(claim.most_participations(rounds))
+    if isinstance(event, ExampleGaussian):
+        joined *= event.steps * event.batch_rate**2
+    own = claim.of_stage(stage).most_participations(stage.rounds)
+    ratio = math.sqrt(own / joined * (1 - share) / share)
+    # A few sampled rounds with less noise than the rest would cost far more than their share.
+    multiplier = event.multiplier * (max(ratio, 1) if claim.amplified else ratio)
+    noised = replace(stage.event, multiplier=float(f"{multiplier:.5g}"))
+    return replace(claim, stages=(replace(stage, event=noised),))
+
+
+def with_evaluation(claim: Claim, stage: Stage) -> Claim:
+    """With the least noise at which a held-out unit pays no more than one that trains."""
+    spent = claim.epsilon(stage.after)
+
+    def noised(multiplier: float) -> Claim:
+        event = replace(stage.event, multiplier=multiplier)
+        return replace(claim, stages=(*claim.stages, replace(stage, event=event)))
+
+    least = least_meeting(lambda z: min(noised(z).held_out_epsilon(stage.after) - spent, 1e9))
+    return noised(least or MOST_NOISE)
 
 
 def _scaled(event: Event, first: Event, multiplier: float) -> float:

@@ -17,6 +17,7 @@ from hushfed.privacy.costs import (
     Gaussian,
     Sampled,
     Skellam,
+    either,
     fixed_order,
 )
 from hushfed.privacy.events import (
@@ -32,6 +33,7 @@ from hushfed.privacy.events import (
 )
 from hushfed.spec.schema import Spec
 from hushfed.spec.sections.privacy import WITHIN_CLIENTS, Unit
+from hushfed.spec.stages import StageName
 
 
 class Hiding(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -129,6 +131,20 @@ class Phase(_Terms, frozen=True, kw_only=True):
     event: Event
 
 
+class Stage(_Terms, frozen=True, kw_only=True):
+    """Rounds before or after the run's own. They are priced in full, run or not."""
+
+    name: StageName
+    rounds: Count
+    event: Event
+    after: Count = 1  # It is paid for, and may run, once the run is priced at so many charges.
+
+    @property
+    def held_out(self) -> bool:
+        """Its units take part in no other round, so it composes with the rest in parallel."""
+        return self.name == "evaluate"
+
+
 class RenyiFilter(_Terms, frozen=True, kw_only=True):
     """Lets the sampling rate follow the releases. Its whole bound is spent from the first round."""
 
@@ -177,6 +193,7 @@ class Claim(_Terms, frozen=True, kw_only=True):
     filter: RenyiFilter | None = None
     inherited: Inherited | None = None
     hiding: Hiding | None = None
+    stages: tuple[Stage, ...] = ()
 
     @property
     def amplified(self) -> bool:
@@ -205,6 +222,18 @@ class Claim(_Terms, frozen=True, kw_only=True):
     def separation(self) -> int:
         """The fewest charges from one of a client's rounds to its next."""
         return self.event.separation if isinstance(self.event, BltGaussian) else 1
+
+    def stage(self, name: str | None) -> Stage | None:
+        return next((stage for stage in self.stages if stage.name == name), None)
+
+    def pays_for(self, name: StageName, charges: int) -> bool:
+        return (stage := self.stage(name)) is not None and charges >= stage.after
+
+    def of_stage(self, stage: Stage) -> "Claim":
+        """The stage's terms by themselves, with no credit for sampling."""
+        limit = None if stage.held_out else self.max_participations
+        alone = replace(self.unamplified(), phases=(), stages=(), filter=None, inherited=None)
+        return replace(alone, event=stage.event, budget=None, max_participations=limit)
 
     def admits(self, charge: int, event: Event) -> bool:
         """Whether that is what the claim says of this charge."""
@@ -238,12 +267,18 @@ class Claim(_Terms, frozen=True, kw_only=True):
 
     def cost(self, charges: int) -> Cost:
         """The cheapest valid account of this run's own releases, without what it inherited."""
-        known = self.cost_cohort_known(charges, self.most_participations(charges))
+        known = self._known(charges, self.most_participations(charges))
         if not (charges and self.claims_amplification(charges)):
-            return known
+            return self._or_held_out(known, charges)
         # The second is the smaller under a tight participation limit, or a loose Rényi bound.
         accounts = (self._sampled(charges), known)
-        return min((account + self._aborts(charges) for account in accounts), key=self._priced)
+        least = min(accounts, key=lambda account: self._priced(account + self._aborts(charges)))
+        return self._or_held_out(least, charges) + self._aborts(charges)
+
+    def held_out_epsilon(self, charges: int) -> float:
+        """The ε of a unit that takes part in the evaluation alone."""
+        aborts = self._aborts(charges) if self.claims_amplification(charges) else ()
+        return self._priced(self._stage_cost("evaluate", charges) + aborts)
 
     def claims_amplification(self, charges: int) -> bool:
         if not (self.amplified and self.abort_probability and charges):
@@ -263,6 +298,21 @@ class Claim(_Terms, frozen=True, kw_only=True):
         return epsilon_of(self.before_cohort_known + own, self.delta)
 
     def cost_cohort_known(self, charges: int, participations: int) -> Cost:
+        return self._or_held_out(self._known(charges, participations), charges)
+
+    def _known(self, charges: int, participations: int) -> Cost:
+        return self._stage_cost("scale", charges) + self._own_rounds(charges, participations)
+
+    def _or_held_out(self, cost: Cost, charges: int) -> Cost:
+        return either(cost, held) if (held := self._stage_cost("evaluate", charges)) else cost
+
+    def _stage_cost(self, name: StageName, charges: int) -> Cost:
+        if not ((stage := self.stage(name)) and self.pays_for(name, charges)):
+            return ()
+        alone = self.of_stage(stage)
+        return alone._own_rounds(stage.rounds, alone.most_participations(stage.rounds))
+
+    def _own_rounds(self, charges: int, participations: int) -> Cost:
         event = self.event
         if isinstance(event, ExampleGaussian):
             step = PoissonGaussian(rate=event.batch_rate, multiplier=event.multiplier)
@@ -298,7 +348,9 @@ class Claim(_Terms, frozen=True, kw_only=True):
 
     def tolerable_abort_probability(self, charges: int) -> float:
         """The chance in one round at which aborts use up their share of δ."""
-        return tolerable_aborts(self.before + self._sampled(charges), self.delta) / charges
+        return tolerable_aborts(
+            self.before + self._sampled(charges), self.delta
+        ) / self._secret_rounds(charges)
 
     def unamplified(self) -> "Claim":
         """What is left of it once an abort has shown something of a cohort."""
@@ -326,12 +378,20 @@ class Claim(_Terms, frozen=True, kw_only=True):
             return (Filtered(self.filter.order, self.filter.divergence),)
         return tuple(
             Sampled(event, count)
-            for event, count in self.counts(charges)
+            for event, count in (*self._scale_counts, *self.counts(charges))
             if isinstance(event, PoissonGaussian | FixedGaussian)
         )
 
+    @property
+    def _scale_counts(self) -> list[tuple[Event, int]]:
+        return [(stage.event, stage.rounds) for stage in self.stages if not stage.held_out]
+
+    def _secret_rounds(self, charges: int) -> int:
+        return charges + sum(rounds for _, rounds in self._scale_counts)
+
     def _aborts(self, charges: int) -> Cost:
-        return (Aborts(charges * self.abort_probability),) if self.abort_probability else ()
+        chance = self._secret_rounds(charges) * self.abort_probability
+        return (Aborts(chance),) if chance else ()
 
 
 def trust_of(spec: Spec) -> Trust:

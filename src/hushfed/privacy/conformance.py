@@ -6,6 +6,7 @@ from hushfed.privacy.aborts import allows_for_aborts
 from hushfed.privacy.claim import Claim, Hiding, claimed_min_cohort, trust_of
 from hushfed.privacy.events import BltGaussian, ExampleGaussian, LocalGaussian, SkellamSum
 from hushfed.spec.schema import Privacy, Spec
+from hushfed.spec.stages import allows_evaluation, stage_rounds, stage_spec
 
 
 def follows_spec(claim: Claim, spec: Spec, format_1: bool = False) -> bool:
@@ -23,6 +24,7 @@ def follows_spec(claim: Claim, spec: Spec, format_1: bool = False) -> bool:
         and _is_the_mechanism(claim, privacy)
         and _are_the_steps(claim, spec)
         and _is_the_schedule(claim, spec)
+        and has_the_stages(claim, spec)
         # In format 1 these are caveats.
         and (format_1 or (allows_for_aborts(claim, spec) and not claim.has_rate_from_data))
         and (format_1 or claim.is_filtered_lineage)
@@ -38,6 +40,24 @@ def _is_the_mechanism(claim: Claim, privacy: Privacy) -> bool:
         and isinstance(event, SkellamSum) == (privacy.trust == "distributed" and not by_dp_sgd)
         and separation == (privacy.min_separation if privacy.noise == "blt" else None)
     )
+
+
+def has_the_stages(claim: Claim, spec: Spec) -> bool:
+    """Each has the run's own kind of noise, at any strength. No stage's is correlated."""
+    if [(stage.name, stage.rounds) for stage in claim.stages] != list(stage_rounds(spec).items()):
+        return False
+    for stage in claim.stages:
+        own, alone = stage_spec(spec, stage.name, 1), claim.of_stage(stage)
+        assert own.privacy
+        drawn = ("all", 1.0) if stage.held_out else (claim.event.sampling, claim.event.rate)
+        if not (
+            _is_the_mechanism(alone, own.privacy)
+            and _are_the_steps(alone, own)
+            and (stage.event.sampling, stage.event.rate) == drawn
+            and (allows_evaluation(spec) if stage.held_out else stage.after == 1)
+        ):
+            return False
+    return True
 
 
 def _are_the_steps(claim: Claim, spec: Spec) -> bool:

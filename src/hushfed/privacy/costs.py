@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta, Struct
 
 from hushfed.privacy.events import FixedGaussian, PoissonGaussian
@@ -59,13 +60,43 @@ class Aborts(_Part, frozen=True, tag="aborts/1"):
     probability: Amount
 
 
-Part = Sampled | Gaussian | Skellam | Filtered | FixedOrder | Aborts
+class Either(_Part, frozen=True, tag="either/1"):
+    """Releases over two sets of units that share none. A unit pays for one of them.
+
+    Whatever does not ask for `sides` counts both, which is the safe reading.
+    """
+
+    first: tuple[Sampled | Gaussian | Skellam, ...]
+    second: tuple[Sampled | Gaussian | Skellam, ...]
+
+
+Part = Sampled | Gaussian | Skellam | Filtered | FixedOrder | Aborts | Either
 Cost = tuple[Part, ...]
+
+
+def either(first: Cost, second: Cost) -> Cost:
+    """Of two Gaussian releases, the one with the larger μ is the worse at every ε."""
+    if is_gaussian(first) and is_gaussian(second):
+        return max(first, second, key=lambda cost: gathered(cost)[1])
+    return (msgspec.convert({"first": first, "second": second}, Either),)
+
+
+def sides(cost: Cost) -> list[tuple[Cost, ...]]:
+    """In groups that compose. A unit pays for one cost of each group."""
+    rest = tuple(part for part in cost if not isinstance(part, Either))
+    return [(rest,), *((part.first, part.second) for part in cost if isinstance(part, Either))]
+
+
+def cases(cost: Cost) -> tuple[Cost, ...] | None:
+    """What each kind of unit pays, for a single run that has two kinds."""
+    (rest,), *groups = sides(cost)
+    return tuple(rest + side for side in groups[0]) if len(groups) == 1 else None
 
 
 def gathered(cost: Cost) -> tuple[dict[PoissonGaussian | FixedGaussian, int], float, float]:
     """The count of each sampled event, the μ² of all that is not sampled, and the abort chance."""
     counts: Counter[PoissonGaussian | FixedGaussian] = Counter()
+    cost = _both(cost)
     mu_squared = sum(part.mu_squared for part in cost if isinstance(part, Gaussian))
     for part in cost:
         if isinstance(part, Sampled) and part.event.rate == 1:
@@ -77,7 +108,11 @@ def gathered(cost: Cost) -> tuple[dict[PoissonGaussian | FixedGaussian, int], fl
 
 def skellams(cost: Cost) -> list[Skellam]:
     """`gathered` leaves these out. They have only a Rényi bound."""
-    return [part for part in cost if isinstance(part, Skellam) and part.count]
+    return [part for part in _both(cost) if isinstance(part, Skellam) and part.count]
+
+
+def _both(cost: Cost) -> Cost:
+    return tuple(part for group in sides(cost) for side in group for part in side)
 
 
 def fixed_order(cost: Cost) -> int | None:

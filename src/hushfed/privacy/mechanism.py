@@ -392,10 +392,12 @@ class CorrelatedGaussian(Mechanism):
         decays, scales = torch.tensor([blt.DECAYS, blt.SCALES], dtype=torch.float64)
         size = len(total.total)
         buffers = decays.new_zeros(len(decays), size) if self.buffers is None else self.buffers
+        # A shorter answer counts as padded with zeros, whose noised values are not released.
+        buffers = torch.nn.functional.pad(buffers, (0, max(size - buffers.shape[1], 0)))
         # xₜ = wₜ − Σⱼ ωⱼSⱼ, then Sⱼ ← θⱼSⱼ + xₜ.
-        noise = standard_normal(size, stream) - scales @ buffers
+        noise = standard_normal(buffers.shape[1], stream) - scales @ buffers
         after = replace(self, buffers=torch.addcmul(noise, decays[:, None], buffers))
-        noised = on_grid(total.total, noise, self.multiplier * self._sensitivity)
+        noised = on_grid(total.total, noise[:size], self.multiplier * self._sensitivity)
         return self._mean(noised, count, count), after
 
 

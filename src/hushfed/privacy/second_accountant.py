@@ -21,10 +21,12 @@ from hushfed.privacy.costs import (
     FILTER_ABORT_SHARE,
     Aborts,
     Cost,
+    Either,
     Filtered,
     Gaussian,
     Sampled,
     Skellam,
+    cases,
     filtered,
     fixed_order,
     gathered,
@@ -45,15 +47,34 @@ def recount_secret(claim: Claim, charges: int) -> Cost:
     """For someone who never learns the cohorts."""
     if claim.filter:
         return (Filtered(claim.filter.order, claim.filter.divergence),)
+    first = [
+        stage.event for stage in claim.stages if not stage.held_out for _ in range(stage.rounds)
+    ]
     return tuple(
         Sampled(event, count)
-        for event, count in Counter(_events(claim, charges)).items()
+        for event, count in Counter(first + _events(claim, charges)).items()
         if isinstance(event, PoissonGaussian | FixedGaussian)
     )
 
 
 def recount_known(claim: Claim, charges: int, participations: int) -> Cost:
-    """For someone who knows that a client joined so many of the rounds."""
+    """For someone who knows that a training client joined so many of the run's own rounds."""
+    return _recount_stages(claim, charges, held_out=False) + _recount(
+        claim, charges, participations
+    )
+
+
+def _recount_stages(claim: Claim, charges: int, held_out: bool) -> Cost:
+    cost: Cost = ()
+    for stage in claim.stages:
+        if stage.held_out == held_out and charges >= stage.after:
+            limit = stage.rounds if held_out else claim.max_participations or stage.rounds
+            alone = replace(claim, event=stage.event, phases=())
+            cost += _recount(alone, stage.rounds, min(limit, stage.rounds))
+    return cost
+
+
+def _recount(claim: Claim, charges: int, participations: int) -> Cost:
     event = claim.event
     if isinstance(event, ExampleGaussian):
         step = PoissonGaussian(rate=event.batch_rate, multiplier=event.multiplier)
@@ -72,6 +93,7 @@ def recount_known(claim: Claim, charges: int, participations: int) -> Cost:
 
 
 def recount_aborts(claim: Claim, charges: int) -> Cost:
+    charges += sum(stage.rounds for stage in claim.stages if not stage.held_out)
     return (Aborts(claim.abort_probability),) * charges if claim.abort_probability else ()
 
 
@@ -115,6 +137,21 @@ class Opinion:
 @lru_cache(maxsize=16)
 def second_opinion(claim: Claim, charges: int, stated: float, amplified: bool) -> Opinion:
     """An independent ε. The one that was `stated` only sets the δ that aborted rounds cost."""
+    training = _training_opinion(claim, charges, stated, amplified)
+    return _or_held_out(training, claim.before, claim, charges, stated)
+
+
+def _or_held_out(
+    training: Opinion, before: Cost, claim: Claim, charges: int, stated: float
+) -> Opinion:
+    """The worse off of a unit that trains and one that is held out."""
+    if not (held := _recount_stages(claim, charges, held_out=True)):
+        return training
+    other = opinion_of(before + held, claim.delta, stated)
+    return max(training, other, key=lambda found: found.epsilon - found.error)
+
+
+def _training_opinion(claim: Claim, charges: int, stated: float, amplified: bool) -> Opinion:
     before = claim.before
     known = recount_known(claim, charges, claim.most_participations(charges))
     if not (amplified and charges):
@@ -133,10 +170,16 @@ def second_opinion(claim: Claim, charges: int, stated: float, amplified: bool) -
 @lru_cache(maxsize=16)
 def cohort_known_opinion(claim: Claim, charges: int, participations: int, stated: float) -> Opinion:
     before = claim.before_cohort_known
-    return opinion_of(before + recount_known(claim, charges, participations), claim.delta, stated)
+    training = opinion_of(
+        before + recount_known(claim, charges, participations), claim.delta, stated
+    )
+    return _or_held_out(training, before, claim, charges, stated)
 
 
 def opinion_of(cost: Cost, delta: float, stated: float) -> Opinion:
+    if (each := cases(cost)) and not fixed_order(cost):
+        found = (opinion_of(case, delta, stated) for case in each)
+        return max(found, key=lambda opinion: opinion.epsilon - opinion.error)
     counts, mu_squared, aborts = gathered(cost)
     order, bound = fixed_order(cost), filtered(cost)
     risk = aborts and aborts + math.exp(min(stated + math.log(aborts), 0))
@@ -165,6 +208,14 @@ def opinion_of(cost: Cost, delta: float, stated: float) -> Opinion:
 
 
 def _renyi_epsilon(cost: Cost, order: int, delta: float) -> float:
+    total = _divergence(tuple(part for part in cost if not isinstance(part, Either)), order)
+    for part in cost:
+        if isinstance(part, Either):
+            total += max(_divergence(part.first, order), _divergence(part.second, order))
+    return total + math.log(1 - 1 / order) - math.log(delta * order) / (order - 1)
+
+
+def _divergence(cost: Cost, order: int) -> float:
     counts, mu_squared, _ = gathered(cost)
     total = order * mu_squared / 2 + (bound.divergence if (bound := filtered(cost)) else 0.0)
     total += sum(renyi_divergence(event, order) * count for event, count in counts.items())
@@ -172,7 +223,7 @@ def _renyi_epsilon(cost: Cost, order: int, delta: float) -> float:
         l2, l1 = part.l2**2 / part.variance, part.l1 / part.variance
         discrete = min(((order - 0.5) * l2 + 3 * l1) / part.variance, 3 * l1)
         total += part.count * (order * l2 + discrete) / 2
-    return total + math.log(1 - 1 / order) - math.log(delta * order) / (order - 1)
+    return total
 
 
 def renyi_divergence(event: Event, order: int) -> float:

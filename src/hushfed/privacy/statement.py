@@ -9,8 +9,26 @@ from msgspec import Meta, Struct
 from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.claim import Claim, Hiding
 from hushfed.privacy.events import Adjacency, BltGaussian
+from hushfed.spec.stages import StageName
 
 CLIENTS_KNOW_COHORTS = "Under secure aggregation, a round's own clients know its cohort."
+
+
+class StatedStage(Struct, frozen=True, kw_only=True):
+    name: StageName
+    rounds: int
+    noise_multiplier: float
+    held_out: bool
+
+    @property
+    def sentence(self) -> str:
+        rounds = f"{self.rounds} round{'s' * (self.rounds != 1)}"
+        if self.held_out:
+            return (
+                f"This includes the private evaluation ({rounds}): its units are held out, and "
+                "take part in nothing else."
+            )
+        return f"This includes the {rounds} that located and scaled the columns."
 
 
 class Statement(Struct, frozen=True, kw_only=True):
@@ -35,10 +53,11 @@ class Statement(Struct, frozen=True, kw_only=True):
     epsilon_inherited: float | None = None  # Of the model that the run started from.
     inherits_amplification: bool = False  # That ε rests on cohorts that stay secret.
     secure_aggregation: Hiding | None = None
+    stages: tuple[StatedStage, ...] = ()  # Before and after the run's own rounds.
 
     def sentences(self) -> list[str]:
         """The first states the guarantee whole: unit, adjacency, trust and observer."""
-        lines = [*self._guarantee(), *self._edges()]
+        lines = [*self._guarantee(), *self._edges(), *(stage.sentence for stage in self.stages)]
         if self.epsilon_inherited is not None:
             parent = rounded_up(self.epsilon_inherited)
             lines.append(
@@ -123,11 +142,11 @@ def state(claim: Claim, charges: int, rehearsal: bool, participations: int | Non
         rehearsal=rehearsal,
         charges=charges,
         participations=joined,
-        **stated_terms(claim),
+        **stated_terms(claim, charges),
     )
 
 
-def stated_terms(claim: Claim) -> dict[str, Any]:
+def stated_terms(claim: Claim, charges: int) -> dict[str, Any]:
     """The fields of a statement that need no accountant."""
     event, parent = claim.event, claim.inherited
     return {
@@ -140,6 +159,16 @@ def stated_terms(claim: Claim) -> dict[str, Any]:
         "noise": "blt" if isinstance(event, BltGaussian) else "independent",
         "changes": "controller" if claim.filter else "schedule" if claim.phases else "never",
         "secure_aggregation": claim.hiding,
+        "stages": tuple(
+            StatedStage(
+                name=s.name,
+                rounds=s.rounds,
+                noise_multiplier=s.event.multiplier,
+                held_out=s.held_out,
+            )
+            for s in claim.stages
+            if claim.pays_for(s.name, charges)
+        ),
         "inherits_amplification": bool(parent and parent.is_amplified),
     }
 

@@ -9,15 +9,27 @@ from hushfed.privacy.aborts import abort_chance
 from hushfed.privacy.calibration import (
     affordable_rounds,
     least_multiplier,
+    with_evaluation,
     with_filter,
     with_multiplier,
+    with_scale_stage,
 )
-from hushfed.privacy.claim import Claim, Hiding, Inherited, Phase, claimed_min_cohort, trust_of
+from hushfed.privacy.claim import (
+    Claim,
+    Hiding,
+    Inherited,
+    Phase,
+    Stage,
+    claimed_min_cohort,
+    trust_of,
+)
 from hushfed.privacy.mechanism import Mechanism, mechanism_of
+from hushfed.randomness import Randomness
 from hushfed.secagg.sizing import policy_of, size_group
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Spec
+from hushfed.spec.stages import StageName, stage_spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +62,23 @@ class Plan:
         """This plan with the noise of the run that it resumes, which is never calibrated twice."""
         return replace(self, claim=claim)
 
+    def of_stage(self, name: StageName) -> "Plan":
+        """Under a seed, with draws of its own."""
+        spec = stage_spec(self.spec, name, self.population)
+        if spec.seed is not None:
+            key = Randomness(spec.seed).key(f"stage/{name}")
+            spec = replace_term(spec, seed=int.from_bytes(key[:8]) >> 1)
+        stage = self.claim and self.claim.stage(name)
+        claim = self.claim.of_stage(stage) if self.claim and stage else None
+        return Plan(spec=spec, population=spec.population.size or 0, claim=claim)
+
+    def draft_stage(self, name: StageName, after: int = 1) -> Stage:
+        plan = self.of_stage(name)
+        assert plan.mechanism.event
+        return Stage(
+            name=name, rounds=plan.spec.training.rounds, event=plan.mechanism.event, after=after
+        )
+
     def draft_claim(self, inherited: Inherited | None) -> Claim | None:
         """The claim at the spec's own noise, or at 1 where that is still to be calibrated."""
         spec, privacy = self.spec, self.spec.privacy
@@ -79,7 +108,17 @@ def make_plan(spec: Spec, facts: Facts, inherited: Inherited | None = None) -> P
         fits = size_group(plan.group_size, policy_of(spec, plan.population)) is not None
         refuse(spec, replace(facts, group_hides=fits))
     draft = plan.draft_claim(inherited)
-    return plan.continuing(_settled(draft, plan, facts)) if draft else plan
+    if draft is None or spec.privacy is None:
+        return plan
+    rounds, scaling = spec.training.rounds, spec.scaling
+    if scaling and scaling.share:
+        draft = with_scale_stage(draft, plan.draft_stage("scale"), rounds, scaling.share)
+    claim = _settled(draft, plan, facts)
+    if spec.privacy.evaluate:
+        claim = with_evaluation(
+            claim, plan.draft_stage("evaluate", affordable_rounds(claim, rounds))
+        )
+    return plan.continuing(claim)
 
 
 def _settled(claim: Claim, plan: Plan, facts: Facts) -> Claim:

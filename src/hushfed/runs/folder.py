@@ -5,11 +5,12 @@ import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import msgspec
 
 from hushfed.errors import InputError, RunError, first_line
+from hushfed.spec.stages import StageName
 
 FORMAT = 1
 
@@ -49,6 +50,17 @@ class RunFolder:
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.safetensors"
 
+    def stage_checkpoint(self, name: str) -> Path:
+        return self.path / f"checkpoint-{name}.safetensors"
+
+    @property
+    def checkpoints(self) -> tuple[Path, ...]:
+        return self.checkpoint, *map(self.stage_checkpoint, get_args(StageName))
+
+    @property
+    def statistics(self) -> Path:
+        return self.path / "statistics.json"
+
     @property
     def report(self) -> Path:
         return self.path / "report.html"
@@ -69,8 +81,8 @@ class RunFolder:
         return self.path / "stored-code" / f"{role}.py"
 
     def present(self) -> list[Path]:
-        files = (self.spec, self.model, self.summary, self.rounds, self.checkpoint, self.report)
-        return [file for file in (*files, self.init) if file.exists()]
+        files = (self.spec, self.model, self.summary, self.rounds, *self.checkpoints, self.report)
+        return [file for file in (*files, self.init, self.statistics) if file.exists()]
 
 
 def write_atomically(path: Path, content: bytes, secret: bool = False) -> None:

@@ -29,6 +29,7 @@ from hushfed.runs.database import (
     next_row,
 )
 from hushfed.runs.folder import RunFolder, require_known_format
+from hushfed.spec.stages import StageName
 
 # Of how a run is made. In format 1 the holdout went by position, DP-SGD's rate followed the
 # smallest client, and a run that was cut short was charged only for the rounds that it ran.
@@ -78,6 +79,14 @@ class Charged(_Entry, frozen=True, kw_only=True, tag="charged"):
     event: Event
 
 
+class StageCharged(_Entry, frozen=True, kw_only=True, tag="stage-charged"):
+    """A round before or after the run's own."""
+
+    stage: StageName
+    round: int
+    event: Event
+
+
 class Aborted(_Entry, frozen=True, kw_only=True, tag="aborted"):
     """A round aborted under an amplified claim. From here on, the claim is unamplified."""
 
@@ -89,9 +98,11 @@ class Sealed(_Entry, frozen=True, kw_only=True, tag="sealed"):
     model_hash: str
     # As the writer priced it, so that a later release with a tighter accountant still agrees.
     epsilon: float | None = None
+    quality_hash: str | None = None  # Of the private quality.
+    statistics_hash: str | None = None
 
 
-Entry = Opened | Reserving | Planned | Charged | Aborted | Sealed
+Entry = Opened | Reserving | Planned | Charged | StageCharged | Aborted | Sealed
 _DECODER: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry)
 
 
@@ -99,7 +110,8 @@ _DECODER: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry)
 class Chain:
     entries: list[Entry] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
-    charges: int = 0
+    charges: int = 0  # For the run's own rounds.
+    all_charges: int = 0  # With those of its stages.
     plans: list[Planned] = field(default_factory=list)  # Since the first charge's.
     aborted: bool = False
 
@@ -127,12 +139,17 @@ class Chain:
     @property
     def last_charged_token(self) -> str | None:
         """The reservation that the last charge was made under."""
-        earlier = dropwhile(lambda entry: not isinstance(entry, Charged), reversed(self.entries))
+        earlier = dropwhile(
+            lambda entry: not isinstance(entry, Charged | StageCharged), reversed(self.entries)
+        )
         return next((entry.token for entry in earlier if isinstance(entry, Reserving)), None)
 
     @property
     def events(self) -> list[Event]:
         return [entry.event for entry in self.entries if isinstance(entry, Charged)]
+
+    def stage_events(self, name: StageName) -> list[Event]:
+        return [e.event for e in self.entries if isinstance(e, StageCharged) and e.stage == name]
 
     @property
     def opened(self) -> Opened:
@@ -147,7 +164,9 @@ class Chain:
     @property
     def priced(self) -> int:
         """The charges that ε is for. The choice to stop early could rest on anything."""
-        return self.charges and max(self.charges, *(plan.charges for plan in self.plans), 0)
+        return (
+            max(self.charges, *(plan.charges for plan in self.plans), 1) if self.all_charges else 0
+        )
 
     @property
     def changed_length(self) -> bool:
@@ -164,9 +183,10 @@ class Chain:
         self.entries.append(entry)
         self.rows.append(row)
         self.charges += isinstance(entry, Charged)
+        self.all_charges += isinstance(entry, Charged | StageCharged)
         self.aborted |= isinstance(entry, Aborted)
         if isinstance(entry, Planned):
-            self.plans = [*(self.plans if self.charges else ()), entry]
+            self.plans = [*(self.plans if self.all_charges else ()), entry]
 
 
 class Ledger:
@@ -293,10 +313,14 @@ def _explained(path: Path, error: sqlite3.Error) -> Exception:
 class LedgerBudget:
     """`allowed` is the most charges that the budget pays for; a filter may stop them sooner."""
 
-    def __init__(self, ledger: Ledger, allowed: int) -> None:
-        self._ledger, self._allowed = ledger, allowed
+    def __init__(self, ledger: Ledger, allowed: int, stage: StageName | None = None) -> None:
+        self._ledger, self._allowed, self._stage = ledger, allowed, stage
         self._claim, self._rehearsal = ledger.chain.opened.claim, ledger.chain.opened.rehearsal
-        self._events = ledger.chain.events
+        self._events = ledger.chain.stage_events(stage) if stage else ledger.chain.events
+        if stage and self._claim:
+            terms = self._claim.stage(stage)
+            self._claim = self._claim.of_stage(terms) if terms else None
+            self._allowed = min(allowed, terms.rounds if terms else 0)
         self._spent = sum(map(self._share, self._events))
 
     def covers(self, round_number: int, event: Event) -> bool:
@@ -320,7 +344,10 @@ class LedgerBudget:
             return Receipt(event)
         self._events.append(event)
         self._spent += self._share(event)
-        return Receipt(event, self._ledger.begin_append(Charged(round=round_number, event=event)))
+        entry: Entry = Charged(round=round_number, event=event)
+        if self._stage:
+            entry = StageCharged(stage=self._stage, round=round_number, event=event)
+        return Receipt(event, self._ledger.begin_append(entry))
 
     def _share(self, event: Event) -> float:
         return self._claim.filter.share(event) if self._claim and self._claim.filter else 0.0

@@ -8,6 +8,7 @@ import msgspec
 import safetensors
 from msgspec import Struct
 
+from hushfed.data.standard_form import Scale
 from hushfed.errors import RunError, first_line
 from hushfed.runs.folder import FORMAT, require_known_format
 
@@ -19,6 +20,7 @@ class Interface(Struct, frozen=True, kw_only=True, omit_defaults=True):
     outputs: int  # 0 for sequences whose classes the spec does not list.
     integer_inputs: bool
     classes_first: bool = False  # In the output for a sequence or an image, before the positions.
+    scale: Scale = ()  # Where a network takes privately scaled columns.
 
 
 class ModelRecord(Struct, frozen=True, kw_only=True):

@@ -72,7 +72,7 @@ def open_run(folder: RunFolder, opening: Opening, resume: bool) -> Iterator[Ledg
             yield ledger
     except SpecError:
         # Another run took the last of the budget, or set its adjacency, since this one looked.
-        if is_new and not ledger.chain.charges:
+        if is_new and not ledger.chain.all_charges:
             _take_back(folder, written, was_there)
         raise
 
@@ -109,7 +109,7 @@ def _take_back(folder: RunFolder, written: list[Path], keep_folder: bool) -> Non
 def _require_whole_ledger(folder: RunFolder, chain: Chain) -> None:
     """A chain shows a cut-off tail only against a head that was kept elsewhere."""
     readers: dict[Path, Callable[[Path], Position | Summary | ModelRecord]] = {
-        folder.checkpoint: lambda path: read_checkpoint(path)[0],
+        **dict.fromkeys(folder.checkpoints, lambda path: read_checkpoint(path)[0]),
         folder.summary: read_summary,
         folder.model: read_model_record,
     }

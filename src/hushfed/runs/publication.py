@@ -15,7 +15,7 @@ from hushfed.runs.caveats import caveats
 from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.ledger import write_chain
 from hushfed.runs.stored_spec import without_paths
-from hushfed.runs.summary import Published, read_summary, write_published
+from hushfed.runs.summary import Published, read_published, read_summary, write_published
 from hushfed.runs.verification import VerifiedRun, read_verified, verify
 from hushfed.spec.privacy_rules import delta_exposes_a_unit
 
@@ -105,13 +105,22 @@ def _fill(copy: RunFolder, run: VerifiedRun) -> None:
     write_chain(copy.ledger, chain)
     write_atomically(copy.spec, without_paths(run.files[source.spec]))
     write_atomically(copy.model, run.files[source.model])
+    if sealed.statistics_hash:
+        write_atomically(copy.statistics, run.files[source.statistics])
     for role in chain.opened.code_hashes:
         copy.code(role).parent.mkdir(exist_ok=True)
         write_atomically(copy.code(role), run.files[source.code(role)])
     # From the ledger alone, never the summary, which counts a client's real participations.
     privacy = replace(state(claim, chain.priced, False, None), epsilon=sealed.epsilon)
     uncovered = tuple(caveat.text for caveat in caveats(chain, run.spec, source))
+    scored = (
+        read_published(source.published) if source.is_published else read_summary(source.summary)
+    )
     published = Published(
-        rounds=sealed.rounds, privacy=privacy, caveats=uncovered, ledger_head=chain.head
+        private_quality=scored.private_quality,
+        rounds=sealed.rounds,
+        privacy=privacy,
+        caveats=uncovered,
+        ledger_head=chain.head,
     )
     write_published(copy.published, published)

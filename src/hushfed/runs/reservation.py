@@ -64,7 +64,7 @@ def allowance(
 def account_of(population: Population, chain: Chain) -> Spend | None:
     """What the population holds for this run. Refuses where the two ledgers have parted."""
     by_token = {spend.token: spend for spend in population.history}
-    if chain.charges and chain.last_charged_token not in by_token:
+    if chain.all_charges and chain.last_charged_token not in by_token:
         raise RunError(
             f"{population.path} lacks this run's charges: it is another ledger, or an older copy. "
             "Give the one that the run began with as privacy.ledger."
@@ -99,7 +99,7 @@ class Reservation:
 
     def __init__(self, spec: Spec, folder: RunFolder, ledger: Ledger, wanted: int) -> None:
         self._spec, self._folder, self._ledger = spec, folder, ledger
-        self._charged_before = ledger.chain.charges
+        self._charged_before = ledger.chain.all_charges
         self._held: Spend | None = None
         self.allowed = Allowance(wanted)
         if (claim := ledger.chain.claim) is None:
@@ -146,7 +146,7 @@ class Reservation:
             self._held = account_of(population, chain)
             run, paid = (self._held.run, self._held.charges) if self._held else (token, 0)
             # Format 1 gave a stopped run's rounds back, so its plan may be more than it has paid.
-            kept = max(chain.charges, paid) if chain.charges else 0
+            kept = max(chain.charges, paid) if chain.all_charges else 0
             allowed = allowance(population, claim, max(wanted, chain.priced), run, kept)
             charges = min(allowed.charges, wanted)
             if chain.aborted and not _fits(population, claim, allowed.charges, run):
@@ -173,9 +173,9 @@ class Reservation:
         owed = self._spend(held.run, held.token, chain.priced, settled)
         if population.spends.get(held.run) != held:
             # A copy of the folder took the reservation over meanwhile, so this is a run of its own.
-            spent_more = chain.charges > self._charged_before
+            spent_more = chain.all_charges > self._charged_before
             return replace(owed, run=secrets.token_hex(16)) if spent_more else None
-        if chain.charges and held.charges != owed.charges and not chain.aborted:
+        if chain.all_charges and held.charges != owed.charges and not chain.aborted:
             owed = replace(held, settled=settled, time=owed.time, ledger_head=chain.head)
         return None if replace(owed, time=held.time) == held else owed
 

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from hushfed.errors import RunError
 from hushfed.privacy.claim import SecureFigures
 from hushfed.privacy.statement import Statement
-from hushfed.runs.folder import FORMAT, read_record, write_record
+from hushfed.runs.folder import FORMAT, digest, read_record, write_record
 
 OPERATOR_ONLY = "Exact counts, timings and test quality are outside the privacy guarantee."
 Stopped = Literal["rounds", "budget", "interrupted", "early"]
@@ -24,6 +25,15 @@ class Cost(Struct, frozen=True, kw_only=True):
     train_seconds: float = 0.0
     bytes_up: int = 0
     bytes_down: int = 0
+
+    def after(self, updates: int, up: int, down: int) -> "Cost":
+        """With one more round."""
+        return Cost(
+            client_updates=self.client_updates + updates,
+            train_seconds=self.train_seconds,
+            bytes_up=self.bytes_up + up,
+            bytes_down=self.bytes_down + down,
+        )
 
 
 class Clients(Struct, frozen=True, kw_only=True):
@@ -47,9 +57,11 @@ class Summary(Struct, frozen=True, kw_only=True):
     clients: Clients
     quality: dict[str, Any] | None
     client_quality: dict[str, float] | None = None  # From released scores, so within any ε.
+    private_quality: dict[str, Any] | None = None  # Of the held-out units, within ε.
     privacy: Statement | None
     secure_aggregation: SecureFigures | None = None
-    cost: Cost
+    cost: Cost  # Of the run's own rounds.
+    stage_costs: dict[str, Cost] | None = None
     population: dict[str, Any] | None = None
     remedies: dict[str, Any] | None = None
     deployment: dict[str, Any] | None = None
@@ -60,6 +72,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     @property
     def aborts_belie_the_claim(self) -> bool:
         return bool(self.privacy and self.privacy.amplified and self.rounds.aborted)
+
+
+def quality_hash(private_quality: dict[str, Any] | None) -> str | None:
+    return digest(msgspec.json.encode(private_quality, order="sorted")) if private_quality else None
 
 
 def write_summary(path: Path, summary: Summary) -> None:
@@ -76,6 +92,7 @@ class Published(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     rounds: int  # Aborted ones included: how many those were would tell of the cohorts.
     privacy: Statement
+    private_quality: dict[str, Any] | None = None
     caveats: tuple[str, ...] | None = None  # What ε does not cover. Older copies do not say.
     ledger_head: str
 

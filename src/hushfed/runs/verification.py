@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 from hushfed.errors import RunError
 from hushfed.privacy.claim import Claim
@@ -21,13 +21,23 @@ from hushfed.privacy.second_accountant import (
 from hushfed.privacy.statement import Statement, stated_terms
 from hushfed.runs.caveats import Caveat, caveats
 from hushfed.runs.folder import RunFolder, digest
-from hushfed.runs.ledger import Chain, Charged, Opened, Planned, Reserving, Sealed, read_chain
+from hushfed.runs.ledger import (
+    Chain,
+    Charged,
+    Opened,
+    Planned,
+    Reserving,
+    Sealed,
+    StageCharged,
+    read_chain,
+)
 from hushfed.runs.model_file import ModelRecord, read_model_record
 from hushfed.runs.population import composes
 from hushfed.runs.receipt import Receipt, read_receipt, receipt_problems
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
-from hushfed.runs.summary import Published, Summary, read_published, read_summary
+from hushfed.runs.summary import Published, Summary, quality_hash, read_published, read_summary
 from hushfed.spec.schema import Spec
+from hushfed.spec.stages import StageName
 
 Record = TypeVar("Record")
 
@@ -86,12 +96,14 @@ def verify_with_chain(
         problems += _source_problems(run, chain)
         problems += _parent_problems(run, chain.opened)
         problems += _charge_problems(chain)
+        problems += _stage_problems(chain)
         problems += (found for receipt in receipts for found in receipt_problems(receipt, chain))
     if chain and summary and model:
         problems += _head_problems(chain, summary, model)
     stated = summary.privacy if summary else None
     if chain and summary and not problems:
         problems += _statement_problems(chain, summary)
+        problems += _figure_problems(run, chain, summary)
     opinion, unchecked = None, []
     if chain and (claim := chain.claim) and stated and not problems:
         try:
@@ -128,7 +140,7 @@ def _name(summary: Summary | Published | None) -> str:
 
 
 def _operator_files(run: RunFolder) -> Iterator[str]:
-    for file in (run.summary, run.rounds, run.checkpoint):
+    for file in (run.summary, run.rounds, *run.checkpoints):
         if file.exists():
             yield f"This published copy holds {file.name}, which the guarantee does not cover."
 
@@ -153,8 +165,10 @@ def _spec_problems(path: Path, chain: Chain) -> Iterator[str]:
     if spec is None or not _opens(chain.opened, spec):
         yield "The ledger's privacy terms are not those of spec.toml."
     elif spec.privacy and spec.privacy.ledger and spec.seed is None:
-        first = next((e for e in chain.entries if isinstance(e, Reserving | Charged)), None)
-        if isinstance(first, Charged):
+        first = next(
+            (e for e in chain.entries if isinstance(e, Reserving | Charged | StageCharged)), None
+        )
+        if isinstance(first, Charged | StageCharged):
             yield "The ledger has a charge that was not reserved in privacy.ledger."
 
 
@@ -185,8 +199,10 @@ def _charge_problems(chain: Chain) -> Iterator[str]:
         yield "The ledger's privacy terms change during the run."
     if len({e.format for e in chain.entries if isinstance(e, Opened)}) > 1:
         yield "The ledger's format changes during the run."
-    first = next((e for e in chain.entries if isinstance(e, Planned | Charged)), None)
-    if isinstance(first, Charged) and chain.opened.format > 1:
+    first = next(
+        (e for e in chain.entries if isinstance(e, Planned | Charged | StageCharged)), None
+    )
+    if isinstance(first, Charged | StageCharged) and chain.opened.format > 1:
         yield "The ledger has a charge before it says how long the run is planned to be."
     charges = [entry for entry in chain.entries if isinstance(entry, Charged)]
     numbered = enumerate(chain.events, start=1)
@@ -200,6 +216,29 @@ def _charge_problems(chain: Chain) -> Iterator[str]:
         charged = {charge.round for charge in charges}
         if unpaid := next((n for n in range(1, sealed.rounds + 1) if n not in charged), None):
             yield f"The ledger has no charge for round {unpaid}, which the model includes."
+
+
+def _stage_problems(chain: Chain) -> Iterator[str]:
+    claim, sealed = chain.claim, chain.sealed
+    for name in get_args(StageName):
+        events, stage = chain.stage_events(name), claim.stage(name) if claim else None
+        paid = stage.rounds if claim and stage and claim.pays_for(name, chain.priced) else 0
+        if len(events) > paid or any(stage and event != stage.event for event in events):
+            yield f"The ledger has a charge for the {name} stage that its terms do not allow."
+        if stage and sealed and not events and (sealed.quality_hash or not stage.held_out):
+            yield f"The ledger has no charge for the {name} stage, whose result was released."
+    if sealed and sealed.quality_hash and not (claim and claim.stage("evaluate")):
+        yield "The ledger seals a private quality, and its terms have no evaluation."
+
+
+def _figure_problems(run: RunFolder, chain: Chain, summary: Summary | Published) -> Iterator[str]:
+    if (sealed := chain.sealed) is None:
+        return
+    if quality_hash(summary.private_quality) != sealed.quality_hash:
+        yield f"private_quality in {_name(summary)} is not what the ledger sealed."
+    found = digest(run.statistics.read_bytes()) if run.statistics.is_file() else None
+    if found != sealed.statistics_hash:
+        yield f"{run.statistics.name} is missing, or is not what the ledger sealed."
 
 
 def _head_problems(chain: Chain, summary: Summary | Published, model: ModelRecord) -> Iterator[str]:
@@ -237,7 +276,7 @@ def _statement_problems(chain: Chain, summary: Summary | Published) -> Iterator[
         yield f"{file} and the ledger disagree on privacy.epsilon_inherited."
     # Only the operator may know how often a client really joined.
     counted = None if isinstance(summary, Published) else stated.participations
-    expected = stated_terms(claim) | {
+    expected = stated_terms(claim, chain.priced) | {
         "epsilon": sealed.epsilon,
         "adjacency": "zero-out" if zeroed else claim.event.adjacency,
         "rehearsal": chain.opened.rehearsal,
@@ -307,5 +346,5 @@ def read_verified(run: RunFolder) -> VerifiedRun:
 
 
 def _contents(run: RunFolder) -> dict[Path, bytes]:
-    files = (run.spec, run.model, *run.code("factory").parent.glob("*.py"))
+    files = (run.spec, run.model, run.statistics, *run.code("factory").parent.glob("*.py"))
     return {file: file.read_bytes() for file in files if file.is_file()}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from hushfed.coordination.setup import LocalSetup
+from hushfed.coordination.setup import LocalSetup, Stage
 from hushfed.data.clients import Array, Indices
 from hushfed.privacy.events import Receipt
 from hushfed.privacy.sampling import Cohort
@@ -32,6 +33,7 @@ from hushfed.simulation.extensions import with_extensions
 from hushfed.simulation.population.figures import with_population
 from hushfed.simulation.population.totals import Totals
 from hushfed.simulation.population.turnout import DONE, DOWNLOAD, Clock, Turnout
+from hushfed.simulation.threads import thread_workers
 from hushfed.updates.clipping import KnownNorms, PartialSum, Uploads
 
 MEMORY = "memory/"
@@ -69,12 +71,26 @@ class SimulatedFleet:
     def wait_until_ready(self, interrupted: Event) -> None:
         pass
 
+    @contextmanager
+    def for_stage(self, stage: Stage) -> Iterator["SimulatedFleet"]:
+        """On this machine's threads. Held-out units have no modelled devices."""
+        setup = self.setup.in_stage(stage)
+        spec, clients, side = stage.plan.spec, setup.dataset.clients, setup.client_side()
+        devices = None if stage.held_out else self._clock.devices
+        counts = setup.dataset.unit_counts
+        clock = replace(
+            self._clock, spec=spec, sizes=clients.sizes, unit_counts=counts, devices=devices
+        )
+        with thread_workers(side, clients, spec.run.threads) as workers:
+            yield SimulatedFleet(setup, clock, side, workers, None)
+
     def kept(self) -> Arrays:
         own = {"clock": np.array([self._now]), "totals": self._totals.sums}
         return own | prefixed(MEMORY, self.side.memory.arrays())
 
     def conclude(self, summary: Summary, state: RoundState) -> Summary:
         log, params = read_round_log(self._log) if self._log else [], state.server.get(PARAMS)
+        params = None if self.spec.reads_cells else params  # Its test rows are not scaled.
         summary = with_population(summary, self.setup, params, self._totals, log)
         return with_extensions(summary, self.setup, self.side.memory, state)
 

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 from torch import nn
 
+from hushfed.algorithms.tables.settings import settled
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import LocalSetup
 from hushfed.coordination.warm_start import plan_from
@@ -92,7 +93,9 @@ def forecast(
         with own_torch_settings():
             setup = set_up(spec, module, data, hooks=hooks)
         return _forecast(setup.plan, setup, setup_notes(setup))
-    plan = plan_from(start_of(spec), hooks.named_in(spec), Facts())
+    plan = plan_from(
+        start_of(spec), settled(hooks.named_in(spec), Facts(scorable=spec.reads_cells)), Facts()
+    )
     absent = f"{spec.data.path} does not exist" if spec.data.path else "The spec names no data"
     unseen = f"{absent}, so the model and its traffic were not checked."
     if spec.population.is_modelled:
@@ -117,7 +120,7 @@ def _forecast(plan: Plan, setup: LocalSetup | None, notes: Iterable[str]) -> For
             after=books.epsilon(plan.claim.cost(rounds)),
             rounds_left=rounds,
         )
-    layout = setup.learner.layout if setup else None
+    layout = setup.learner.layout if setup and not spec.works_on_cells else None
     hidden = secure_figures(plan, setup.answer_length if setup else None)
     turnout, modelled = outlook(setup, rounds) if setup and rounds else (None, [])
     return Forecast(

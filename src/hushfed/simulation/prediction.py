@@ -1,19 +1,22 @@
 """Applies a run's model to new rows, with the run's own encoding."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from hushfed.algorithms.tables.trees import outputs_of
 from hushfed.data.clients import Array
 from hushfed.data.fields import row_shape
 from hushfed.data.scaling import centre_and_radius
+from hushfed.data.standard_form import encoding_of_outputs, standard_inputs
 from hushfed.data.unlabelled import read_inputs
 from hushfed.errors import DataError, InputError, ModelError, first_line
 from hushfed.learning.inputs import forward_all
@@ -37,15 +40,23 @@ def predict(folder: RunFolder, spec: Spec, data: Path, trust_code: bool) -> Pred
     """A line for each row of `data`, in its order, beside the row's client where it names one."""
     if not folder.model.exists():
         raise InputError(f"{folder.path} has no model yet. Finish the run with --resume.")
+    if spec.task_is_statistics:
+        raise InputError(f"{folder.path} holds statistics, and no model. Read {folder.statistics}.")
     interface = read_model_record(folder.model).interface
+    encoding, integers = encoding_of_outputs(spec, interface.scale), interface.integer_inputs
+    if spec.boosts_trees:
+        inputs, trees = read_inputs(data, spec), safetensors.numpy.load_file(folder.model)
+        decoded = _decoded(torch.from_numpy(outputs_of(trees, inputs.x)), encoding, "logits")
+        return Predictions(inputs.lines(decoded, spec.data), inputs.notes)
     module = _stored_model(folder, spec, interface, trust_code)
     inputs = read_inputs(data, spec)
+    if interface.scale:
+        inputs = replace(inputs, x=standard_inputs(inputs.x, encoding, interface.scale))
     if (shape := row_shape(inputs.x)) != interface.input_shape:
         raise DataError(
             f"{data.name} has rows of shape {shape}, and the model was trained on "
             f"{interface.input_shape}. Give rows of that shape."
         )
-    encoding, integers = spec.data.encoding or Encoding(), interface.integer_inputs
     sample = forward_all(module, inputs.x[:2], integers)
     class_axis = 1 if interface.classes_first else -1
     positions = tuple(sample.movedim(class_axis, -1).shape[1:-1])

@@ -51,7 +51,7 @@ def _fleet(
 ) -> Iterator[SimulatedFleet]:
     setup = replace(setup, plan=plan)
     side = simulated_side(setup)
-    with open_workers(plan.spec, side, setup.choice.feeding(setup.dataset.clients)) as workers:
+    with open_workers(plan.spec, side, setup.fed_clients) as workers:
         yield SimulatedFleet(setup, clock, side, workers, log)
 
 

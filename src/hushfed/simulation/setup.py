@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from msgspec.structs import replace as replace_key
 from torch import nn
 
 from hushfed.coordination.setup import LocalSetup, in_own_units, resolved, set_up_model, with_rows
@@ -26,6 +27,8 @@ def set_up(
 ) -> LocalSetup:
     """`folder` is where the run may have begun already. It is only read."""
     spec, format_1 = hooks.named_in(spec), began_in_format_1(folder)
+    if module is not None and spec.boosts_trees:  # The model that is given wins.
+        spec = replace_key(spec, model=replace_key(spec.model, kind=None))
     facts = Facts(given_data=data is not None, resumes_format_1=format_1)
     if broken(spec, facts, SOURCE_RULES):
         refuse(spec, facts)

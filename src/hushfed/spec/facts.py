@@ -24,6 +24,7 @@ class Facts:
     task: str | None = None
     learning_buffers: tuple[str, ...] = ()
     needs_batches: bool = False
+    scorable: bool = True  # Each row has one label or one amount.
     noise_exists: bool = True
     first_round_epsilon: float = 0.0
     filter_admits_a_round: bool = True

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import msgspec
 import tomlkit
+from msgspec.structs import replace
 
 from hushfed.errors import SpecError
 from hushfed.spec.checking import problems, removal_problems
@@ -19,6 +20,16 @@ Raw = dict[str, Any]
 SpecSource = Spec | str | os.PathLike[str] | Mapping[str, Any]
 # All that marked a sweep's best.toml in format 1.
 TUNED = "# The best point of a search."
+# Where they are unset, the plan of a run on a private scale chooses these from public facts.
+AUTOMATIC = (
+    "training.rounds",
+    "training.batch_size",
+    "aggregation.clip",
+    "aggregation.weighting",
+    "server.lr",
+    "server.momentum",
+    "server.schedule",
+)
 
 
 def load_spec(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Spec:
@@ -42,8 +53,11 @@ def load_spec(source: SpecSource, overrides: Mapping[str, Any] | None = None) ->
     found += problems(raw)
     if found:
         raise SpecError("\n".join(found))
+    unset = tuple(key for key in AUTOMATIC if not _holds_key(raw, key))
     _fill_dependent_defaults(raw)
-    return msgspec.convert(_with_anchored_paths(raw, Spec, base), Spec)
+    spec = msgspec.convert(_with_anchored_paths(raw, Spec, base), Spec)
+    chooses = spec.works_on_cells or (spec.reads_cells and spec.privacy)
+    return replace(spec, automatic=(chooses and unset) or None)
 
 
 def parse_overrides(settings: Iterable[str]) -> Raw:
@@ -73,6 +87,9 @@ def as_raw(source: object) -> Raw:
         return list(map(pruned, value)) if isinstance(value, list | tuple) else value
 
     raw: Raw = pruned(msgspec.to_builtins(source, enc_hook=_plain, str_keys=True))
+    if isinstance(source, Spec):  # What is left to the plan stays unset.
+        for key in raw.pop("automatic", ()):
+            assign(raw, key, None)
     return raw
 
 
@@ -117,6 +134,11 @@ def assign(raw: Raw, key: str, value: Any) -> None:
         _put(holder, place, value)
     elif _holds(holder, place):
         del holder[place]
+
+
+def _holds_key(raw: Raw, key: str) -> bool:
+    table, name = key.split(".")
+    return name in raw.get(table, {})
 
 
 def _place(holder: Any, name: str, key: str) -> str | int:

@@ -9,6 +9,7 @@ from hushfed.spec.facts import Facts, Rule, size_of
 from hushfed.spec.population_rules import POPULATION_RULES
 from hushfed.spec.privacy_rules import DEPLOYMENT_RULES, PRIVACY_RULES, SCORING_RULES, SECURE_RULES
 from hushfed.spec.schema import Spec
+from hushfed.spec.stages import STAGE_RULES
 from hushfed.spec.training_rules import MODEL_SOURCE_RULES, TRAINING_RULES
 
 # While one of these applies, the data and the model cannot be loaded.
@@ -23,6 +24,7 @@ RULES = (
     *PRIVACY_RULES,
     *SCORING_RULES,
     *SECURE_RULES,
+    *STAGE_RULES,
     *DEPLOYMENT_RULES,
 )
 

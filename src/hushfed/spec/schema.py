@@ -1,7 +1,8 @@
 """The whole spec, and its sections under one name."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 from hushfed.spec.sections.data import Data, Encoding, Partition
@@ -9,7 +10,13 @@ from hushfed.spec.sections.extensions import Compression, Gossip, Hostile, Perso
 from hushfed.spec.sections.keys import Flag, Label, Section, Seed, Task, Text, is_live
 from hushfed.spec.sections.model import Model
 from hushfed.spec.sections.population import Population
-from hushfed.spec.sections.privacy import EarlyStopping, Evaluation, Privacy, SecureAggregation
+from hushfed.spec.sections.privacy import (
+    EarlyStopping,
+    Evaluation,
+    Privacy,
+    Scaling,
+    SecureAggregation,
+)
 from hushfed.spec.sections.training import (
     Aggregation,
     Controller,
@@ -40,6 +47,7 @@ __all__ = [
     "Population",
     "Privacy",
     "Run",
+    "Scaling",
     "Schedule",
     "Section",
     "SecureAggregation",
@@ -85,6 +93,8 @@ class Spec(Section, frozen=True, kw_only=True):
     """Says that settings were chosen by exact scores on the private data, which no ε covers.
     `sweep` sets it in `best.toml`, and the published copy then says so.
     """
+    automatic: Annotated[tuple[str, ...], Meta(description="a list of keys")] | None = None
+    """Not for setting: `load_spec` lists here the unset keys that the plan will choose."""
     data: Data = Data()
     model: Model = Model()
     training: Training = Training()
@@ -94,6 +104,7 @@ class Spec(Section, frozen=True, kw_only=True):
     controller: Controller | None = None
     privacy: Privacy | None = None
     secure_aggregation: SecureAggregation | None = None
+    scaling: Scaling | None = None
     evaluation: Evaluation | None = None
     early_stopping: EarlyStopping | None = None
     population: Population = Population()
@@ -145,8 +156,26 @@ class Spec(Section, frozen=True, kw_only=True):
         )
 
     @property
+    def task_is_statistics(self) -> bool:
+        return self.data.task == "statistics"
+
+    @property
+    def boosts_trees(self) -> bool:
+        return self.model.kind in ("auto", "trees") and not self.task_is_statistics
+
+    @property
+    def works_on_cells(self) -> bool:
+        """Whether its own rounds take the cells as they are, with no network."""
+        return self.boosts_trees or self.task_is_statistics
+
+    @property
     def trains_by_fedavg(self) -> bool:
-        return self.training.algorithm is None
+        return self.training.algorithm is None and not self.works_on_cells
+
+    @property
+    def sends_model_alone(self) -> bool:
+        """Whether a round broadcasts nothing but the model's values."""
+        return self.trains_by_fedavg and not self.reads_cells
 
     @property
     def has_bounded_uploads(self) -> bool:

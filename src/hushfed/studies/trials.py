@@ -77,6 +77,7 @@ def for_a_fold(spec: Spec, units: int, folds: int) -> Spec:
         population=replace(spec.population, size=fewer, drift_steps=None),
         training=replace(training, cohort=cohort, min_cohort=scaled(training.min_cohort)),
         schedule=schedule,
+        privacy=spec.privacy and replace(spec.privacy, evaluate=False),  # The fold scores it.
         controller=controller,
         run=replace(spec.run, backend="local", address=None, evaluate_every=training.rounds),
     )

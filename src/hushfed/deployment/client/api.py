@@ -172,16 +172,15 @@ def _outcome(
     invite: Invitation, agreement: Agreement, client_state: ClientState, ledger: ClientLedger
 ) -> dict[str, Any]:
     claim, entries = agreement.plan.claim, ledger.entries
-    charges, rounds = {entry.charge for entry in entries}, {entry.round for entry in entries}
-    spent = claim and charges and claim.epsilon_cohort_known(max(charges), len(charges))
+    rounds = {entry.charge if claim else entry.round for entry in entries if entry.stage is None}
     return {
         "format": FORMAT,
         "name": agreement.terms.spec.name,
         "client": invite.client,
         "stopped": WITHDRAWN if client_state.has(WITHDRAWN) else FINISHED,
-        "rounds": len(charges if claim else rounds),
+        "rounds": len(rounds),
         "privacy": msgspec.to_builtins(agreement.statement),
-        "epsilon_spent": (spent or 0.0) if claim else None,
+        "epsilon_spent": agreement.spent(entries),
         "receipt": str(client_state.receipt) if client_state.receipt.exists() else None,
         "model": str(client_state.model) if client_state.model.exists() else None,
     }

@@ -7,12 +7,14 @@ from dataclasses import replace as replace_fact
 import msgspec
 from msgspec.structs import asdict, replace
 
+from hushfed.deployment.client.state import Entry
 from hushfed.deployment.protocol.terms import Terms, portable
 from hushfed.deployment.protocol.wire import CheatError
 from hushfed.errors import InputError, RunError, SpecError
 from hushfed.privacy.aborts import allows_for_aborts
 from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.claim import Hiding
+from hushfed.privacy.conformance import has_the_stages
 from hushfed.privacy.statement import Statement, rounded_up, state
 from hushfed.report.wording import NO_GUARANTEE, count
 from hushfed.rounds.plan import Plan
@@ -20,6 +22,7 @@ from hushfed.rounds.secure_sum import secure_figures
 from hushfed.runs.folder import FORMAT
 from hushfed.secagg.sizing import policy_of, size_group
 from hushfed.spec.rules import refuse
+from hushfed.spec.stages import StageName, stage_rounds
 
 USUAL_DELTA = 1e-5
 LEAST_GROUP = 3  # Either client of a sum of two can subtract its own update, and read the other's.
@@ -68,6 +71,32 @@ class Agreement:
             raise CheatError("plans too little noise for even one round within the stated ε")
         statement = state(claim, rounds, terms.is_rehearsal, None) if claim else None
         return Agreement(terms, plan, rounds, statement)
+
+    def of_stage(self, name: StageName | None) -> "Agreement":
+        """What one stage's rounds are held to, or with no name the run's own."""
+        if name is None:
+            return self
+        claim = self.plan.claim
+        if name not in stage_rounds(self.plan.spec) or (
+            claim and not claim.pays_for(name, self.rounds)
+        ):
+            raise CheatError(f"asks for a stage, {name!r}, that the plan does not pay for")
+        plan = self.plan.of_stage(name)
+        return replace_fact(self, plan=plan, rounds=plan.spec.training.rounds)
+
+    def spent(self, entries: list[Entry]) -> float | None:
+        """The ε of what this client has sent, for someone who knows when it took part."""
+        if (claim := self.plan.claim) is None:
+            return None
+        charges = {entry.charge for entry in entries if entry.stage is None}
+        stages = {entry.stage for entry in entries}
+        before = replace(claim, stages=tuple(s for s in claim.stages if not s.held_out))
+        trained = stages - {"evaluate"} and before.epsilon_cohort_known(
+            max(charges, default=1), len(charges)
+        )
+        return max(
+            trained or 0.0, claim.held_out_epsilon(self.rounds) if "evaluate" in stages else 0.0
+        )
 
     @property
     def cohort_shown(self) -> str | None:
@@ -121,7 +150,12 @@ class Agreement:
     def _sent(self) -> Iterator[str]:
         spec = self.terms.spec
         options, privacy = spec.aggregation, spec.privacy
-        yield "a model update"
+        if spec.scaling or spec.task_is_statistics:
+            yield "counts and sums over its columns"
+        if not spec.task_is_statistics:
+            yield "a model update"
+        if privacy and privacy.evaluate:
+            yield "for held-out units, counts and sums of how the final model does"
         if options.weighting != "equal" and (not privacy or privacy.is_within_clients):
             at_site = privacy and privacy.unit == "person-at-site"
             yield f"its number of {'persons' if at_site else 'rows'}"
@@ -221,6 +255,9 @@ def _plan_of(terms: Terms, resumes_format_1: bool) -> Plan:
         own = replace(own, hiding=Hiding.of(spec, bool(claim.hiding and claim.hiding.rounds_down)))
         steered = claim.filter if spec.controller else None
         own = replace(own, abort_probability=claim.abort_probability, filter=steered)
+        own = replace(own, stages=claim.stages)
+        if not has_the_stages(claim, spec):
+            raise CheatError("claims other stages than its own spec gives")
         if claim.has_rate_from_data and terms.run_format == 1:  # The same terms, under an old tag.
             own = replace(own, event=type(claim.event)(**asdict(own.event)))
         if not (resumes_format_1 or (allows_for_aborts(claim, spec) and claim.is_filtered_lineage)):

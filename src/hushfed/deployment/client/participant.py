@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import msgspec
 from torch import Tensor
 
+from hushfed.data.holdout import held_out_among
 from hushfed.deployment.client.consent import Agreement
 from hushfed.deployment.client.link import Link
 from hushfed.deployment.client.membership import identity_among
@@ -16,16 +17,19 @@ from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.serializer import Serializer, tensor, unpacked_query
 from hushfed.deployment.protocol.wire import CheatError
 from hushfed.rounds.algorithm import Request
+from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_sum import SecureSum, secure_sum
 from hushfed.runs.database import next_row
 from hushfed.runs.folder import digest, write_atomically
-from hushfed.runs.ledger import Charged
+from hushfed.runs.ledger import Charged, StageCharged
 from hushfed.secagg import messages
 from hushfed.secagg.client import Client
 from hushfed.secagg.sizing import size_group
 from hushfed.updates.clipping import Uploads
 
 BREATH = 0.01
+CHARGE: msgspec.json.Decoder[Charged | StageCharged] = msgspec.json.Decoder(Charged | StageCharged)
+SENT = {None: "an update", "scale": "counts for the scale", "evaluate": "scores of the model"}
 
 Answer = tuple[wire.Reply, wire.Buffer]
 
@@ -38,6 +42,7 @@ class _Held:
     head: str
     request: Request
     uploads: Uploads
+    plan: Plan
     sum: SecureSum | None = None
     protocol: Client | None = None
 
@@ -98,30 +103,34 @@ class Participant:
             except messages.PeerError as error:
                 raise CheatError(f"breaks secure aggregation ({str(error).rstrip('.')})") from None
         self._held = None
-        willing = self._trainer.has_enough_rows and self._eligible()
+        willing = self._trainer.takes_part(task.stage) and self._eligible()
         if isinstance(task, wire.Train) and willing:
             return self._train(task, payload)
         return wire.Accept(task.turn) if willing else wire.Decline(task.turn), b""
 
     def _train(self, task: wire.Train, payload: bytearray) -> Answer:
         self._trained, number = task.turn, task.turn.round
-        head = checked_head(task, self._agreement, self._terms_hash)
-        request = self._request(task, payload)
-        if reason := reason_to_sit_out(task, self._agreement, self._ledger.entries):
+        agreement, entries = self._agreement.of_stage(task.stage), self._ledger.entries
+        head = checked_head(task, agreement, self._terms_hash)
+        require_own_side(task, self._agreement, self._trainer.client, entries)
+        request = self._request(task, agreement.plan, payload)
+        if reason := reason_to_sit_out(
+            task, agreement, [e for e in entries if e.stage == task.stage]
+        ):
             self._tell(f"Sitting round {number:,} out: {reason}.")
             return wire.Decline(task.turn), b""
         memory = self._state.recall(number if self._agreement.terms.is_rehearsal else wire.LAST)
-        uploads = self._trainer.uploads(request, task.member, memory)
+        uploads = self._trainer.uploads(request, task.member, memory, task.stage)
         if self._plan.spec.secure_aggregation:
-            self._held = _Held(task, head, request, uploads)
+            self._held = _Held(task, head, request, uploads, agreement.plan)
             return wire.Accept(task.turn), b""
         self._charge(task, head)
-        return Serializer(self._plan, request, self._trainer.codec).packed(task.turn, uploads)
+        return Serializer(agreement.plan, request, self._trainer.codec).packed(task.turn, uploads)
 
-    def _request(self, task: wire.Train, payload: bytearray) -> Request:
-        if self._plan.spec.trains_by_fedavg:
+    def _request(self, task: wire.Train, plan: Plan, payload: bytearray) -> Request:
+        if plan.spec.sends_model_alone:
             return Request.to_train(task.turn.round, self._model_in(payload), task.key, task.clip)
-        if task.query is None or task.query.length > self._trainer.longest_answer:
+        if task.query is None or not self._trainer.answers(task.query, plan):
             raise CheatError("sends a query that the plan's algorithm does not make")
         return Request(task.turn.round, unpacked_query(task.query, payload, task.clip), task.key)
 
@@ -173,7 +182,7 @@ class Participant:
     def _enter_group(self, held: _Held, invite: messages.Request, listed: bytes) -> None:
         if not isinstance(invite, messages.Invite):
             raise messages.PeerError("It skips the first phase.")
-        held.sum, identity, step = secure_sum(self._plan, held.request, invite), None, 32
+        held.sum, identity, step = secure_sum(held.plan, held.request, invite), None, 32
         if held.sum.terms.policy.signed:
             keys = [listed[at : at + step] for at in range(0, len(listed), step)]
             identity = identity_among(self._state.identity, self._peers, invite.members, keys)
@@ -181,12 +190,29 @@ class Participant:
         held.protocol = Client(replace(held.sum.terms, run=run), held.task.member, identity)
 
     def _charge(self, task: wire.Train, head: str) -> None:
-        self._ledger.charge(task.turn, task.charge.count if task.charge else 0, head)
-        self._state.remember(
-            task.turn.round, self._trainer.memory(), self._agreement.terms.is_rehearsal
-        )
+        self._ledger.charge(task.turn, task.charge.count if task.charge else 0, head, task.stage)
+        if task.stage is None:
+            self._state.remember(
+                task.turn.round, self._trainer.memory(), self._agreement.terms.is_rehearsal
+            )
         self._ledger.write_receipt(self._name)
-        self._tell(f"Round {task.turn.round:,} of {self._agreement.rounds:,}: sending an update.")
+        rounds, sent = self._agreement.of_stage(task.stage).rounds, SENT[task.stage]
+        self._tell(f"Round {task.turn.round:,} of {rounds:,}: sending {sent}.")
+
+
+def require_own_side(
+    task: wire.Train, agreement: Agreement, client: str, past: list[Entry]
+) -> None:
+    """A unit trains or is held out, and ε pays for only one of the two."""
+    spec, held_out = agreement.terms.spec, task.stage == "evaluate"
+    if not (spec.privacy and spec.privacy.evaluate) or spec.privacy.is_within_clients:
+        return  # A client that holds many units divides them itself.
+    other_side = any((entry.stage == "evaluate") != held_out for entry in past)
+    if spec.privacy.unit == "client":
+        other_side |= bool(held_out_among(spec, [client])) != held_out
+    if other_side:
+        asked, side = ("evaluate", "trains") if held_out else ("train", "is held out")
+        raise CheatError(f"asks this client to {asked}, and it {side}")
 
 
 def checked_head(task: wire.Train, agreement: Agreement, terms_hash: str) -> str:
@@ -207,10 +233,13 @@ def checked_head(task: wire.Train, agreement: Agreement, terms_hash: str) -> str
     if (charge := task.charge) is None:
         raise CheatError(f"has not charged its ledger for round {number:,}")
     try:
-        charged = wire.decode(charge.body.encode(), msgspec.json.Decoder(Charged))
+        charged = wire.decode(charge.body.encode(), CHARGE)
     except wire.WireError:
         raise CheatError("shows a row of its ledger that is no charge") from None
-    if charged.round != number or charge.count < number:
+    if (charged.round, getattr(charged, "stage", None)) != (
+        number,
+        task.stage,
+    ) or charge.count < number:
         raise CheatError(f"shows another round's charge for round {number:,}")
     if not plan.claim.admits(charge.count, charged.event):
         planned = plan.claim.event_at(charge.count)

@@ -25,6 +25,7 @@ from hushfed.runs.receipt import Receipt
 
 WITHDRAWN, FINISHED = "withdrawn", "finished"
 TABLE = "rounds (start INTEGER, round INTEGER, charge INTEGER, head TEXT NOT NULL)"
+STAGE_TABLE = "stage_rounds (start INTEGER, round INTEGER, charge INTEGER, head TEXT, stage TEXT)"
 
 
 class Secrets(Struct, frozen=True, kw_only=True):
@@ -44,6 +45,7 @@ class Entry(NamedTuple):
     round: int
     charge: int  # Which of the run's charges paid for it, or 0.
     head: str
+    stage: str | None = None
 
 
 class ClientState:
@@ -125,11 +127,14 @@ class ClientLedger:
     def close(self) -> None:
         self._db.close()
 
-    def charge(self, turn: Turn, charge: int, head: str) -> None:
+    def charge(self, turn: Turn, charge: int, head: str, stage: str | None = None) -> None:
         """On disk before anything of the round leaves."""
-        entry = Entry(turn.start, turn.round, charge, head)
+        entry = Entry(turn.start, turn.round, charge, head, stage)
         try:
-            self._db.execute("INSERT INTO rounds VALUES (?, ?, ?, ?)", entry)
+            if stage:
+                self._db.execute("INSERT INTO stage_rounds VALUES (?, ?, ?, ?, ?)", entry)
+            else:
+                self._db.execute("INSERT INTO rounds VALUES (?, ?, ?, ?)", entry[:-1])
         except sqlite3.Error as error:
             raise self._damaged(f"cannot be written ({error})") from None
         self.entries.append(entry)
@@ -145,7 +150,10 @@ class ClientLedger:
 
     def _read(self) -> list[Entry]:
         try:
-            rows = self._db.execute("SELECT * FROM rounds ORDER BY rowid")
+            self._db.execute(f"CREATE TABLE IF NOT EXISTS {STAGE_TABLE}")
+            rows = self._db.execute(
+                "SELECT *, NULL FROM rounds UNION ALL SELECT * FROM stage_rounds ORDER BY 1, 2"
+            )
             entries = [Entry(*row) for row in rows]
         except sqlite3.Error as error:
             raise self._damaged(f"cannot be read ({error})") from None

@@ -26,17 +26,19 @@ from hushfed.data.lazy import Items, surveyed
 from hushfed.data.own_rows import load_own
 from hushfed.deployment.client.consent import Agreement
 from hushfed.deployment.protocol.terms import Terms, layout_hash
-from hushfed.deployment.protocol.wire import MOST_EXTRA, CheatError
+from hushfed.deployment.protocol.wire import MOST_EXTRA, CheatError, QueryHead, Shaped
 from hushfed.errors import InputError, ModelError
 from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.learning.learner import Learner
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.rounds.algorithm import PARAMS, Request
+from hushfed.rounds.plan import Plan
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import FORMAT, digest
 from hushfed.spec.loading import load_spec
 from hushfed.spec.schema import Spec
+from hushfed.spec.stages import StageName, stage_rounds
 from hushfed.updates.clipping import Uploads
 
 # torch's generator and its tracing are the process's, so clients that share one take turns.
@@ -74,7 +76,7 @@ class LocalTrainer:
         terms, plan = agreement.terms, agreement.plan
         spec = _with_own_spelling(_with_own_code(terms, code, hooks), reading)
         dataset = load_own(spec, data, client, format_1=terms.run_format == 1)
-        self.notes = dataset.notes
+        self.notes, self.client = dataset.notes, client
         self.has_enough_rows = dataset.unit_counts[0] >= spec.training.min_examples
         with _torch_to_itself():
             shared = set_up_model(spec, dataset.sample(), terms.facts, plan=plan, hooks=hooks)
@@ -87,23 +89,48 @@ class LocalTrainer:
             if terms.start:
                 _load_start(shared.whole.module, terms.start, fetch)
             setup = with_rows(shared, dataset)
-            self._clients, side = (
-                _AnyNumber(setup.choice.feeding(dataset.clients)),
-                setup.client_side(),
-            )
+            self._clients, side = _AnyNumber(setup.fed_clients), setup.client_side()
+            stages = {n: setup.in_stage(setup.stage(n), own_rows=True) for n in stage_rounds(spec)}
+            self._stages = {
+                name: (staged.client_side(), _AnyNumber(staged.fed_clients))
+                for name, staged in stages.items()
+            }
             held = dataset.own_test and _AnyNumber(dataset.own_test)
             scorer = scorer_for(plan, setup.learner, held, dataset.own_test_persons)
             self._side = replace(side, scorer=scorer)
             # Bounds on what a coordinator can make this client allocate.
-            self.longest_answer = max(4 * setup.answer_length, MOST_EXTRA // 8)
+            self._longest_answer = max(4 * setup.answer_length, MOST_EXTRA // 8)
         model = self.layout.size * self.layout.dtype.itemsize
-        self.longest_query = max(model * (1 if spec.trains_by_fedavg else 4), MOST_EXTRA)
+        self.longest_query = max(
+            model * (1 if spec.trains_by_fedavg and not stages else 4), MOST_EXTRA
+        )
         self.codec = codec_for(spec, self.layout)
         self._personal = partial(personal_model, spec, setup.whole, dataset, side.memory)
         self._latest: Tensor | None = None
-        self._measure = _own_measure(spec, shared.learner, dataset, data) if hooks.metrics else None
+        self._measure = (
+            _own_measure(spec, shared.learner, dataset, data)
+            if hooks.metrics and not spec.reads_cells
+            else None
+        )
 
-    def uploads(self, request: Request, member: int, memory: Arrays) -> Uploads:
+    def takes_part(self, stage: StageName | None) -> bool:
+        if stage == "evaluate":
+            return stage in self._stages and bool(self._stages[stage][1].sizes[0])
+        return bool(self.has_enough_rows)
+
+    def answers(self, query: QueryHead, plan: Plan) -> bool:
+        if plan.spec.trains_by_fedavg:
+            model = Shaped(PARAMS, query.type, (self.layout.size,))
+            return query.length == self.layout.size and model in query.tensors
+        return query.length <= self._longest_answer
+
+    def uploads(
+        self, request: Request, member: int, memory: Arrays, stage: StageName | None = None
+    ) -> Uploads:
+        if stage:
+            side, clients = self._stages[stage]
+            with _torch_to_itself():
+                return replace(side.uploads(request, clients, np.array([member])), norms=None)
         self._side.memory.restore(_renumbered(memory, member))
         self._latest = request.query.broadcast.get(PARAMS)
         with _torch_to_itself():

@@ -5,7 +5,8 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from threading import Event
 
 import numpy as np
@@ -13,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec.structs import replace as replace_field
 
 from hushfed.algorithms.local_training import codec_for
+from hushfed.coordination.setup import Stage
 from hushfed.data.holdout import held_out_among, roster
 from hushfed.deployment.coordinator.hub import Hub, Step
 from hushfed.deployment.coordinator.registry import HELD_OUT, Member, Registry
@@ -27,7 +29,7 @@ from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundState
 from hushfed.rounds.secure_sum import SecureSum
 from hushfed.runs.checkpoint import Arrays
-from hushfed.runs.ledger import Chain, Charged
+from hushfed.runs.ledger import Chain, Charged, StageCharged
 from hushfed.runs.summary import Summary
 from hushfed.secagg import coordinator as secagg
 from hushfed.secagg import messages
@@ -35,6 +37,7 @@ from hushfed.secagg.local import client_traffic
 from hushfed.secagg.outcome import Outcome
 from hushfed.secagg.sizing import policy_of
 from hushfed.spec.schema import Spec
+from hushfed.spec.stages import StageName
 from hushfed.updates.clipping import PartialSum, Uploads
 
 LOOK_AGAIN = 0.2
@@ -55,18 +58,14 @@ class RemoteFleet:
         self._plan, self._hub, self._registry = plan, hub, registry
         self._terms, self._say, self._codec = terms, say, codec_for(plan.spec, layout)
         self._last_model: wire.Buffer = b""
-        # From the clock, so that it rises also where the registry was restored from a copy.
-        self._start = max(int(registry.setting("start") or 0) + 1, time.time_ns() // 10**6)
-        registry.set("start", self._start)
+        self._start = self._next_start()
         for member in self._joined():  # After a restart, they get the time to come back.
             hub.hear(member.client)
 
     @property
     def roster(self) -> int:
         """Places that nobody fills keep a fixed cohort's rate from rising above the planned one."""
-        if new := self._unnumbered():
-            held = held_out_among(self._plan.spec, new)
-            self._registry.number((unit for unit in new if unit not in held), held)
+        self._number_newcomers()
         least = self._plan.population if self._plan.spec.training.sampling == "fixed" else 0
         return max(self._registry.count_numbers(), least)
 
@@ -102,6 +101,12 @@ class RemoteFleet:
     def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
         self._ledger = ledger
 
+    @contextmanager
+    def for_stage(self, stage: Stage) -> Iterator["_StageFleet"]:
+        self._start = self._next_start()
+        yield _StageFleet(self, stage)
+        self._start = self._next_start()
+
     def kept(self) -> Arrays:
         return {}
 
@@ -109,11 +114,22 @@ class RemoteFleet:
         receipt.wait()
         return aggregate(self._plan, request, self.call(request, invited))
 
-    def call(self, request: Request, invited: Cohort) -> "RemoteCall":
-        numbers = set(invited.tolist())
-        devices = [member for member in self._joined() if member.number in numbers]
-        serializer = Serializer(self._plan, request, self._codec)
-        return RemoteCall(self._hub, serializer, self._start, self._terms, self._ledger(), devices)
+    def call(self, request: Request, invited: Cohort, stage: Stage | None = None) -> "RemoteCall":
+        numbers, plan = set(invited.tolist()), stage.plan if stage else self._plan
+        members = self.held_out() if stage and stage.asks_held_out_clients else self._joined()
+        devices = [member for member in members if member.number in numbers]
+        serializer, name = Serializer(plan, request, self._codec), stage.name if stage else None
+        return RemoteCall(
+            self._hub, serializer, self._start, self._terms, self._ledger(), devices, name
+        )
+
+    def held_out(self) -> list[Member]:
+        """The joined devices of the held-out units, which are numbered among themselves."""
+        self._number_newcomers()
+        held = [member for member in self._joined() if member.number == HELD_OUT]
+        order = roster(self._plan.spec, (member.unit_name for member in held)).held_out
+        numbers = {name: number for number, name in enumerate(order)}
+        return [member._replace(number=numbers[member.unit_name]) for member in held]
 
     def conclude(self, summary: Summary, state: RoundState) -> Summary:
         if self._plan.spec.personalisation:
@@ -147,6 +163,17 @@ class RemoteFleet:
             interrupted.wait(LOOK_AGAIN)
         self._say("training")
 
+    def _next_start(self) -> int:
+        """From the clock, so that it rises also where the registry was restored from a copy."""
+        start = max(int(self._registry.setting("start") or 0) + 1, time.time_ns() // 10**6)
+        self._registry.set("start", start)
+        return start
+
+    def _number_newcomers(self) -> None:
+        if new := self._unnumbered():
+            held = held_out_among(self._plan.spec, new)
+            self._registry.number((unit for unit in new if unit not in held), held)
+
     def _joined(self) -> list[Member]:
         return [member for member in self._registry.members() if member.status == "joined"]
 
@@ -158,6 +185,27 @@ class RemoteFleet:
         return list(dict.fromkeys(m.unit_name for m in members if m.is_active and m.number is None))
 
 
+@dataclass(frozen=True)
+class _StageFleet:
+    fleet: RemoteFleet
+    stage: Stage
+
+    @property
+    def roster(self) -> int:
+        if self.stage.asks_held_out_clients:
+            return len({member.number for member in self.fleet.held_out()})
+        return self.fleet.roster
+
+    def wait_until_ready(self, interrupted: Event) -> None:
+        """A finished model does not wait for held-out clients that have gone."""
+        if not self.stage.asks_held_out_clients:
+            self.fleet.wait_until_ready(interrupted)
+
+    def sum(self, request: Request, invited: Cohort, receipt: Receipt) -> Aggregate:
+        receipt.wait()
+        return aggregate(self.stage.plan, request, self.fleet.call(request, invited, self.stage))
+
+
 class RemoteCall:
     def __init__(
         self,
@@ -167,7 +215,9 @@ class RemoteCall:
         terms: str,
         chain: Chain,
         devices: list[Member],
+        stage: StageName | None = None,
     ) -> None:
+        self._stage = stage
         self._hub, self._serializer, self._terms, self._chain = hub, serializer, terms, chain
         self._request, self._timers, self._start = serializer.request, hub.timers, start
         self._turns = (wire.Turn(start, self._request.round, step) for step in itertools.count())
@@ -202,7 +252,7 @@ class RemoteCall:
     def _checked_in(self, devices: list[Member]) -> dict[int, Member]:
         """One device for each unit, so that a person with several still has one clip."""
         turn, by_name = next(self._turns), {device.client: device for device in devices}
-        tasks: Tasks = dict.fromkeys(by_name, (wire.CheckIn(turn), b""))
+        tasks: Tasks = dict.fromkeys(by_name, (wire.CheckIn(turn, self._stage), b""))
         step = Step(turn, tasks, wire.Accept, NOTHING, self._timers.idle_seconds)
         willing = [by_name[client] for client, *_ in self._hub.ask(step)]
         secrets.SystemRandom().shuffle(willing)
@@ -216,9 +266,9 @@ class RemoteCall:
 
     def _trained(self, hidden: bool) -> Iterator[tuple[int, wire.Reply, bytearray]]:
         request, turn, (head, charge) = self._request, next(self._turns), self._receipt()
-        by_fedavg, size = self._serializer.plan.spec.trains_by_fedavg, self._serializer.codec.nbytes
-        query, model = (None, raw(request.params)) if by_fedavg else packed_query(request.query)
-        terms = (request.key, request.query.clip, head, charge, query)
+        alone, size = self._serializer.plan.spec.sends_model_alone, self._serializer.codec.nbytes
+        query, model = (None, raw(request.params)) if alone else packed_query(request.query)
+        terms = (request.key, request.query.clip, head, charge, query, self._stage)
         tasks = {n: (wire.Train(turn, self._terms, n, *terms), model) for n in self._members}
         if hidden:
             return self._ask(turn, tasks, wire.Accept, NOTHING)
@@ -226,9 +276,11 @@ class RemoteCall:
 
     def _receipt(self) -> tuple[str, wire.Charge | None]:
         """A rehearsal that replays a round does so under the charge that it had."""
-        chain, count = self._chain, self._chain.charges
+        chain, stage = self._chain, self._stage
+        count = len(chain.stage_events(stage)) if stage else chain.charges
         for place in range(len(chain.entries) - 1, 0, -1):
-            if isinstance(entry := chain.entries[place], Charged):
+            entry = chain.entries[place]
+            if isinstance(entry, Charged | StageCharged) and getattr(entry, "stage", None) == stage:
                 if entry.round == self._request.round:
                     row, body, _ = chain.rows[place]
                     return chain.rows[place - 1][2], wire.Charge(count, row, body)

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hushfed.errors import RunError
+from hushfed.spec.stages import StageName
 
 ROUTE, MEDIA_TYPE = "/exchange", "application/vnd.hushfed"
 MAGIC, VERSION = b"HUSH", 1
@@ -44,7 +45,7 @@ class CheatError(RunError):
 class Turn(NamedTuple):
     """Names one request of the coordinator. Turns only ever rise."""
 
-    start: Number  # Of the coordinator's process. After a crash, a round number may come again.
+    start: Number  # It rises with each stage and each restart, after which a round may come again.
     round: Number
     step: Number
 
@@ -117,6 +118,7 @@ class Refusal(Message, frozen=True):
 
 class CheckIn(Message, frozen=True):
     turn: Turn
+    stage: StageName | None = None
 
 
 class Charge(Struct, frozen=True, forbid_unknown_fields=True):
@@ -152,6 +154,7 @@ class Train(Message, frozen=True):
     head: Hash  # The ledger's, before the charge.
     charge: Charge | None
     query: QueryHead | None = None
+    stage: StageName | None = None  # For a round before or after the run's own.
 
 
 class Finished(Message, frozen=True):

@@ -34,7 +34,8 @@ class Model(Section, frozen=True, kw_only=True):
     """
 
     kind: Literal["auto", "trees", "linear", "mlp", "cnn", "seq2point"] | None = None
-    """`"linear"`, `"mlp"` (ReLU), `"cnn"` (convolutions of width 5 with 16 and 32 channels, each
+    """`"auto"` or `"trees"` for [tables](tables.md#the-model),
+    `"linear"`, `"mlp"` (ReLU), `"cnn"` (convolutions of width 5 with 16 and 32 channels, each
     pooled by 2, then dense layers) or `"seq2point"` (convolutions of widths 9 and 5 with 16
     channels along a window, then dense layers). See [models](models.md).
 
@@ -44,6 +45,18 @@ class Model(Section, frozen=True, kw_only=True):
     """The widths of the dense layers of `"mlp"`, `"cnn"` and `"seq2point"`.
 
     Default: 64, one layer
+    """
+    depth: Annotated[int, Meta(ge=1, le=8, description="a whole number from 1 to 8")] | None = None
+    """The levels of each of the `"trees"`.
+
+    Default: 4; 2 where the noise is large
+    """
+    additive_share: (
+        Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")] | None
+    ) = None
+    """The share of the boosting rounds that fit a curve for each column, before any tree.
+
+    Default: 0 for `"trees"`; 0.6 to 1 for `"auto"`
     """
     factory: Function | None = None
     """`"file.py:name"`, in place of `kind`: returns any `nn.Module`. It is given `input_shape` and

@@ -55,12 +55,34 @@ class Privacy(Section, frozen=True, kw_only=True):
     """Or `"blt"`: correlated between rounds, for clients that cannot be sampled in secret."""
     min_separation: Count = 1
     """For `"blt"`: a client's rounds are at least this far apart."""
+    evaluate: Flag | None = None
+    """Has the held-out units [score the final model](tables.md#private-quality), at no further ε.
+
+    Default: on where enough units are held out and the run allows it
+    """
     ledger: File | None = None
     """A population's [budget](budget.md), which this run shares with others."""
 
     @property
     def is_within_clients(self) -> bool:
         return self.unit in WITHIN_CLIENTS
+
+
+class Scaling(Section, frozen=True, kw_only=True):
+    """The rounds that [locate and scale the columns](tables.md#the-private-scale) before training.
+    The plan fills this section in where a run needs it.
+    """
+
+    rounds: Annotated[int, Meta(ge=1, le=8, description="a whole number from 1 to 8")] | None = None
+    """Each zooms in on what the one before found.
+
+    Default: 1 to 5, by the population and ε
+    """
+    share: Annotated[float, Meta(ge=0.001, le=0.9, description="0.001 to 0.9")] | None = None
+    """Their share of the budget, as a share of μ².
+
+    Default: 0.04 to 0.7, by the population and ε
+    """
 
 
 class SecureAggregation(Section, frozen=True, kw_only=True):

@@ -1,0 +1,1 @@
+"""Private statistics, scaling, boosted trees and evaluation, all from noised sums."""

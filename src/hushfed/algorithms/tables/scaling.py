@@ -1,0 +1,134 @@
+"""The scale stage: each column's centre, scale, clamp and knots, from private histograms.
+
+Every column becomes at most `SLOTS` slots: a numeric column's knots or the commonest categories,
+and last a slot for missing values. Models are stored as values at those slots.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hushfed.algorithms.tables.answers import Answers, Arrays, Units
+from hushfed.algorithms.tables.histograms import (
+    Histogram,
+    Zoom,
+    column_cells,
+    count_units,
+    histogram,
+)
+from hushfed.algorithms.tables.method import NoisedSum, Question
+from hushfed.data.clients import Array
+
+SLOTS = 63  # A set of slots fits in a signed 64-bit integer.
+MISSING = SLOTS - 1
+LEVELS = (np.arange(400) + 0.5) / 400
+# The noise hides thin tails, so knots go on beyond what was seen, by these multiples of its width.
+TAILS = np.array([0.25, 1.0, 4.0])
+TAIL_SHARES = np.array([5e-3, 1e-3, 1e-4])
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The scale stage. `knots` is the most knots that a numeric column gets inside its range."""
+
+    zoom: Zoom
+    knots: int = 20
+
+    def start(self) -> Arrays:
+        return self.zoom.start()
+
+    def query(self, state: Arrays) -> Question:
+        return self.zoom.query(state)
+
+    def answer(self, query: Question, block: Units) -> Answers:
+        return self.zoom.answer(query, block)
+
+    def update(self, state: Arrays, release: NoisedSum) -> Arrays:
+        asked = self.zoom.query(state).arrays
+        latest = {"starts": asked["starts"], "weights": asked["weights"], "total": release.total}
+        noise = {"deviation": np.array(release.deviation), "cohort": np.array(release.cohort)}
+        return self.zoom.update(state, release) | latest | noise
+
+    def scale(self, state: Arrays) -> Arrays:
+        """From the last round that came through."""
+        deviation, cohort = float(state["deviation"]), float(state["cohort"])
+        units, spread = count_units(state, state["total"])
+        # Dropout is believed as far as the count stands out from its noise.
+        doubt = (spread * deviation / cohort / 0.2) ** 2
+        attendance = np.clip((units / cohort + doubt) / (1 + doubt), 0.05, 1.1)
+        columns = len(self.zoom.categories)
+        scale = {
+            "attendance": np.array(attendance),
+            "categories": np.array(self.zoom.categories),
+            "found": state["found"] | (np.multiply(self.zoom.categories, self.zoom.weights) > 0),
+            "centre": np.zeros(columns),
+            "scale": np.ones(columns),
+            "low": np.zeros(columns),
+            "high": np.zeros(columns),
+            "knots": np.full((columns, MISSING), np.inf),
+            "shares": np.zeros((columns, SLOTS)),
+        }
+        for column, categories in enumerate(self.zoom.categories):
+            seen, noise = column_cells(state, state["total"], column), 1.0
+            if whole := state["weights"][column] * attendance * cohort:
+                seen, noise = seen / whole, deviation / whole
+            else:
+                seen = np.zeros_like(seen)
+            missing = min(seen[-1], 0.99) if seen[-1] > 2.5 * noise else 0.0
+            if categories:
+                knots, shares = _commonest(seen[:-1], noise)
+            else:
+                found = histogram(state, column)
+                knots, shares = _knots(found, self.knots)
+                scale["centre"][column], scale["scale"][column] = _centre_and_scale(found, noise)
+                scale["low"][column], scale["high"][column] = knots[0], knots[-1]
+            scale["knots"][column, : len(knots)] = knots
+            scale["shares"][column, : len(shares)] = shares / shares.sum() * (1 - missing)
+            scale["shares"][column, MISSING] = missing
+        return scale
+
+
+def positions(scale: Arrays, values: Array, column: int) -> Array:
+    """Each value's slot, plus how far it lies towards the next knot."""
+    knots = scale["knots"][column]
+    knots = knots[np.isfinite(knots)]
+    if scale["categories"][column]:
+        slots = np.searchsorted(knots, values).clip(max=len(knots) - 1)
+        found = np.where(knots[slots] == values, slots, len(knots))
+    else:
+        found = np.interp(values, knots, np.arange(len(knots)))
+    return np.where(np.isfinite(values), found, MISSING)
+
+
+def _commonest(seen: Array, noise: float) -> tuple[Array, Array]:
+    """Choose the categories that get a slot. The rest share the slot after them."""
+    # A share that the noise hides is small rather than zero.
+    shares = (seen + np.hypot(seen, min(1.5 * noise, 2 / len(seen)))) / 2 + 1e-9
+    if len(seen) < MISSING:
+        return np.arange(len(seen)), shares
+    kept = np.sort(np.argsort(-seen)[: MISSING - 1])
+    return kept, np.r_[shares[kept], max(1 - shares[kept].sum(), noise)]
+
+
+def _knots(found: Histogram, count: int) -> tuple[Array, Array]:
+    """Place knots at quantiles and in the tails, and give each the share that lies nearest."""
+    sample = found.values(LEVELS)
+    body = np.unique(found.values(np.linspace(0.01, 0.99, count)))
+    if found.whole and body[-1] - body[0] < count:
+        body = np.arange(body[0], body[-1] + 1)
+    width = body[-1] - body[0] or 1.0
+    knots = np.r_[body[0] - width * TAILS[::-1], body, body[-1] + width * TAILS]
+    nearest = np.searchsorted((knots[1:] + knots[:-1]) / 2, sample)
+    shares = np.bincount(nearest, minlength=len(knots)) / len(sample)
+    return knots, shares + np.r_[TAIL_SHARES[::-1], np.full(len(body), 1e-3), TAIL_SHARES]
+
+
+def _centre_and_scale(found: Histogram, noise: float) -> tuple[float, float]:
+    """A mean and deviation that a far tail, or noise that looks like one, cannot ruin."""
+    sample = found.values(LEVELS)
+    level = np.clip(8 * noise, 0.05, 0.3)
+    low, high = found.values(np.array([level, 1 - level]))
+    if high > low:
+        reach = (high - low) * (1 + 4 * level)
+        sample = sample.clip(low - reach, high + reach)
+    return float(sample.mean()), float(sample.std()) or 1.0

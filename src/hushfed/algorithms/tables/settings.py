@@ -1,0 +1,212 @@
+"""Every setting of a run on a table, as a formula of public facts.
+
+The fact that matters most is the *power*: one over the noise on a mean of values of size one, if
+the whole budget went on it.
+"""
+
+import math
+
+import numpy as np
+from msgspec.structs import replace
+
+from hushfed.algorithms.tables.boosting import Settings
+from hushfed.algorithms.tables.histograms import Zoom
+from hushfed.privacy.accounting import gaussian_mu
+from hushfed.spec.facts import Facts, size_of
+from hushfed.spec.schema import Encoding, Scaling, Spec
+from hushfed.spec.stages import allows_evaluation
+
+LEAST_POWER = 60  # Below this, `auto` fits the constant alone.
+SOUND_POWER = 150  # Below this, a model is mostly noise.
+LEAST_EVALUATION_POWER = 40  # Below this, the noise drowns every measure.
+NOMINAL_ROUNDS = 60
+UNNOISED_MU = 3.0  # Without noise, the sample's own error is what limits a model.
+TREES_PER_ROUND = 6
+PROBES = (0.25, 1.0, 4.0)
+
+
+def power_of(spec: Spec, population: float) -> float:
+    """Of a run over so many clients."""
+    training, privacy = spec.training, spec.privacy
+    cohort = min(training.cohort or population, population)
+    cohort = population if training.sampling == "all" else cohort
+    if privacy is None:
+        return UNNOISED_MU * min(population, cohort * NOMINAL_ROUNDS)
+    central = privacy.trust == "central" and not privacy.is_within_clients
+    if privacy.noise_multiplier:
+        mu, clients = math.sqrt(NOMINAL_ROUNDS) / privacy.noise_multiplier, cohort
+    else:
+        mu = gaussian_mu(privacy.epsilon or 1.0, privacy.delta)
+        joins = min(training.max_participations or NOMINAL_ROUNDS, NOMINAL_ROUNDS)
+        amplified = central and privacy.amplification and privacy.noise != "blt"
+        clients = population if amplified else cohort
+        mu *= min(math.sqrt(NOMINAL_ROUNDS / joins), population / clients)
+        mu /= 2 if central and training.sampling == "fixed" else 1
+    clients *= max(1 - spec.population.expected_dropout, 0.01)
+    if privacy.is_within_clients:  # Each client adds the whole noise.
+        return mu * math.sqrt(clients) * training.min_examples
+    return mu * (math.sqrt(clients) / 2 if privacy.trust == "local" else clients)
+
+
+def evaluation_power(spec: Spec, population: float) -> float:
+    share = spec.data.holdout / (1 - spec.data.holdout)
+    if spec.privacy and spec.privacy.is_within_clients:
+        return power_of(spec, population) * share
+    everyone = replace(spec.training, sampling="all", max_participations=None)
+    held = (
+        spec if spec.privacy and spec.privacy.noise_multiplier else replace(spec, training=everyone)
+    )
+    return power_of(held, population) * share ** (0.5 if _is_local(spec) else 1)
+
+
+def settled(spec: Spec, facts: Facts) -> Spec:
+    """With all that the user left to the plan."""
+    population, privacy = size_of(spec, facts), spec.privacy
+    if not population or (privacy and not (privacy.epsilon or privacy.noise_multiplier)):
+        return spec  # It is about to be refused.
+    power = power_of(spec, population)
+    chosen: dict[str, object] = {}
+    if spec.task_is_statistics:
+        chosen = {"training.rounds": 2 if 0 in categories_of(spec) else 1}
+    elif spec.boosts_trees:
+        spec, chosen = _trees(spec, power)
+    elif spec.reads_cells and spec.privacy:
+        chosen = _network(spec, power)
+    if spec.works_on_cells:  # Each query has a clip of its own, and each unit counts once.
+        inside = spec.privacy and spec.privacy.is_within_clients
+        chosen |= {"aggregation.weighting": "examples" if inside else "equal"}
+        chosen |= {"aggregation.clip": 1.0} if spec.privacy else {}
+    for key in chosen.keys() & set(spec.automatic or ()):
+        table, name = key.split(".")
+        spec = replace(spec, **{table: replace(getattr(spec, table), **{name: chosen[key]})})
+    if privacy and privacy.evaluate is None and not facts.resumes_format_1:
+        able = facts.scorable and allows_evaluation(spec)
+        if able and evaluation_power(spec, population) >= LEAST_EVALUATION_POWER:
+            spec = replace(spec, privacy=replace(privacy, evaluate=True))
+    return replace(spec, scaling=_scaling(spec, power), automatic=None)
+
+
+def categories_of(spec: Spec) -> tuple[int, ...]:
+    """Each column's number of categories, or 0 for a numeric one. Any target is the last."""
+    encoding = spec.data.encoding or Encoding()
+    target = () if spec.task_is_statistics else (len(encoding.classes or ()),)
+    return *encoding.category_counts, *target
+
+
+def zoom_of(spec: Spec, population: int) -> Zoom:
+    """The scale stage of a settled spec."""
+    power, scaling = power_of(spec, population), spec.scaling or Scaling()
+    weights, rounds = _weights(spec, power), scaling.rounds or 1
+    signal = _signal(spec, power) * math.sqrt((scaling.share or 1) / rounds)
+    bins = int(np.clip(0.3 * signal, 6, 48 if spec.task_is_statistics else 32))
+    return Zoom(categories_of(spec), weights, rounds, bins, PROBES)
+
+
+def boosting_settings(spec: Spec, power: float) -> Settings:
+    """`power` is that of the training rounds alone."""
+    rounds, model = spec.training.rounds, spec.model
+    calibration = min(_calibration_rounds(spec, power), max(rounds // 3, 2 * (rounds == 2)))
+    additive = round((rounds - calibration) * (model.additive_share or 0))
+    trees = rounds - calibration - additive
+    return Settings(additive, trees, calibration, TREES_PER_ROUND, model.depth or 4, power)
+
+
+def statistics_detail(spec: Spec, population: int) -> tuple[int, int]:
+    """The bins of a histogram, and the segments that get figures: none if they would drown all."""
+    left = 1 - ((spec.scaling and spec.scaling.share) or 0)
+    signal = power_of(spec, population) * math.sqrt(left / 2 / len(categories_of(spec)))
+    segments = len((spec.data.encoding or Encoding()).segments)
+    return int(np.clip(0.1 * signal, 6, 48)), segments if signal > 100 * segments else 0
+
+
+def evaluated_segments(spec: Spec, population: int) -> int:
+    segments = len((spec.data.encoding or Encoding()).segments) if spec.reads_cells else 0
+    return segments if evaluation_power(spec, population) > 120 * segments else 0
+
+
+def _trees(spec: Spec, power: float) -> tuple[Spec, dict[str, object]]:
+    """`auto` starts with an additive model, which needs less power than trees do."""
+    model, scaling = spec.model, _scaling(spec, power) or Scaling()
+    constant, power = power < LEAST_POWER, power * math.sqrt(1 - (scaling.share or 0))
+    additive = int(np.clip(1.3 * math.sqrt(power), 12, 50))
+    trees = int(np.clip(15 * math.log10(power / 100), 0, 30)) if power > 400 else 0
+    share = round(additive / (additive + trees), 2) if model.kind == "auto" else 0.0
+    model = replace(
+        model,
+        kind="trees",
+        depth=model.depth or (4 if power > 400 else 2),
+        additive_share=share if model.additive_share is None else model.additive_share,
+    )
+    rounds = 2 if constant else additive + trees + _calibration_rounds(spec, power)
+    return replace(spec, model=model), {"training.rounds": rounds}
+
+
+def _calibration_rounds(spec: Spec, power: float) -> int:
+    return 7 if power < 400 or categories_of(spec)[-1] else 5
+
+
+def _network(spec: Spec, power: float) -> dict[str, object]:
+    """Gradient descent with momentum, which travels further as the noise falls."""
+    training, privacy = spec.training, spec.privacy
+    if training.optimizer != "sgd" or not spec.trains_by_fedavg or not privacy:
+        return {}
+    encoding = spec.data.encoding or Encoding()
+    columns = max(len(encoding.columns), 1)
+    clip = math.sqrt(columns) * (1 if encoding.classes else 1.5)  # Of a gradient.
+    step = (0.1 if spec.model.kind == "linear" else 0.3) * power * 0.2 / NOMINAL_ROUNDS / clip
+    step = min(step, 1.0 if encoding.classes else 0.25)
+    local = (training.lr or 1.0) * training.local_epochs
+    chosen: dict[str, object] = {
+        "training.rounds": NOMINAL_ROUNDS,
+        "training.batch_size": "full",
+        "aggregation.clip": float(f"{clip * (1 if privacy.is_within_clients else local):.3g}"),
+    }
+    if spec.server.optimizer == "sgd" and {"server.lr", "training.batch_size"} <= set(
+        spec.automatic or ()
+    ):
+        chosen["server.lr"] = float(f"{step / local:.3g}")
+        chosen |= {"server.momentum": 0.9, "server.schedule": "linear"}
+    return chosen
+
+
+def _scaling(spec: Spec, power: float) -> Scaling | None:
+    """It aims at a noise of 0.02 on a bin's share, and at a third of that for statistics."""
+    if not (spec.reads_cells and any(weights := _weights(spec, power))) or spec.model.init:
+        return None
+    signal = _signal(spec, power)
+    numeric = any(w and not count for w, count in zip(weights, categories_of(spec), strict=True))
+    if spec.task_is_statistics:
+        rounds = 2 + int(np.digitize(signal, [50, 150, 300]))
+        share = float(np.clip(rounds / (0.006 * signal) ** 2, 0.1, 0.5))
+    elif spec.boosts_trees and power < LEAST_POWER:
+        rounds, share = 3 if numeric else 1, 0.7
+    else:
+        rounds = 2 + int(np.digitize(signal, [50, 200, 800])) if numeric else 1
+        share = float(np.clip(rounds / (0.02 * signal) ** 2, 0.04, 0.4))
+    stated = spec.scaling or Scaling()
+    return Scaling(rounds=stated.rounds or rounds, share=stated.share or round(share, 3))
+
+
+def _weights(spec: Spec, power: float) -> tuple[float, ...]:
+    """Each column's share of the scale stage."""
+    encoding, categories = spec.data.encoding or Encoding(), categories_of(spec)
+    if spec.task_is_statistics:  # Its own rounds count the categories.
+        return tuple(float(not count) for count in categories)
+    # A target that is badly placed ruins everything, so it counts as several columns.
+    features = len(encoding.columns)
+    target = max(3, features / 4) * (1 if encoding.classes else 1 + 100 / power)
+    if spec.boosts_trees:
+        return *(float(power >= LEAST_POWER),) * features, target
+    known = encoding.classes or encoding.target_range or not spec.model.scales_target
+    return *(float(name in encoding.numeric) for name in encoding.columns), 0 if known else target
+
+
+def _signal(spec: Spec, power: float) -> float:
+    weights, categories = _weights(spec, power), categories_of(spec)
+    numeric = sum(w for w, count in zip(weights, categories, strict=True) if not count)
+    target = weights[-1] if categories[-1] and not spec.task_is_statistics else 0
+    return power / math.sqrt(max(numeric + target, 1))
+
+
+def _is_local(spec: Spec) -> bool:
+    return spec.privacy is not None and spec.privacy.trust == "local"
