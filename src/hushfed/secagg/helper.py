@@ -221,6 +221,8 @@ class Helper:
         total, buffers = helper_noise(round_.agreed, round_.number, round_.words, progress.buffers)
         apply_masks(total, (_mask(seed, added=True) for seed in seeds))
         answer = bytes(total.to_bytes())
+        if round_.number == round_.agreed.rounds:
+            buffers = b""
         return Masks(total=answer), Progress(round_.number, request, answer, buffers)
 
     def _opened(self, sealed: Sequence[bytes], info: bytes) -> tuple[set[bytes], tuple[int, ...]]:

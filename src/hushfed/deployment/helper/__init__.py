@@ -1,0 +1,1 @@
+"""The second server of secure aggregation with a helper, and how the others reach it."""
