@@ -113,7 +113,7 @@ def resumed(name, tmp_path, cli, *settings):
     return run
 
 
-@pytest.mark.parametrize("name", ["killed"])
+@pytest.mark.parametrize("name", ["killed", "stopped"])
 def test_a_shortened_run_is_charged_its_plan_by_its_population(name, tmp_path, cli):
     resumed(f"plans/{name}", tmp_path, cli, "training.rounds=4")
     total = read_population(tmp_path / "people.sqlite").epsilon()
@@ -128,3 +128,21 @@ def test_a_run_that_its_populations_cap_stopped_was_not_cut_short(tmp_path, cli)
     before = hushfed.verify(STORED / "plans/capped")
     after = hushfed.verify(resumed("plans/capped", tmp_path, cli))
     assert before.caveats == after.caveats == [] and before.epsilon == after.epsilon < 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "rounds", "epsilon"),
+    [
+        ("plans/stopped", 3, gaussian_epsilon(8 / 25)),
+        ("plans/stopped", 9, gaussian_epsilon(9 / 25)),
+        ("claims/cut-stated", 2, gaussian_epsilon(8 / 25)),
+        ("claims/cut-calibrated", 2, 1.0),
+        ("plans/controller", 2, 1.0),
+    ],
+)
+def test_a_resumed_run_is_published_with_its_longest_plan(name, rounds, epsilon, tmp_path, cli):
+    run = resumed(name, tmp_path, cli, f"training.rounds={rounds}")
+    assert cli("publish", run, "--out", tmp_path / "copy").status == 0
+    published = json.loads((tmp_path / "copy/published.json").read_text())
+    assert published["privacy"]["epsilon"] == pytest.approx(epsilon, abs=1e-3)
+    assert published["caveats"] == [CHANGED_LENGTH]

@@ -169,10 +169,6 @@ class Chain:
         )
 
     @property
-    def changed_length(self) -> bool:
-        return len({plan.rounds for plan in self.plans}) > 1
-
-    @property
     def sealed(self) -> Sealed | None:
         return next((entry for entry in reversed(self.entries) if isinstance(entry, Sealed)), None)
 

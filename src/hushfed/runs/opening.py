@@ -10,10 +10,11 @@ from hushfed.errors import DataError, InputError, RunError, SpecError
 from hushfed.privacy.claim import Claim
 from hushfed.runs.checkpoint import Position, read_checkpoint
 from hushfed.runs.folder import RunFolder, digest, write_atomically
-from hushfed.runs.ledger import Chain, Ledger, Opened
+from hushfed.runs.ledger import Chain, Ledger, Opened, Planned
 from hushfed.runs.lineage import Start
 from hushfed.runs.model_file import ModelRecord, read_model_record
 from hushfed.runs.reservation import account_of, population_of
+from hushfed.runs.stored_plans import plans_of_format_1
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import Summary, read_summary
 from hushfed.spec.loading import as_raw, dump_spec
@@ -68,6 +69,7 @@ def open_run(folder: RunFolder, opening: Opening, resume: bool) -> Iterator[Ledg
             if not is_new:
                 refuse_overwrite(folder, resume)
                 _require_same_run(folder, ledger.chain, opening)
+                _enter_earlier_plans(folder, ledger, opening.spec)
             written = _enter(folder, ledger, opening)
             yield ledger
     except SpecError:
@@ -96,6 +98,18 @@ def _enter(folder: RunFolder, ledger: Ledger, opening: Opening) -> list[Path]:
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, content)
     return list(files)
+
+
+def _enter_earlier_plans(folder: RunFolder, ledger: Ledger, spec: Spec) -> None:
+    """Format 1 entered none, and they are lost once spec.toml is written anew."""
+    chain = ledger.chain
+    if chain.opened.format != 1 or not chain.charges or chain.plans:
+        return
+    books = population_of(spec)
+    reserved = [s.charges for s in books.history if s.token in chain.tokens] if books else []
+    for plan in plans_of_format_1(chain, read_stored_spec(folder.spec), folder):
+        allowed = min(plan.charges, max(reserved, default=plan.charges))
+        ledger.append(Planned(rounds=plan.rounds, charges=allowed))
 
 
 def _take_back(folder: RunFolder, written: list[Path], keep_folder: bool) -> None:

@@ -77,14 +77,6 @@ def _refusals(run: VerifiedRun) -> Iterator[str]:
             f"Review it in {folder.spec.name}. If it may be known, declare that, at no cost, with "
             f"{resume} --set data.encoding.source=public`."
         )
-    if (partition := spec.data.partition) and (partition.scheme, opened.claim.unit) != (
-        "iid",
-        "example",
-    ):
-        yield (
-            "[data.partition] made the clients up, so one person's rows decide how everyone else's "
-            "are dealt, and ε covers no real person. Name the real clients with data.client."
-        )
     if spec.population.size is None:
         yield (
             "The population's size was counted in the data, and the ledger's rate or the model's "

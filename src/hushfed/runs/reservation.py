@@ -114,9 +114,7 @@ class Reservation:
         planned = Planned(
             rounds=spec.training.rounds, charges=0 if claim.filter else self.allowed.charges
         )
-        plans = ledger.chain.plans
-        # A finished run of format 1 has no plan, and gets none unless it goes on.
-        if plans[-1:] != [planned] and (plans or self.allowed.charges > ledger.chain.charges):
+        if ledger.chain.plans[-1:] != [planned]:
             ledger.append(planned)
 
     def enter_abort(self) -> bool:
