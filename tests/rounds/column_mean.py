@@ -2,7 +2,7 @@
 
 import torch
 
-from hushfed.rounds.algorithm import Algorithm, Query
+from hushfed import Algorithm, Query
 
 
 class ColumnMean(Algorithm):

@@ -128,7 +128,7 @@ def _secure_sum(
 ) -> PartialSum:
     """The masks cancel in the sum, so they are left out."""
     hidden = secure_sum(plan, request, Invite(0, members, bytes(32)))
-    total = hidden.terms.shape.zeros()
+    total = hidden.config.shape.zeros()
     for uploads in blocks:
         count = len(uploads.members)
         if (

@@ -34,7 +34,7 @@ class SecureSum:
 
     plan: Plan
     clipper: Clipper
-    terms: SumConfig
+    config: SumConfig
     invite: Invite
     encoding: Encoding
     rotation: bytes
@@ -49,7 +49,7 @@ class SecureSum:
         if may_drop_out and not uploads.counted[place]:
             return None
         member, weight = int(uploads.members[place]), float(uploads.weights[place])
-        stream = self.plan.mechanism.randomness.stream(f"rounding/{member}", self.terms.round)
+        stream = self.plan.mechanism.randomness.stream(f"rounding/{member}", self.config.round)
         values = uploads.rows[place].numpy()
         if weight != 1:
             values = values * np.float64(weight)
@@ -68,9 +68,9 @@ class SecureSum:
         except RangeError:
             if math.isfinite(self.encoding.clip):
                 raise
-            return None if may_drop_out else self.terms.shape.zeros()
+            return None if may_drop_out else self.config.shape.zeros()
         if times > 1:
-            vector.words[:] *= vector.words.dtype.type(times % 2**self.terms.shape.bits)
+            vector.words[:] *= vector.words.dtype.type(times % 2**self.config.shape.bits)
         return vector
 
     def _scalars(self, uploads: Uploads, place: int) -> list[float]:
@@ -87,7 +87,7 @@ class SecureSum:
         """The variance that each client adds, so that the fewest honest survivors add it all."""
         if not (multiplier := self.plan.mechanism.shared_multiplier):
             return 0.0
-        sizing = size_group(len(self.invite.members), self.terms.policy)
+        sizing = size_group(len(self.invite.members), self.config.policy)
         assert sizing
         # Any client may see the models, and it knows its own share.
         return (multiplier * self.encoding.l2) ** 2 / (sizing.floor - max(sizing.corrupt, 1))
@@ -126,7 +126,7 @@ def secure_sum(plan: Plan, request: Request, invite: Invite) -> SecureSum:
     )
     for tensor in query.broadcast.values():
         digest.update(tensor.detach().contiguous().numpy().reshape(-1).data)
-    terms = SumConfig(
+    config = SumConfig(
         policy=policy_of(plan.spec, plan.population),
         shape=encoding.shape,
         run="",  # A deployment names it.
@@ -135,7 +135,12 @@ def secure_sum(plan: Plan, request: Request, invite: Invite) -> SecureSum:
     )
     rotation = hashlib.sha256(b"rotation" + request.key).digest()
     return SecureSum(
-        plan=plan, clipper=clipper, terms=terms, invite=invite, encoding=encoding, rotation=rotation
+        plan=plan,
+        clipper=clipper,
+        config=config,
+        invite=invite,
+        encoding=encoding,
+        rotation=rotation,
     )
 
 
@@ -192,8 +197,8 @@ def secure_figures(
         except PrecisionError:
             refuse(plan.spec, Facts(words_fit=False, given_data=True, clients=plan.population))
             raise
-        terms = SumConfig(policy=policy, shape=encoding.shape, run="", round=1, context=b"")
-        phases = client_traffic(terms, Invite(0, tuple(range(clients)), bytes(KEY_BYTES))).values()
+        config = SumConfig(policy=policy, shape=encoding.shape, run="", round=1, context=b"")
+        phases = client_traffic(config, Invite(0, tuple(range(clients)), bytes(KEY_BYTES))).values()
         bits, step = encoding.shape.bits, 1 / encoding.scale
         sent, received = sum(p.up for p in phases), sum(p.down for p in phases)
     return SecureFigures(

@@ -215,7 +215,7 @@ def hidden_sums(sums: Sequence[SecureSum], train: Training, drops: Drops) -> lis
     for secure in sums:
         options = secure.plan.spec.secure_aggregation
         run = aggregate_locally if options and options.masks else aggregate_unmasked
-        outcomes.append(run(secure.terms, secure.invite, partial(_vectors, secure, train), drops))
+        outcomes.append(run(secure.config, secure.invite, partial(_vectors, secure, train), drops))
     return outcomes
 
 

@@ -151,7 +151,7 @@ class Participant:
             self._enter_group(held, request, bytes(payload[:size]))
         assert held.protocol and held.sum
         # Before the upload, since the others' shares can unmask it whatever this client answers.
-        sizing = size_group(len(held.sum.invite.members), held.sum.terms.policy)
+        sizing = size_group(len(held.sum.invite.members), held.sum.config.policy)
         if sizing and sizing.floor < self._least_group:
             return self._leave(
                 task,
@@ -183,11 +183,11 @@ class Participant:
         if not isinstance(invite, messages.Invite):
             raise messages.PeerError("It skips the first phase.")
         held.sum, identity, step = secure_sum(held.plan, held.request, invite), None, 32
-        if held.sum.terms.policy.signed:
+        if held.sum.config.policy.signed:
             keys = [listed[at : at + step] for at in range(0, len(listed), step)]
             identity = identity_among(self._state.identity, self._peers, invite.members, keys)
         run = f"{self._terms_hash}/{held.task.turn.start}"
-        held.protocol = Client(replace(held.sum.terms, run=run), held.task.member, identity)
+        held.protocol = Client(replace(held.sum.config, run=run), held.task.member, identity)
 
     def _charge(self, task: wire.Train, head: str) -> None:
         self._ledger.charge(task.turn, task.charge.count if task.charge else 0, head, task.stage)

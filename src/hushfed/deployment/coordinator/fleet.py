@@ -288,8 +288,8 @@ class RemoteCall:
         return chain.head, None
 
     def _hidden(self, secure: SecureSum) -> Outcome:
-        limits, members = client_traffic(secure.terms, secure.invite), secure.invite.members
-        signers = members if secure.terms.policy.signed else ()
+        limits, members = client_traffic(secure.config, secure.invite), secure.invite.members
+        signers = members if secure.config.policy.signed else ()
         identities = {number: self._members[number].identity or b"" for number in signers}
 
         def exchange(requests: Mapping[int, messages.Request]) -> Iterator[tuple[int, bytes]]:
@@ -305,7 +305,7 @@ class RemoteCall:
 
         peers = {n: Ed25519PublicKey.from_public_bytes(key) for n, key in identities.items()}
         run = f"{self._terms}/{self._start}"
-        return secagg.aggregate(replace(secure.terms, run=run), secure.invite, exchange, peers)
+        return secagg.aggregate(replace(secure.config, run=run), secure.invite, exchange, peers)
 
     def _ask(
         self,
