@@ -105,8 +105,10 @@ def _enter_earlier_plans(folder: RunFolder, ledger: Ledger, spec: Spec) -> None:
     chain = ledger.chain
     if chain.opened.format != 1 or not chain.charges or chain.plans:
         return
-    books = population_of(spec)
-    reserved = [s.charges for s in books.history if s.token in chain.tokens] if books else []
+    population = population_of(spec)
+    reserved = (
+        [s.charges for s in population.history if s.token in chain.tokens] if population else []
+    )
     for plan in plans_of_format_1(chain, read_stored_spec(folder.spec), folder):
         allowed = min(plan.charges, max(reserved, default=plan.charges))
         ledger.append(Planned(rounds=plan.rounds, charges=allowed))
@@ -144,8 +146,8 @@ def _require_same_run(folder: RunFolder, chain: Chain, opening: Opening) -> None
             f"The run in {opening.spec.model.init} is no longer the one that {folder.path} began "
             f"from, and {folder.init.name} is missing. Restore either, or choose another --out."
         )
-    if books := population_of(opening.spec):
-        account_of(books, chain)
+    if population := population_of(opening.spec):
+        account_of(population, chain)
 
 
 def _require_same_spec(folder: RunFolder, chain: Chain, opening: Opening) -> None:
