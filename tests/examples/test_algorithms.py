@@ -51,3 +51,14 @@ def test_k_means_without_noise_is_lloyds_algorithm():
     data = hushfed.Federation.from_tensors(x, torch.zeros(60), torch.arange(60) // 4)
     result = hushfed.simulate({"training": {"rounds": 3}}, data=data, algorithm=algorithm)
     torch.testing.assert_close(result.model.centres, centres)
+
+
+def test_the_audit_of_an_algorithm_tests_its_mechanism(tmp_path):
+    data = hushfed.Federation.from_tensors(torch.rand(40, 2), torch.zeros(40), torch.arange(40))
+    spec = {"seed": 0, "training": {"rounds": 2}, "aggregation": {"clip": 1.0}}
+    spec["privacy"] = {"epsilon": 2.0, "delta": 1e-5}
+    given = {"data": data, "out": tmp_path, "algorithm": runpy.run_path(str(KMEANS))["KMeans"]}
+    hushfed.simulate(spec, **given)
+    audit = hushfed.audit(spec, effort=0.05, **given).summary
+    assert (audit["verdict"], audit["results"]) == ("inconclusive", [])
+    assert audit["release"]["canaries"]["estimate"] == pytest.approx(2, abs=0.3)

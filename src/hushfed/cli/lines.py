@@ -15,6 +15,7 @@ from hushfed.report.wording import (
     extension_lines,
     headline_quality,
     noise_in_words,
+    own_metrics,
     size,
 )
 from hushfed.runs.folder import RunFolder
@@ -84,7 +85,10 @@ def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
 
 def quality_line(label: str, quality: dict[str, Any] | None, mark: str = "") -> str:
     return line(
-        label, headline_quality(quality) + mark if quality else "not measured: no test data"
+        label,
+        headline_quality(quality) + own_metrics(quality) + mark
+        if quality
+        else "not measured: no test data",
     )
 
 

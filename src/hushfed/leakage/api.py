@@ -146,11 +146,14 @@ def audit_release(
     """`trained` is a checkpoint's weights and rounds."""
     claim, notes = setup.plan.claim, []
     params = trained[0] if trained else setup.learner.layout.read(setup.learner.module)
-    differences = audit_differences(setup, params)
-    membership = audit_membership(setup, trained, effort)
+    own = setup.plan.spec.training.algorithm
+    differences = () if own else audit_differences(setup, params)
+    membership = None if own else audit_membership(setup, trained, effort)
     if differences and claim and claim.trust == "central":
         notes.append("The coordinator has the sums before its own noise, so it sees them without.")
-    if membership is None:
+    if own:
+        notes.append("With an algorithm of your own, only the clip and the noise are tested.")
+    elif membership is None:
         notes.append("There are too few clients to test membership on.")
     if claim is None:
         notes.append("No ε is claimed, so there is none for canaries to test.")

@@ -51,6 +51,9 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
     clients, eligible = path.dataset.clients, spec.training.min_examples
     own = own_setting(path.plan, clients.sizes[clients.sizes >= eligible], least)
     outcome = Outcome(own=replace_field(own, noise=spec.privacy is not None))
+    if spec.training.algorithm:
+        outcome.obstacle = "its attacks are for FedAvg's updates, not for your algorithm's answers"
+        return outcome
     victims, x, y = divide(clients, eligible, randomness.generator("audit"))
     if x.dtype.names or learner.integer_inputs or learner.sequences:
         outcome.obstacle = "its attacks are for rows of numbers, not for tokens or named inputs"

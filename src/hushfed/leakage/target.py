@@ -48,7 +48,7 @@ def audited(
     """An audit that `joins` the run's own report must be of the run's own spec and data."""
     setup = set_up(spec, module, data, run if joins else None, hooks)
     spec, plan = setup.plan.spec, setup.plan
-    if not spec.trains_by_fedavg:
+    if not (spec.trains_by_fedavg or spec.training.algorithm):
         raise SpecError(
             "The audit attacks the updates of FedAvg, and this spec has another algorithm. "
             "Audit a spec that trains a network by FedAvg."
@@ -71,6 +71,11 @@ def audited(
             "does not belong in its report. Choose another --out, and name the run as --run."
         )
     rounds = max((entry.rounds for entry in chain.entries if isinstance(entry, Sealed)), default=0)
+    if spec.training.algorithm:  # Only its mechanism is audited, which needs no weights.
+        if not changes and chain.opened.claim:
+            setup = replace(setup, plan=plan.continuing(chain.opened.claim))
+        own_hash = spec_hash(run.spec.read_bytes()) if joins else _hash(spec)
+        return Target(setup=setup, path=ClientPath(setup), spec_hash=own_hash, rounds=rounds)
     named = replace_key(spec, model=replace_key(spec.model, init=str(run.path)))
     if run.model.exists():
         record = read_model_record(run.model)

@@ -57,6 +57,12 @@ def headline_quality(quality: Mapping[str, Any], most: int | None = None) -> str
     return ", ".join(f"{METRICS[name]} {figure(name, quality[name])}" for name in shown)
 
 
+def own_metrics(quality: Mapping[str, Any]) -> str:
+    """Those of the user's own, each after a comma. Ours that METRICS lacks are no floats."""
+    own = (name for name, value in quality.items() if isinstance(value, float))
+    return "".join(f", {name} {figure('', quality[name])}" for name in own if name not in METRICS)
+
+
 def noise_in_words(privacy: Statement) -> str:
     where = "each client's update" if privacy.trust == "local" else "each round's sum"
     where += ", in shares that the clients add" if privacy.trust == "distributed" else ""
