@@ -92,3 +92,18 @@ def test_stopping_early_refunds_nothing(seed, tmp_path):
         assert summary["privacy"]["epsilon"] == whole
         assert read_chain(tmp_path / "ledger.sqlite").priced == 40
         assert hushfed.verify(tmp_path).ok
+
+
+@pytest.mark.parametrize("watch", ["test", "clients"])
+def test_early_stopping_keeps_the_best_model_also_across_a_resume(watch, tmp_path):
+    settings = OWN_ROWS | {"training.rounds": 200, "training.cohort": 5, "training.lr": 3.0}
+    settings |= {"early_stopping": {"patience": 3, "watch": watch}, "run.evaluate_every": 1}
+    summary = simulate(settings, tmp_path)
+    key = "quality" if watch == "test" else "client_quality"
+    losses = [line[key]["loss"] for line in round_log(tmp_path)]
+    assert summary[key]["loss"] == min(losses) < losses[-1]
+    # Clients score the model that they are sent, which is that of the round before.
+    best = np.argmin(losses) + (watch == "test")
+    shorter = simulate(settings | {"early_stopping": None, "training.rounds": best})
+    assert summary["quality"] == shorter["quality"]
+    assert simulate(settings, tmp_path, resume=True)["quality"] == shorter["quality"]

@@ -1,7 +1,7 @@
 """A run's state and model, to and from its folder."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from hushfed.data.clients import checksum
 from hushfed.errors import DataError, ModelError
 from hushfed.learning.learner import Learner
 from hushfed.privacy.mechanism import Mechanism
+from hushfed.rounds.algorithm import State
 from hushfed.rounds.round import RoundState
 from hushfed.runs.checkpoint import (
     FLEET,
@@ -33,6 +34,8 @@ from hushfed.runs.model_file import Interface, model_hash, with_header
 from hushfed.runs.summary import Cost, quality_hash
 from hushfed.spec.stages import StageName
 
+BEST = "best/"
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -40,6 +43,7 @@ class Saved:
     cost: Cost
     kept: Arrays  # The fleet's own.
     best: tuple[int, float] | None = None  # For early stopping: a round and its loss.
+    best_server: State = field(default_factory=dict)  # What differed in that round's model.
 
 
 class Checkpoints:
@@ -73,6 +77,7 @@ class Checkpoints:
         server = {name: tensor.numpy(force=True).copy() for name, tensor in state.server.items()}
         arrays = prefixed(SERVER, server) | prefixed(MECHANISM, state.mechanism.state())
         arrays |= prefixed(FLEET, saved.kept)
+        arrays |= prefixed(BEST, {n: t.numpy(force=True) for n, t in saved.best_server.items()})
         self._pending = self._writer.submit(write_checkpoint, self._path, position, arrays)
 
     def wait(self) -> None:
@@ -116,7 +121,8 @@ class Checkpoints:
             aborted=position.aborted,
             rejected=position.rejected,
         )
-        return Saved(state, position.cost, under(FLEET, arrays), position.best)
+        best = {name: torch.tensor(array) for name, array in under(BEST, arrays).items()}
+        return Saved(state, position.cost, under(FLEET, arrays), position.best, best)
 
 
 def _sketch_of_fixed_weights(learner: Learner) -> float:

@@ -23,7 +23,7 @@ from hushfed.coordination.warm_start import with_own_noise
 from hushfed.errors import RunError, SpecError
 from hushfed.privacy.events import Budget
 from hushfed.privacy.statement import state as state_claim
-from hushfed.rounds.algorithm import Algorithm
+from hushfed.rounds.algorithm import PARAMS, Algorithm, State
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundCounts, RoundState, run_round
 from hushfed.rounds.secure_sum import secure_figures
@@ -97,7 +97,7 @@ def run_training(
                 setup = stages.scaled(setup)
                 loop = _Loop(setup, fleet, ledger, checkpoints, one_round)
             stopped = loop.run(reservation, interrupted, observe or (lambda _: None))
-            server, quality = loop.state.server, None
+            server, quality = loop.chosen.server, None
             if spec.privacy and spec.privacy.evaluate and stopped != "interrupted":
                 quality = stages.private_quality(setup, server)
                 stopped = stopped if "evaluate" not in stages.unfinished else "interrupted"
@@ -113,7 +113,7 @@ def run_training(
                 private_quality=quality,
                 stage_costs=stages.costs or None,
             )
-            summary = fleet.conclude(summary, loop.state)
+            summary = fleet.conclude(summary, loop.chosen)
             write_summary(folder.summary, summary)
     return module, summary
 
@@ -139,6 +139,7 @@ class _Loop:
             start.kept,
             start.best,
         )
+        self._best_server = start.best_server
         # A seeded round can be replayed. Any other round that was charged must not be lost.
         self._charges_are_final = claim is not None and self._spec.seed is None
         # Format 1 charged the rounds after an early stop.
@@ -181,7 +182,13 @@ class _Loop:
             return "early"
         return "rounds" if self.state.round == self._spec.training.rounds else "budget"
 
+    @property
+    def chosen(self) -> RoundState:
+        """The last state, which under early stopping has the best round's model."""
+        return replace(self.state, server=self.state.server | self._best_server)
+
     def _round(self, log: RoundLog, reservation: Reservation) -> dict[str, object]:
+        sent = self.state.server
         with self._timed():
             self._admit_new_clients()
             self.state, counts = self._one_round(
@@ -193,9 +200,7 @@ class _Loop:
                 self.state = replace(self.state, rejected=0)
         self.cost = self.cost.after(counts.completing, counts.bytes_up, counts.bytes_down)
         if self._spec.early_stopping:
-            loss = self.figures.watched_loss(self.state)
-            if loss < (self._best[1] if self._best else math.inf):
-                self._best = (self.state.round, loss)
+            self._keep_if_best(sent, by_clients=self._spec.early_stopping.watch == "clients")
         figures = self.figures.for_log(self.state, self._last_round, not self._can_go_on())
         with self._timed():
             line = counts.line_without_statistics() if self._withholds_statistics else counts.line()
@@ -203,6 +208,15 @@ class _Loop:
             if self._charges_are_final or time.perf_counter() - self._saved_at > CHECKPOINT_SECONDS:
                 self._save()
         return line
+
+    def _keep_if_best(self, sent: State, by_clients: bool) -> None:
+        loss, server = self.figures.watched_loss(self.state), self.state.server
+        if loss < (self._best[1] if self._best else math.inf):
+            if self._spec.trains_by_fedavg:  # Clients score the model that they were sent.
+                scores = {"scores": server["scores"]} if "scores" in server else {}
+                server = scores | {PARAMS: (sent if by_clients else server)[PARAMS]}
+            self._best = (self.state.round, loss)
+            self._best_server = {name: tensor.clone() for name, tensor in server.items()}
 
     def _allow(self, charges: int) -> None:
         self._budget = LedgerBudget(self._ledger, charges)
@@ -234,7 +248,7 @@ class _Loop:
                 self._save(wait=True)
 
     def _save(self, wait: bool = False) -> None:
-        saved = Saved(self.state, self.cost, self._fleet.kept(), self._best)
+        saved = Saved(self.state, self.cost, self._fleet.kept(), self._best, self._best_server)
         self._checkpoints.save(saved, self._ledger.chain.head)
         if wait:
             self._checkpoints.wait()
@@ -269,7 +283,7 @@ def _require_resumable(checkpoints: Checkpoints, rounds: int) -> None:
 def _summary(
     setup: Setup, loop: _Loop, chain: Chain, stopped: Stopped, notes: tuple[str, ...]
 ) -> Summary:
-    spec, state, privacy = setup.plan.spec, loop.state, None
+    spec, state, privacy = setup.plan.spec, loop.chosen, None
     if claim := chain.claim:
         # Any client may have been in each round that was charged and is not in the state.
         joined = int(state.mechanism.invitations.max(initial=0)) + chain.priced - state.round
