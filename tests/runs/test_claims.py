@@ -4,6 +4,7 @@ import json
 import math
 import signal
 
+import numpy as np
 import pytest
 import safetensors
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from toys import blobs
 
 import hushfed
 from hushfed.coordination import warm_start
+from hushfed.data.default_unit import with_unit
 from hushfed.privacy.costs import gathered
 from hushfed.runs.population import create_population, read_population
 from hushfed.simulation.population.turnout import Clock
@@ -243,7 +245,6 @@ def test_publish_refuses_a_delta_that_could_expose_a_unit(tmp_path, cli, stated)
 @pytest.mark.parametrize(
     ("settings", "unit"),
     [
-        ({}, "client"),
         ({"data.account": "a"}, "account"),
         ({"data.person": "p", "data.account": "a"}, "person"),
         ({"data.person": "p", "privacy.unit": "client"}, "client"),
@@ -251,6 +252,34 @@ def test_publish_refuses_a_delta_that_could_expose_a_unit(tmp_path, cli, stated)
 )
 def test_the_unit_is_the_widest_that_the_spec_names(settings, unit):
     assert hushfed.load_spec(SPEC, settings).privacy.unit == unit
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.parametrize(
+    ("owners", "stated", "unit", "units"),
+    [
+        ((), None, "client", 10),
+        (("account",), None, "account", 5),
+        (("account", "person"), None, "person", 5),
+        (("person",), "client", "client", 10),
+    ],
+)
+def test_the_unit_is_the_widest_that_the_arrays_name(
+    tmp_path, in_file, owners, stated, unit, units
+):
+    arrays = blobs(10, rows=3)
+    arrays |= dict.fromkeys(owners, np.unique(arrays["client"], return_inverse=True)[1] // 2)
+    np.savez(path := tmp_path / "data.npz", **arrays)
+    settings = {"privacy.unit": stated, "data.path": str(path) if in_file else None}
+    data = None if in_file else hushfed.Federation.from_tensors(**arrays)
+    found = hushfed.plan(hushfed.load_spec(SPEC, settings), data=data).summary
+    assert (found["privacy"]["unit"], found["population"]) == (unit, units)
+
+
+def test_a_run_of_format_1_keeps_the_client_as_its_unit():
+    arrays = blobs(10, rows=3)
+    data = hushfed.Federation.from_tensors(**arrays, person=arrays["client"])
+    assert with_unit(hushfed.load_spec(SPEC), data, format_1=True).privacy.unit == "client"
 
 
 def test_a_tuned_spec_is_published_as_tuned_and_so_is_its_child(tmp_path, cli):

@@ -21,7 +21,7 @@ def refusals(settings, model=None, with_data=True):
     arrays = blobs()
     if "data.partition.clients" in settings:
         del arrays["client"]
-    else:
+    elif "privacy.unit" in settings:
         arrays["person"] = arrays["client"] // 2
     arrays["time"] = range(len(arrays["y"]))
     data = hushfed.Federation.from_tensors(**arrays) if with_data else None

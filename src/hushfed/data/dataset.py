@@ -13,6 +13,7 @@ from hushfed.data import labels
 from hushfed.data.arrays import ArraySource
 from hushfed.data.cell_form import examples, indexed_columns, with_segments
 from hushfed.data.clients import Array, Block, Clients, Codes, Groups, HeldOut, Indices
+from hushfed.data.default_unit import with_unit
 from hushfed.data.division import commonest, divide
 from hushfed.data.federation import Federation, GivenFrame, GivenLoader
 from hushfed.data.format1 import HoldoutByPosition
@@ -94,6 +95,7 @@ class Dataset:
 
 def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = False) -> Dataset:
     """`format_1` is for a stored run that began in that format, and goes on as it began."""
+    spec = with_unit(spec, given, format_1)
     options, unit = spec.data, spec.privacy.unit if spec.privacy else None
     check_encoding(options.encoding or Encoding())
     seed = spec.setup_seed

@@ -94,7 +94,7 @@ class Plan:
             amplification=privacy.amplification,
             max_participations=spec.training.max_participations,
             min_cohort=claimed_min_cohort(spec),
-            unit=privacy.unit,
+            unit=privacy.unit or "client",
             trust=trust_of(spec),
             hiding=Hiding.of(spec),
             inherited=inherited,

@@ -14,6 +14,7 @@ from hushfed.algorithms.tables.settings import settled
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import LocalSetup
 from hushfed.coordination.warm_start import plan_from
+from hushfed.data.default_unit import with_unit
 from hushfed.data.federation import Federation
 from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.learning.torch_settings import own_torch_settings
@@ -93,6 +94,7 @@ def forecast(
         with own_torch_settings():
             setup = set_up(spec, module, data, hooks=hooks)
         return _forecast(setup.plan, setup, setup_notes(setup))
+    spec = with_unit(spec)
     plan = plan_from(
         start_of(spec), settled(hooks.named_in(spec), Facts(scorable=spec.reads_cells)), Facts()
     )

@@ -7,6 +7,7 @@ from torch import nn
 
 from hushfed.coordination.setup import LocalSetup, in_own_units, resolved, set_up_model, with_rows
 from hushfed.data.dataset import Dataset, load_dataset
+from hushfed.data.default_unit import with_unit
 from hushfed.data.federation import Federation
 from hushfed.errors import DataError, InputError, ModelError
 from hushfed.learning.hooks import NO_HOOKS, Hooks
@@ -33,6 +34,7 @@ def set_up(
     if broken(spec, facts, SOURCE_RULES):
         refuse(spec, facts)
     _check_arguments(spec, module, data)
+    spec = with_unit(spec, data if isinstance(data, Federation) else None, format_1)
     start = start_of(spec, folder)
     dataset = (
         data

@@ -177,8 +177,9 @@ def _fill_dependent_defaults(raw: Raw) -> None:
     if "privacy" in raw:
         training.setdefault("min_cohort", 0)
         raw.setdefault("aggregation", {}).setdefault("weighting", "equal")
-        named = (unit for unit in ("person", "account") if unit in raw.get("data", {}))
-        raw["privacy"].setdefault("unit", next(named, "client"))
+        # Otherwise it is left open until the data is known, whose arrays may name one.
+        if named := [unit for unit in ("person", "account") if unit in raw.get("data", {})]:
+            raw["privacy"].setdefault("unit", named[0])
 
 
 def _with_anchored_paths(value: Any, kind: Any, base: Path) -> Any:

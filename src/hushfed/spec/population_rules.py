@@ -96,7 +96,7 @@ POPULATION_RULES: tuple[Rule, ...] = (
             not facts.serving
             and spec.privacy
             and (
-                (spec.privacy.trust, spec.privacy.unit) == ("local", "client")
+                (spec.privacy.trust, spec.privacy.unit or "client") == ("local", "client")
                 or spec.privacy.unit == "person-at-site"
             )
             and (spec.population.trace or spec.population.stated("examples_per_second"))

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from hushfed.coordination.setup import LocalSetup, in_own_units
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.dataset import Dataset, load_dataset
+from hushfed.data.default_unit import with_unit
 from hushfed.data.units import AT_SITE, OWNERS
 from hushfed.errors import DataError, DivergedError, SpecError
 from hushfed.learning.metrics import Quality
@@ -123,11 +124,11 @@ def _placeless(spec: Spec) -> str:
 
 def _plan(path: SpecSource, overrides: Mapping[str, Any], grid: Grid, count: int) -> Contest:
     settings: list[Settings] = [{}, *(points_of(grid) if grid else ())]
-    spec, refusals = load_spec(path, overrides), Refusals(settings)
+    spec, refusals = with_unit(load_spec(path, overrides)), Refusals(settings)
     contest = Contest([], [(spec.setup_seed + i) % 2**63 for i in range(count)])
     for number, values in enumerate(settings):
         with refusals.of(number):
-            spec = load_spec(path, {**overrides, **values})
+            spec = with_unit(load_spec(path, {**overrides, **values}))
             populated(contest.set_up(spec, contest.seeds[0]))
             contest.variations.append((values, spec))
     refusals.raise_any()

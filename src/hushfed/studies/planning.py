@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hushfed.coordination.setup import in_own_units
+from hushfed.data.default_unit import with_unit
 from hushfed.data.folds import Folds, load_folds
 from hushfed.errors import InputError, SpecError
 from hushfed.simulation.notes import setup_notes
@@ -77,7 +78,7 @@ def plan_search(
     refusals, specs, points = Refusals(settings), {}, []
     for number, values in enumerate(settings):
         with refusals.of(number):
-            spec = load_spec(path, {**overrides, **values})
+            spec = with_unit(load_spec(path, {**overrides, **values}), format_1=format_1)
             if broken(spec, Facts(), SOURCE_RULES):
                 refuse(spec, Facts())
             specs[number] = spec

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import Setup, in_own_units, resolved, set_up_model
+from hushfed.data.default_unit import with_unit
 from hushfed.data.schema import form_of, load_public_test
 from hushfed.deployment.protocol.terms import portable
 from hushfed.rounds.plan import Plan
@@ -28,7 +29,7 @@ def set_up_coordinator(given: Spec, folder: RunFolder, rehearsal: bool) -> Setup
     facts = Facts(serving=True, rehearsal=rehearsal, tested=tested, resumes_format_1=format_1)
     if broken(spec, facts, (*SOURCE_RULES, *DEPLOYMENT_RULES)):
         refuse(spec, facts)
-    spec = in_own_units(spec, folder)
+    spec = in_own_units(with_unit(spec, format_1=format_1), folder)
     start, form = start_of(spec, folder), form_of(spec)
     spec = resolved(spec, form.options, live_model=False)
     setup, notes, test = set_up_model(spec, form.sample(), facts, start=start), list[str](), None

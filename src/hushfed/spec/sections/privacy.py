@@ -45,11 +45,12 @@ class Privacy(Section, frozen=True, kw_only=True):
     each client adds a share of it under [secure aggregation](secure-aggregation.md). With
     `"local"`, each adds all of it.
     """
-    unit: Unit = "client"
+    unit: Unit | None = None
     """What ε protects: one `"client"`, all the clients of one `"account"` or `"person"`, one
     person's rows at a client that holds many persons (`"person-at-site"`), or one `"example"`.
 
-    Default: `"person"` with `data.person`, else `"account"` with `data.account`, else `"client"`
+    Default: `"person"` if `data.person` or an array names one, else `"account"` likewise, else
+    `"client"`
     """
     noise: Literal["independent", "blt"] = "independent"
     """Or `"blt"`: correlated between rounds, for clients that cannot be sampled in secret."""
