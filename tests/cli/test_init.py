@@ -1,4 +1,3 @@
-import re
 import tomllib
 from pathlib import Path
 
@@ -30,14 +29,11 @@ def written(path="spec.toml"):
     return tomllib.loads(Path(path).read_text())
 
 
-def switch_privacy_on(path):
-    before, mark, after = path.read_text().partition("# [privacy]")
-    path.write_text(before + re.sub(r"(?m)^# ", "", mark + after))
-
-
-def test_the_spec_runs_as_it_is_and_with_privacy(cli):
-    spec = Path("specs/spec.toml")
-    outcome = cli("init", "homes.csv", *ROLES, "--segment", "area", "--out", spec, "--json")
+def test_a_draft_without_privacy_has_ranges_and_a_seed_and_runs_as_it_is(cli):
+    spec, flags = Path("specs/spec.toml"), ["--segment", "area", "--no-privacy", "--json"]
+    outcome = cli("init", "homes.csv", *ROLES, *flags, "--out", spec)
+    assert (written(spec)["seed"], "privacy" in written(spec)) == (0, False)
+    assert list(written(spec)["data"]["encoding"]["ranges"]) == ["u", "v"]
     assert [note.split()[0] for note in outcome.json["notes"][:2]] == ["'reading'", "'day'"]
     data = written(spec)["data"]
     assert (data["path"], data["holdout"], data["features"]) == ("../homes.csv", 0.1, ["u", "v"])
@@ -50,8 +46,11 @@ def test_the_spec_runs_as_it_is_and_with_privacy(cli):
     *slopes, bias = np.linalg.lstsq(inputs, dataset.clients.y[rows])[0]
     centralized = ((test.x @ slopes + bias > 0.5) == test.y).mean()
     assert summary["quality"]["accuracy"] >= centralized > 0.5
-    switch_privacy_on(spec)
-    summary = cli("simulate", spec, "--out", "private", "--set", "training.rounds=2", "--json").json
+
+
+def test_the_default_draft_runs_as_it_is_within_its_budget(cli):
+    cli("init", "homes.csv", *ROLES, "--out", "spec.toml")
+    summary = cli("simulate", "spec.toml", "--out", "run", "--json").json
     assert 2.9 < summary["privacy"]["epsilon"] <= 3
 
 
@@ -105,6 +104,11 @@ def test_repeated_rows_are_not_held_out(cli):
         (["homes.csv", "--target", "kind"], "with --client"),
         (["homes.csv", "--client", "home"], "with --target"),
         (["homes.csv", "--client", "house", "--target", "kind"], "Did you mean 'home'"),
+        (["homes.csv", *ROLES, "--epsilon=1", "--no-privacy"], "Leave one out"),
+        (["homes.csv", *ROLES, "--set=privacy.epsilon=1", "--no-privacy"], "Leave one out"),
+        (["homes.csv", *ROLES, "--epsilon=0"], "a number above 0"),
+        (["homes.csv", *ROLES, "--task=statistics"], "Remove data.target"),
+        (["homes.csv", *ROLES, "--task=regresion"], '"regression"'),
         (["gone.csv", *ROLES], "does not exist"),
         (["..", *ROLES], "has no data"),
     ],
@@ -133,7 +137,10 @@ def test_an_existing_file_is_kept(cli):
     ],
 )
 def test_real_files(cli, public_data, name, flags, clients, rows):
-    assert cli("init", public_data(name), *flags.split(), "--out", "spec.toml").status == 0
+    arguments = ["init", public_data(name), *flags.split()]
+    assert cli(*arguments, "--out", "private.toml").status == 0
+    assert load_spec("private.toml").privacy.epsilon == 3
+    assert cli(*arguments, "--no-privacy", "--out", "spec.toml").status == 0
     quick = ["--set=training.rounds=1", "--set=training.batch_size=full"]
     summary = cli("simulate", "spec.toml", *quick, "--out", "run", "--json").json
     assert summary["clients"]["training"] == clients

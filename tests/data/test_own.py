@@ -64,7 +64,7 @@ def test_all_that_a_spec_lacks_is_named_at_once():
 
 def test_init_describes_arrays_and_other_shapes_are_refused(cli, tmp_path):
     np.savez(path := tmp_path / "rows.npz", **blobs())
-    assert cli("init", path, "--out", tmp_path / "spec.toml").status == 0
+    assert cli("init", path, "--no-privacy", "--out", tmp_path / "spec.toml").status == 0
     spec = load_spec(tmp_path / "spec.toml", {"data.path": "absent.npz"})
     assert (form_of(spec).input_shape, form_of(spec).outputs) == ((4,), 3)
     assert load_own(spec, path, "11").clients.sizes.tolist() == [6]

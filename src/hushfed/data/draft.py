@@ -2,34 +2,46 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 import tomlkit
 from tomlkit.items import Table as TomlTable
 
-from hushfed.data import labels
 from hushfed.data.cells import header_key
 from hushfed.data.dataset import Dataset, load_dataset
+from hushfed.data.draft_columns import (
+    choose_features,
+    guessed_task,
+    persons_at_clients,
+    units_by_label,
+)
 from hushfed.data.files import existing, is_npz
 from hushfed.data.holdout import Holdout
 from hushfed.data.schema import array_form
 from hushfed.data.sources import open_table
 from hushfed.data.table import Table
 from hushfed.data.times import day_format
+from hushfed.data.units import AT_SITE
 from hushfed.data.warnings import doubtful_marks, doubtful_numbers
-from hushfed.errors import DataError
+from hushfed.errors import DataError, InputError
+from hushfed.spec.data_rules import DATA_RULES
 from hushfed.spec.facts import Facts
 from hushfed.spec.loading import Raw, as_raw, assign, load_spec
-from hushfed.spec.rules import SOURCE_RULES, broken, refuse
-from hushfed.spec.schema import Data, Task, Training
+from hushfed.spec.rules import RULES, SOURCE_RULES, refuse
+from hushfed.spec.schema import Data, Encoding, Label, Spec
 
+DEFAULT_EPSILON = 3.0
 HOLDOUT = 0.1
+HELD_OUT_UNITS = 2500  # Enough for private evaluation. More would only be lost to training.
 CLIENTS_FOR_HOLDOUT = 10
+COMMON_UNITS = 20  # A category that fewer units have is not listed.
+UNITS_FOR_COMMON = 200  # With fewer, that would leave hardly any category.
+PERSONS_AT_A_SITE = 10
 CLIENTS_FOR_MOMENTUM = 1000  # With fewer, it amplifies the noise more than it helps.
-MOST_GUESSED_CLASSES = 10
 BATCH_SIZE = 32
 SHORTEST_SEQ2POINT = 13
 MODEL_KEYS = {"model.kind", "model.factory"}
@@ -37,102 +49,153 @@ PATH_KEYS = (("data", "path"), ("data", "test_path"), ("model", "factory"), ("mo
 COMMENTS = {
     "name": 'Add purpose = "..." to say in the report what the model is for.',
     "seed": "Makes the run a repeatable rehearsal. Remove it for a model that must be private.",
-    "data.task": '"classification" or "regression"',
+    "data.task": '"classification", "regression" or "statistics"',
     "data.holdout": "About this share is set aside for testing.",
     "data.decimal": "The decimal mark of the data.",
     "data.totals": 'Whether to "drop" or "keep" each row that is called Total, Sum or Average.',
     "data.time_format": "The order of day and month in the data.",
     "data.encoding.source": 'Taken from the data, so outside any guarantee. Review, then "public".',
+    "data.encoding.scale": "The run scales the numbers by noised statistics, within its budget.",
     "data.encoding.optional": "These may be missing; the model is told when they are.",
-    "model.kind": '"linear", "mlp", "cnn" or "seq2point"; or factory = "model.py:build".',
+    "privacy.epsilon": "The budget of the whole run. Lower is more private.",
+    "privacy.unit": "What the guarantee protects.",
+    "population.size": "The number of clients that train, rounded. It is made public.",
+    "model.kind": 'See `hushfed plan`. Or name another kind, or factory = "model.py:build".',
     "training.cohort": "The expected number of clients in a round.",
+    "training.min_examples": "A client with fewer units never trains. It is made public.",
     "server.momentum": "Speeds up learning where each client takes only a step or so a round.",
-    "aggregation.clip": "The most that one client's update may weigh. [privacy] needs it.",
+    "aggregation.clip": "The most that one client's update may weigh.",
 }
-PRIVACY = """
-# Remove the marks below for a formal guarantee, then see its price with `hushfed plan`.
-# [privacy]
-# epsilon = 3.0
-# delta = {delta}
-"""
+SECTION_ORDER = ("name", "seed", "data", "privacy", "population", "model")
+Key = tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Draft:
-    text: str
-    notes: list[str]
+    raw: Raw
+    overrides: Mapping[str, Any]
+    notes: list[str] = field(default_factory=list)
+    reviews: dict[Key, str] = field(default_factory=dict)  # Comments on what may be one unit's.
+
+    @property
+    def spec(self) -> Spec:
+        return load_spec(self.raw, self.overrides)
+
+    def text(self, out: Path) -> str:
+        """With its paths relative to `out`."""
+        raw, spec = as_raw(self.raw), self.spec
+        for key, value in self.overrides.items():
+            assign(raw, key, value)
+        for section, key in PATH_KEYS:
+            # Loading made each absolute, from the working directory. A built-in loss is no path.
+            if (file := Path(getattr(getattr(spec, section), key) or "")).is_absolute():
+                raw[section][key] = Path(os.path.relpath(file, out.absolute().parent)).as_posix()
+        raw = {key: raw[key] for key in (*SECTION_ORDER, *raw) if key in raw}
+        comments = {tuple(key.split(".")): comment for key, comment in COMMENTS.items()}
+        document = tomlkit.parse(tomlkit.dumps(raw))
+        for (*sections, name), comment in (comments | self.reviews).items():
+            table: Any = document
+            for section in sections:
+                table = table.get(section, {})
+            if name in table and not isinstance(table[name], TomlTable):
+                table.item(name).comment(comment)
+        return tomlkit.dumps(document)
 
 
-def draft_spec(data: Path, columns: Raw, overrides: Mapping[str, Any], out: Path) -> Draft:
-    """`columns` names the client, target and segment. Paths are written relative to `out`."""
+def draft_spec(
+    data: Path, columns: Raw, overrides: Mapping[str, Any], epsilon: float | None = DEFAULT_EPSILON
+) -> Draft:
+    """`columns` has keys of `[data]`. With no `epsilon`, the draft is seeded and not private."""
     path = existing(data).absolute()
-    raw: Raw = {
-        "name": path.resolve().stem if path.is_dir() else data.stem,
-        "seed": 0,
-        "data": {"path": str(path), **columns},
-    }
-    notes: list[str] = []
-    spec = load_spec(raw, overrides)
-    if broken(spec, Facts(), SOURCE_RULES):
-        refuse(spec, Facts())
-    if not is_npz(path):
-        notes += _choose_columns(raw["data"], open_table(path, spec.data))
-        notes += _choose_spelling(raw["data"], path, load_spec(raw, overrides).data)
-    dataset = load_dataset(load_spec(raw, overrides))
-    seed = spec.setup_seed
-    if holdout := {} if "data.holdout" in overrides else _holdout(dataset, seed, overrides, notes):
-        raw["data"] |= holdout
-        dataset = load_dataset(load_spec(raw, overrides))
-    options = as_raw(dataset.options)
-    raw["data"] |= {key: options[key] for key in ("task", "features", "encoding") if key in options}
-    raw["data"]["encoding"] = {k: v for k, v in raw["data"]["encoding"].items() if v}
-    if is_npz(path):
-        x, y = dataset.sample()
-        arrays = as_raw(array_form((x.shape, x.dtype), (y.shape, y.dtype)))
-        raw["data"]["arrays"] = {k: v for k, v in arrays.items() if v}
-    clients = len(dataset.clients.sizes)
-    long_windows = spec.data.window and spec.data.window.length >= SHORTEST_SEQ2POINT
-    model = {"kind": "seq2point"} if long_windows else {"kind": "mlp", "hidden": [32]}
-    raw["model"] = {} if MODEL_KEYS & overrides.keys() else model
-    raw["training"] = _training(dataset, load_spec(raw, overrides).training)
-    short_steps = np.median(dataset.clients.sizes) <= BATCH_SIZE
-    if short_steps and clients >= CLIENTS_FOR_MOMENTUM and "server.optimizer" not in overrides:
-        raw["server"] = {"momentum": 0.9}
-    raw["aggregation"] = {"clip": 1.0}
-    for key, value in overrides.items():
-        assign(raw, key, value)
-    refuse(spec := load_spec(raw), Facts(clients=clients))
-    for section, key in PATH_KEYS:
-        # Loading made each absolute, from the working directory. A built-in loss is no path.
-        if (file := Path(getattr(getattr(spec, section), key) or "")).is_absolute():
-            raw[section][key] = Path(os.path.relpath(file, out.absolute().parent)).as_posix()
-    delta = f"1e-{max(5, len(str(clients)) + 1)}"
-    text = _commented(raw) + ("" if "privacy" in raw else PRIVACY.format(delta=delta))
-    return Draft(text, notes + list(dataset.notes))
+    raw: Raw = {"name": path.resolve().stem if path.is_dir() else data.stem}
+    raw["data"] = {"path": str(path), **columns}
+    if epsilon is None or overrides.get("privacy", {}) is None:
+        if any(key.startswith("privacy") and value for key, value in overrides.items()):
+            raise InputError("--no-privacy and a setting of [privacy] disagree. Leave one out.")
+        raw["seed"] = 0
+    else:
+        raw["privacy"] = {"epsilon": epsilon, "delta": 1e-5}
+    draft = Draft(raw, overrides)
+    refuse(draft.spec, Facts(), SOURCE_RULES)
+    table = None if is_npz(path) else _describe_table(draft, path)
+    is_flat = _describe_arrays(draft) if table is None else not draft.spec.data.window
+    if "privacy" in raw and is_flat:
+        raw["data"]["encoding"] = {"scale": "private"}
+    whole = load_dataset(draft.spec)
+    units = _unit_count(whole, draft.spec)
+    raw["data"] |= _holdout(draft, whole, units)
+    dataset = load_dataset(draft.spec) if "holdout" in raw["data"] else whole
+    draft.notes += dataset.notes
+    _describe_encoding(draft, dataset, table, units)
+    if "privacy" in raw:
+        _describe_population(draft, dataset, units)
+    spec = draft.spec
+    if spec.data.task != "statistics" and not MODEL_KEYS & overrides.keys():
+        raw["model"] = {"kind": "auto"} if spec.reads_cells else _network(spec)
+    if not spec.reads_cells:
+        _describe_training(draft, dataset)
+    # In cell form, the settings that the other rules look at are chosen when the run is planned.
+    rules = SOURCE_RULES + DATA_RULES if spec.reads_cells else RULES
+    refuse(draft.spec, Facts(clients=len(dataset.clients.sizes)), rules)
+    return draft
 
 
-def _choose_columns(raw: Raw, table: Table) -> Iterator[str]:
+def _describe_table(draft: Draft, path: Path) -> Table:
+    table, data = open_table(path, draft.spec.data), draft.raw["data"]
     options = table.options
     if options.client is None and options.partition is None:
         raise DataError(
             "Say which column names each row's client, with --client; or make clients up, "
             "with --set data.partition.clients=10."
         )
-    if options.target is None:
-        raise DataError("Say which column to predict, with --target.")
-    if options.task is None and (task := _guessed_task(table, options.target)):
-        raw["task"] = task
-        yield f"{options.target!r} holds whole numbers, and the task is a guess: {task}."
+    if options.target is None and options.task != "statistics":
+        raise DataError(
+            "Say which column to predict, with --target; or describe all, with --task statistics."
+        )
+    if options.target and not options.window:
+        table.keep(table.category(options.target).is_not_null())
+    if options.target and not options.task and (task := guessed_task(table, options.target)):
+        data["task"] = task
+        draft.notes.append(
+            f"{options.target!r} holds whole numbers, and the task is a guess: {task}. "
+            "--task sets it."
+        )
     if options.features is None:
-        roles = (*options.id_columns, options.target, *options.time_columns, "")
-        taken = {header_key(role) for role in roles if role is not None}
-        raw["features"] = []
-        for column in (name for name in table.headers if header_key(name) not in taken):
-            if flaw := _flaw(table, column):
-                yield f"{column!r} {flaw}, and is left out of data.features."
-            else:
-                raw["features"].append(column)
-    yield from doubtful_numbers(table, [options.target, *(options.features or raw["features"])])
+        data["features"] = choose_features(table, draft.notes)
+    used = [*filter(None, [options.target]), *(options.features or data.get("features", ()))]
+    draft.notes += doubtful_numbers(table, used)
+    draft.notes += _choose_spelling(data, path, draft.spec.data)
+    if "privacy" in draft.raw and options.person and options.client:
+        _choose_unit(draft, *persons_at_clients(table, options.client, options.person))
+    return table
+
+
+def _describe_arrays(draft: Draft) -> bool:
+    """Whether they are flat rows with one target each."""
+    plain = {"privacy": None, "model": None, "data.encoding.scale": None}
+    dataset = load_dataset(load_spec(draft.spec, plain))
+    x, y = dataset.sample()
+    arrays = as_raw(array_form((x.shape, x.dtype), (y.shape, y.dtype)))
+    draft.raw["data"]["arrays"] = {k: v for k, v in arrays.items() if v} or {"shape": []}
+    return x.ndim <= 2 and not x.dtype.names and y.size == len(y)
+
+
+def _choose_unit(draft: Draft, persons: pl.Series, some_are_at_several: bool) -> None:
+    """`--person` asks for persons to be protected. How depends on where their rows are."""
+    if "privacy.unit" in draft.overrides:
+        return
+    unit = "person"
+    if np.median(persons) >= PERSONS_AT_A_SITE:
+        unit = AT_SITE
+        draft.notes.append(
+            "The clients each hold many persons, so ε protects one person's rows at one site. "
+            "Someone whose rows are at several sites is protected less."
+        )
+    elif (persons > 1).any() and not some_are_at_several:
+        unit = "client"
+        del draft.raw["data"]["person"]
+        draft.notes.append("Each person is at one client, and ε protects that whole client.")
+    draft.raw["privacy"]["unit"] = unit
 
 
 def _choose_spelling(raw: Raw, path: Path, options: Data) -> Iterator[str]:
@@ -152,70 +215,132 @@ def _choose_spelling(raw: Raw, path: Path, options: Data) -> Iterator[str]:
         if len(values) == 1 and None not in values and getattr(options, key) is None:
             raw[key] = values.pop()
     if "decimal" in raw:  # A run says nothing of a mark that the spec states.
-        yield from doubtful_marks(table, [*(options.features or ()), options.target or ""])
+        yield from doubtful_marks(
+            table, [*(options.features or ()), *filter(None, [options.target])]
+        )
 
 
-def _guessed_task(table: Table, target: str) -> Task | None:
-    """None where the target speaks for itself."""
-    if table.kind(target) != "number" or table.holds_labels(target):
-        return None
-    values = table.distinct(table.number(target)).drop_nulls()
-    if values.is_in([0.0, 1.0]).all() or (values != values.round()).any():
-        return None
-    return "classification" if len(values) <= MOST_GUESSED_CLASSES else "regression"
+def _unit_count(whole: Dataset, spec: Spec) -> int:
+    if spec.privacy and spec.privacy.is_within_clients:
+        count = int(whole.unit_counts.sum())
+    else:
+        count = int(np.count_nonzero(whole.clients.sizes))
+    return round(count / (1 - spec.data.holdout))
 
 
-def _flaw(table: Table, column: str) -> str | None:
-    kind = table.kind(column)
-    if table.holds_labels(column):
-        count = table.distinct(table.category(column)).count()
-        like_ids = count > labels.MAX_CATEGORIES or count > max(50, len(table) / 2)
-        return f"has {count:,} different values, like an id" if like_ids else None
-    if kind == "mixed":
-        row, value = table.first_non_number(column)
-        return f"has {value!r} among its numbers, in row {row:,} (mend it, or set data.missing)"
-    return {
-        "date": "holds dates",
-        "empty": "is empty",
-        "other": "is not numbers or text",
-    }.get(kind)
-
-
-def _holdout(whole: Dataset, seed: int, overrides: Mapping[str, Any], notes: list[str]) -> Raw:
-    sizes = whole.clients.sizes
-    if whole.test is not None:
+def _holdout(draft: Draft, whole: Dataset, units: int) -> Raw:
+    spec, sizes = draft.spec, whole.clients.sizes
+    if whole.test is not None or "data.holdout" in draft.overrides:
         return {}
-    if whole.options.partition and whole.options.partition.repeat:
-        notes.append("Repeated rows cannot be held out. To measure quality, set data.test_path.")
+    if spec.data.task == "statistics":
         return {}
+    if spec.data.partition and spec.data.partition.repeat:
+        draft.notes.append(
+            "Repeated rows cannot be held out. To measure quality, set data.test_path."
+        )
+        return {}
+    share = min(HOLDOUT, _two_digits(HELD_OUT_UNITS / units)) if spec.privacy else HOLDOUT
+    if "data.holdout_by" in draft.overrides:
+        return {"holdout": share}
+    if spec.privacy and spec.privacy.is_within_clients:
+        return {"holdout": share, "holdout_by": "rows"}
     ids = (np.arange(len(sizes)) if whole.names is None else whole.names)[sizes > 0]
-    held = Holdout(HOLDOUT, seed).units(ids)
-    if (
-        len(ids) >= CLIENTS_FOR_HOLDOUT and 0 < held.sum() < len(ids)
-    ) or "data.holdout_by" in overrides:
-        return {"holdout": HOLDOUT}
-    if sizes.max() * HOLDOUT >= 1:
-        notes.append(
+    held = Holdout(share, spec.setup_seed).units(ids)
+    if len(ids) >= CLIENTS_FOR_HOLDOUT and 0 < held.sum() < len(ids):
+        return {"holdout": share}
+    if sizes.max() * share >= 1:
+        draft.notes.append(
             "There are too few clients to hold some out, so a share of each one's rows is."
         )
-        return {"holdout": HOLDOUT, "holdout_by": "rows"}
-    notes.append("There is too little data to hold any out, so no quality will be measured.")
+        return {"holdout": share, "holdout_by": "rows"}
+    draft.notes.append("There is too little data to hold any out, so no quality will be measured.")
     return {}
 
 
-def _training(dataset: Dataset, stated: Training) -> Raw:
-    clients = len(dataset.clients.sizes)
-    cohort = {"cohort": min(max(clients // 10, 50), 1000)} if clients > 100 else {}
-    return {"rounds": 50, **cohort, "local_epochs": 1, "batch_size": BATCH_SIZE, "lr": stated.lr}
+def _describe_encoding(draft: Draft, dataset: Dataset, table: Table | None, units: int) -> None:
+    data, options = draft.raw["data"], as_raw(dataset.options)
+    data |= {key: options[key] for key in ("task", "features") if key in options}
+    data["encoding"] = {k: v for k, v in options["encoding"].items() if v and v != "ranges"}
+    if table is None:
+        data["encoding"].pop("numeric", None)  # The shape says as much.
+    elif draft.spec.privacy and dataset.encoding.source == "data":
+        _list_common_labels(draft, dataset.encoding, table, units)
 
 
-def _commented(raw: Raw) -> str:
-    document = tomlkit.parse(tomlkit.dumps(raw))
-    for key, comment in COMMENTS.items():
-        *sections, name = key.split(".")
-        table: Any = document
-        for section in sections:
-            table = table.get(section, {})
-        if name in table and not isinstance(table[name], TomlTable):
-            table[name].comment(comment)
-    return tomlkit.dumps(document)
+def _list_common_labels(draft: Draft, found: Encoding, table: Table, units: int) -> None:
+    """A label that few units have can give one of them away."""
+    spec, data = draft.spec, draft.raw["data"]
+    assert spec.privacy is not None
+    options, stated = table.options, table.options.encoding or Encoding()
+    owners = {"client": options.client, "account": options.account, "example": None}
+    unit = owners.get(spec.privacy.unit, options.person)
+
+    def common(cells: pl.Expr, key: Key) -> list[Label]:
+        counts = units_by_label(table, cells, unit)
+        shared = [label for label, count in counts.items() if count >= COMMON_UNITS]
+        if units >= UNITS_FOR_COMMON:
+            return shared
+        draft.reviews["data", "encoding", *key] = "Review: with so few units, all are listed."
+        return list(counts)
+
+    given = set(map(header_key, stated.categories))
+    for column in (name for name in found.categories if header_key(name) not in given):
+        if listed := common(table.category(column), ("categories", column)):
+            data["encoding"]["categories"][column] = listed
+        else:
+            del data["encoding"]["categories"][column]
+            data["features"].remove(column)
+            why = f"{column!r} has no value that {COMMON_UNITS} units share"
+            if "data.features" in draft.overrides or not data["features"]:
+                raise DataError(f"{why}. List its values in data.encoding.categories, or drop it.")
+            draft.notes.append(f"{why}, and is left out of data.features.")
+    if found.segments and options.segment and not stated.segments:
+        data["encoding"]["segments"] = common(table.raw(options.segment), ("segments",))
+    if draft.reviews:
+        draft.notes.append(
+            f"There are under {UNITS_FOR_COMMON} units, so every category is listed, though it may "
+            "be one unit's. Review them."
+        )
+    if found.classes and options.target and not stated.classes:
+        counts = units_by_label(table, table.category(options.target), unit)
+        if rare := [label for label, count in counts.items() if count < COMMON_UNITS]:
+            which = ", ".join(map(repr, rare[:5])) + (" and more" if rare[5:] else "")
+            review = f"fewer than {COMMON_UNITS} units have {which}."
+            draft.reviews["data", "encoding", "classes"] = f"Review: {review}"
+            draft.notes.append(f"Review data.encoding.classes: {review}")
+
+
+def _describe_population(draft: Draft, dataset: Dataset, units: int) -> None:
+    privacy, raw = draft.spec.privacy, draft.raw
+    assert privacy is not None
+    raw["privacy"] |= {"delta": float(f"1e-{max(5, len(str(units)) + 1)}"), "unit": privacy.unit}
+    # An encoding that tells nothing asks for no review, so a size beside it would get none.
+    if dataset.encoding.is_derived or dataset.encoding.source == "public":
+        raw["population"] = {"size": int(_two_digits(len(dataset.clients.sizes)))}
+    if privacy.is_within_clients:
+        fewest = int(dataset.unit_counts[dataset.unit_counts > 0].min())
+        raw["training"] = {"min_examples": fewest - fewest % 10 ** (len(str(fewest)) - 1)}
+
+
+def _network(spec: Spec) -> Raw:
+    long_windows = spec.data.window and spec.data.window.length >= SHORTEST_SEQ2POINT
+    return {"kind": "seq2point"} if long_windows else {"kind": "mlp", "hidden": [32]}
+
+
+def _describe_training(draft: Draft, dataset: Dataset) -> None:
+    raw, clients = draft.raw, len(dataset.clients.sizes)
+    cohort = (
+        {"cohort": min(max(int(_two_digits(clients)) // 10, 50), 1000)} if clients > 100 else {}
+    )
+    local = {"local_epochs": 1, "batch_size": BATCH_SIZE, "lr": draft.spec.training.lr}
+    raw["training"] = {"rounds": 50, **cohort, **local, **raw.get("training", {})}
+    has_many_short_steps = (
+        np.median(dataset.clients.sizes) <= BATCH_SIZE and clients >= CLIENTS_FOR_MOMENTUM
+    )
+    if has_many_short_steps and "server.optimizer" not in draft.overrides:
+        raw["server"] = {"momentum": 0.9}
+    raw["aggregation"] = {"clip": 1.0}
+
+
+def _two_digits(number: float) -> float:
+    return float(f"{number:.2g}")

@@ -20,7 +20,8 @@ def setup_notes(setup: LocalSetup) -> Iterator[str]:
             f"{skipped:,} of the {clients.training:,} clients are empty or below "
             f"training.min_examples = {spec.training.min_examples}, and never train."
         )
-    if spec.population.size not in (None, clients.training):
+    rounded = float(f"{clients.training:.2g}")  # As `init` states it.
+    if spec.population.size not in (None, clients.training, rounded):
         yield (
             f"population.size is {spec.population.size:,}, and the data has {clients.training:,} "
             "clients after the holdout. The sampling rate and any fixed divisor follow the former."

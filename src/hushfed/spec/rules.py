@@ -33,9 +33,9 @@ def broken(spec: Spec, facts: Facts, rules: Iterable[Rule] = RULES) -> list[Rule
     return [rule for rule in rules if rule.applies(spec, facts)]
 
 
-def refuse(spec: Spec, facts: Facts) -> None:
+def refuse(spec: Spec, facts: Facts, rules: Iterable[Rule] = RULES) -> None:
     """Raise one error that lists every rule that applies, if any does."""
-    if found := broken(spec, facts):
+    if found := broken(spec, facts, rules):
         lines = (f"{rule.why} {rule.fix} [{rule.code}]" for rule in found)
         known = {"spec": spec, "facts": facts, "size": size_of(spec, facts)}
         raise SpecError("\n".join(line.format_map(known) for line in lines))
