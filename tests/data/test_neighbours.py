@@ -27,13 +27,17 @@ UNITS, ROWS, CLIP, LR = 24, 8, 0.01, 0.5
 AT_SITE, PERSONS = "person-at-site", 4
 TABLES = ("csv", "folder", "parquet", "frame")
 ARRAYS = ("npz", "npz folder", "on disk", "tensors", "callable")
+WINDOWS = {
+    "midpoint": {"length": 2, "stride": 2},
+    "forecast": {"length": 1, "horizon": 1, "stride": 2},
+}
 
 
 class Case(NamedTuple):
     source: str
     holdout: str | None = None
     unit: str = "client"
-    window: bool = False
+    window: str | None = None
     oddity: str = "plain"
     odd: int = 0  # Which unit.
 
@@ -160,7 +164,9 @@ def spec_of(case, source_keys):
         data |= {"person": "owner"} if case.unit in ("person", AT_SITE) else {}
     data |= {"time": data.get("time", "time")} if case.holdout == "time" else {}
     data |= {"holdout": 0.25, "holdout_by": case.holdout} if case.holdout else {}
-    data |= {"window": {"length": 2, "stride": 2}} if case.window else {}
+    data |= {"window": WINDOWS[case.window]} if case.window else {}
+    if case.window == "forecast":
+        data["encoding"] = {k: v for k, v in data["encoding"].items() if k != "classes"}
     training = {"rounds": 1, "sampling": "all", "batch_size": 2, "lr": LR}
     if case.unit == "example":
         training |= {"batch_size": "full", "min_examples": trained_rows(case)}
@@ -253,9 +259,18 @@ def covering_cases():
     """Seeded. Each source meets each holdout and unit, and each oddity meets each unit."""
     units = ("client", "person", "example", AT_SITE)
     axes = (TABLES + ARRAYS, (None, "clients", "rows", "time"), units)
-    every = [Case(*values) for values in itertools.product(*axes, (False, True), ODDITIES, (0, 11))]
+    every = [
+        Case(*values) for values in itertools.product(*axes, (None, *WINDOWS), ODDITIES, (0, 11))
+    ]
     random.Random(0).shuffle(every := list(filter(is_possible, every)))
-    pairs = ("source holdout", "source unit", "oddity unit", "holdout unit window", "holdout odd")
+    pairs = (
+        "source holdout",
+        "source unit",
+        "oddity unit",
+        "holdout unit window",
+        "holdout odd",
+        "oddity window",
+    )
 
     def meetings(case):
         return {(pair, *(getattr(case, axis) for axis in pair.split())) for pair in pairs}
@@ -270,6 +285,32 @@ def covering_cases():
 @pytest.mark.parametrize("case", list(covering_cases()), ids=lambda case: "-".join(map(str, case)))
 def test_one_unit_moves_the_published_copy_by_its_own_vector_alone(moved, case):
     assert moved(case) <= 1.01  # The weights are float32.
+
+
+@pytest.mark.parametrize("oddity", [name for name in ODDITIES if name != "slower clock"])
+@pytest.mark.parametrize("source", TABLES)
+def test_one_unit_changes_no_others_cells(tmp_path, source, oddity):
+    """The cell form, which private scaling, trees and statistics work on."""
+    case, found = Case(source, "clients", oddity=oddity, odd=11 * (len(oddity) % 2)), []
+    for side, table in enumerate(neighbours(case)):
+        keys, given = stored(table, case, tmp_path / str(side))
+        raw = spec_of(case, keys | {"segment": "note"})
+        raw["data"]["encoding"] |= {
+            "scale": "private",
+            "ranges": {},
+            "numeric": ["b", "a", "spare"],
+        }
+        raw["data"]["encoding"]["segments"] = ["seen"]
+        loaded, units = dataset.load_dataset(load_spec(raw), given), {}
+        sides = (loaded.clients, loaded.names), (loaded.held_out_clients, loaded.held_out_names)
+        for is_held, (clients, names) in enumerate(sides):
+            for number, name in enumerate(names):
+                rows = clients.select(np.array([number])).take(np.arange(ROWS)[None])
+                units[name] = is_held, *(part.tobytes() for part in rows)
+        units.pop(f"home {case.odd:02}", None)
+        found.append((loaded.encoding, units))
+    assert found[0] == found[1]
+    assert len(found[0][1]) == UNITS - 1
 
 
 def test_a_unit_that_trains_moves_it_by_all_that_is_allowed(moved):

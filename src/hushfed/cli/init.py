@@ -22,6 +22,10 @@ def init(
         str | None, typer.Option(metavar="COL", help="The persons to protect, if not the clients.")
     ] = None,
     segment: Annotated[str | None, typer.Option(metavar="COL", help="Groups to report on.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="COL", help="When a row was read.")] = None,
+    horizon: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Forecast the next N readings.")
+    ] = None,
     epsilon: Annotated[
         float | None, typer.Option(metavar="E", help="The privacy budget. The default is 3.")
     ] = None,
@@ -43,9 +47,10 @@ def init(
         raise InputError("--epsilon asks for privacy, and --no-privacy for none. Leave one out.")
     if epsilon is None and not no_privacy:
         epsilon = DEFAULT_EPSILON
-    named = {"client": client, "person": person, "segment": segment, "target": target, "task": task}
+    named = {"client": client, "person": person, "segment": segment, "time": time}
+    named |= {"target": target, "task": task}
     columns = {role: name for role, name in named.items() if name is not None}
-    draft = draft_spec(data, columns, parse_overrides(settings or []), epsilon)
+    draft = draft_spec(data, columns, parse_overrides(settings or []), epsilon, horizon)
     write_output(out, draft.text(out).encode())
     step = shlex.join(["hushfed", "simulate", str(out), "--out", f"runs/{out.stem}"])
     lines = [f"Wrote {out}", *note_lines(draft.notes), f"Next: {step}"]

@@ -195,6 +195,8 @@ def stated_task(spec: Spec) -> Task | None:
     encoding = spec.data.encoding or Encoding()
     if task := spec.data.task or LOSS_TASKS.get(spec.model.loss):
         return task
+    if spec.data.horizon:
+        return "regression"
     return "classification" if encoding.classes else "regression" if encoding.target_range else None
 
 
@@ -259,6 +261,8 @@ def _called_test(held: CalledClients, randomness: Randomness, notes: list[str]) 
 
 def with_classes(options: Data, task: Task, found: Iterable[Label]) -> Encoding:
     encoding = options.encoding or Encoding()
+    if options.horizon:
+        return replace(encoding, scale="level", classes=None, target_range=None)
     if task == "statistics":
         return replace(encoding, classes=None, target_range=None)
     if task == "regression":

@@ -19,6 +19,7 @@ from hushfed.data.draft_columns import (
     persons_at_clients,
     units_by_label,
 )
+from hushfed.data.draft_forecast import forecaster_training, window_for
 from hushfed.data.files import existing, is_npz
 from hushfed.data.holdout import Holdout
 from hushfed.data.schema import array_form
@@ -33,6 +34,7 @@ from hushfed.spec.facts import Facts
 from hushfed.spec.loading import Raw, as_raw, assign, load_spec
 from hushfed.spec.rules import RULES, SOURCE_RULES, refuse
 from hushfed.spec.schema import Data, Encoding, Label, Spec
+from hushfed.spec.sections.data import MAX_READINGS
 
 DEFAULT_EPSILON = 3.0
 HOLDOUT = 0.1
@@ -54,8 +56,12 @@ COMMENTS = {
     "data.decimal": "The decimal mark of the data.",
     "data.totals": 'Whether to "drop" or "keep" each row that is called Total, Sum or Average.',
     "data.time_format": "The order of day and month in the data.",
+    "data.window.length": "The past readings that a forecast or an estimate rests on.",
+    "data.window.horizon": "The readings to forecast.",
+    "data.window.period": "The readings after which the pattern repeats.",
+    "data.window.step": "The time between readings, in seconds for dates.",
     "data.encoding.source": 'Taken from the data, so outside any guarantee. Review, then "public".',
-    "data.encoding.scale": "The run scales the numbers by noised statistics, within its budget.",
+    "data.encoding.scale": '"private": by noised statistics; "level": by each window\'s own mean.',
     "data.encoding.optional": "These may be missing; the model is told when they are.",
     "privacy.epsilon": "The budget of the whole run. Lower is more private.",
     "privacy.unit": "What the guarantee protects.",
@@ -66,6 +72,7 @@ COMMENTS = {
     "server.momentum": "Speeds up learning where each client takes only a step or so a round.",
     "aggregation.clip": "The most that one client's update may weigh.",
 }
+ON_WINDOWS = ("example-windows-overlap",)  # It waits until the stride is chosen.
 SECTION_ORDER = ("name", "seed", "data", "privacy", "population", "model")
 Key = tuple[str, ...]
 
@@ -103,7 +110,11 @@ class Draft:
 
 
 def draft_spec(
-    data: Path, columns: Raw, overrides: Mapping[str, Any], epsilon: float | None = DEFAULT_EPSILON
+    data: Path,
+    columns: Raw,
+    overrides: Mapping[str, Any],
+    epsilon: float | None = DEFAULT_EPSILON,
+    horizon: int | None = None,
 ) -> Draft:
     """`columns` has keys of `[data]`. With no `epsilon`, the draft is seeded and not private."""
     path = existing(data).absolute()
@@ -115,12 +126,17 @@ def draft_spec(
         raw["seed"] = 0
     else:
         raw["privacy"] = {"epsilon": epsilon, "delta": 1e-5}
+    if horizon is not None or "data.window.horizon" in overrides:
+        if not ("time" in columns or "data.time" in overrides):
+            raise DataError("Say which column has the readings' times, with --time.")
+        raw["data"]["window"] = {"length": MAX_READINGS, "horizon": horizon}  # Until it is chosen.
     draft = Draft(raw, overrides)
-    refuse(draft.spec, Facts(), SOURCE_RULES)
+    refuse(draft.spec, Facts(), [rule for rule in SOURCE_RULES if rule.code not in ON_WINDOWS])
     table = None if is_npz(path) else _describe_table(draft, path)
     is_flat = _describe_arrays(draft) if table is None else not draft.spec.data.window
     if "privacy" in raw and is_flat:
         raw["data"]["encoding"] = {"scale": "private"}
+    refuse(draft.spec, Facts(), SOURCE_RULES)
     whole = load_dataset(draft.spec)
     units = _unit_count(whole, draft.spec)
     raw["data"] |= _holdout(draft, whole, units)
@@ -132,7 +148,11 @@ def draft_spec(
     spec = draft.spec
     if spec.data.task != "statistics" and not MODEL_KEYS & overrides.keys():
         raw["model"] = {"kind": "auto"} if spec.reads_cells else _network(spec)
-    if not spec.reads_cells:
+    if draft.spec.model.kind == "forecast":
+        budget = spec.privacy.epsilon if spec.privacy else None
+        for section, keys in forecaster_training(int(_two_digits(units)), budget).items():
+            raw[section] = keys | raw.get(section, {})
+    elif not spec.reads_cells:
         _describe_training(draft, dataset)
     # In cell form, the settings that the other rules look at are chosen when the run is planned.
     rules = SOURCE_RULES + DATA_RULES if spec.reads_cells else RULES
@@ -152,22 +172,46 @@ def _describe_table(draft: Draft, path: Path) -> Table:
         raise DataError(
             "Say which column to predict, with --target; or describe all, with --task statistics."
         )
-    if options.target and not options.window:
+    if options.target and (options.horizon or not options.window):
         table.keep(table.category(options.target).is_not_null())
-    if options.target and not options.task and (task := guessed_task(table, options.target)):
+    if options.features is None:
+        data["features"] = choose_features(table, draft.notes)
+    horizon = options.horizon
+    if options.time and options.target and data.get("features") == [] and not options.window:
+        horizon = 1
+        draft.notes.append(
+            "No column is left as a feature, so this forecasts the next reading from the earlier "
+            "ones. --horizon sets how many."
+        )
+    if horizon:
+        _describe_forecast(draft, path, horizon)
+    elif options.target and not options.task and (task := guessed_task(table, options.target)):
         data["task"] = task
         draft.notes.append(
             f"{options.target!r} holds whole numbers, and the task is a guess: {task}. "
             "--task sets it."
         )
-    if options.features is None:
-        data["features"] = choose_features(table, draft.notes)
     used = [*filter(None, [options.target]), *(options.features or data.get("features", ()))]
     draft.notes += doubtful_numbers(table, used)
     draft.notes += _choose_spelling(data, path, draft.spec.data)
     if "privacy" in draft.raw and options.person and options.client:
         _choose_unit(draft, *persons_at_clients(table, options.client, options.person))
     return table
+
+
+def _describe_forecast(draft: Draft, path: Path, horizon: int) -> None:
+    data = draft.raw["data"]
+    if unused := data.pop("features", None):
+        draft.notes.append(
+            f"A forecast takes the target's own past and the calendar. To add a column such as "
+            f"{unused[0]!r}, give its range or categories in [data.encoding]."
+        )
+    table = open_table(path, draft.spec.data)
+    data["window"] = window_for(table, horizon)
+    if length := draft.overrides.get("data.window.length"):
+        data["window"]["period"] = period if (period := data["window"]["period"]) <= length else 1
+    if (privacy := draft.spec.privacy) and privacy.unit == "example":
+        data["window"]["stride"] = (length or data["window"]["length"]) + horizon
 
 
 def _describe_arrays(draft: Draft) -> bool:
@@ -259,7 +303,7 @@ def _holdout(draft: Draft, whole: Dataset, units: int) -> Raw:
 
 def _describe_encoding(draft: Draft, dataset: Dataset, table: Table | None, units: int) -> None:
     data, options = draft.raw["data"], as_raw(dataset.options)
-    data |= {key: options[key] for key in ("task", "features") if key in options}
+    data |= {key: options[key] for key in ("task", "features") if options.get(key)}
     data["encoding"] = {k: v for k, v in options["encoding"].items() if v and v != "ranges"}
     if table is None:
         data["encoding"].pop("numeric", None)  # The shape says as much.
@@ -323,6 +367,8 @@ def _describe_population(draft: Draft, dataset: Dataset, units: int) -> None:
 
 
 def _network(spec: Spec) -> Raw:
+    if spec.data.horizon:
+        return {"kind": "forecast", "loss": "mae"}
     long_windows = spec.data.window and spec.data.window.length >= SHORTEST_SEQ2POINT
     return {"kind": "seq2point"} if long_windows else {"kind": "mlp", "hidden": [32]}
 

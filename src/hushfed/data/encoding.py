@@ -111,6 +111,8 @@ def encode_features(table: Table, encoding: Encoding, notes: list[str]) -> Rows:
     for column in encoding.ranges:
         _require_numbers(table, column)
     shape, dtype = (len(table), input_width(encoding)), np.dtype(np.float32)
+    if not encoding.columns:
+        return np.empty(shape, dtype)
     rows = Streamed(shape, dtype, lambda: _encoded(table, encoding, notes))
     return rows if disk.is_large(shape, dtype) else in_memory(rows)
 

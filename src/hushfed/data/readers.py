@@ -299,7 +299,7 @@ def read_table(path: Path, options: Data) -> RawTable:
     files, notes = files_in(path)
     check_size(path, (file for file in files if file.suffix.lower() in TEXT))
     tables = {file: _read_file(file, wanted, options) for file in files}
-    return joined(path, tables, options.client, wanted if options.features else None, notes)
+    return joined(path, tables, options.client, wanted if options.is_table else None, notes)
 
 
 def _read_file(path: Path, wanted: set[str], options: Data) -> RawTable:

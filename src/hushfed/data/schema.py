@@ -22,6 +22,7 @@ from hushfed.data.dataset import (
 )
 from hushfed.data.fields import fields, input_type
 from hushfed.data.files import TABLES, files_in
+from hushfed.data.forecast import OWN_CHANNELS
 from hushfed.data.images import is_images
 from hushfed.data.labels import folded
 from hushfed.data.npz import Header, read_headers
@@ -99,7 +100,7 @@ def form_of(spec: Spec) -> Form:
         form = _array_form(options)
         return _in_cells(_with_indexed_columns(form)) if spec.reads_cells else form
     takes_raw_target = spec.reads_cells or not spec.model.scales_target
-    form = _table_form(options, takes_raw_target)
+    form = _table_form(options, takes_raw_target or bool(options.horizon))
     return _in_cells(form) if spec.reads_cells else form
 
 
@@ -143,6 +144,8 @@ def _table_form(options: Data, takes_raw_target: bool) -> Form:
         for entries in (stated.ranges, stated.categories)
     )
     features = list(dict.fromkeys(options.features or _in_header_order(options, stated)))
+    if options.horizon:
+        features = [column for column in features if folded(column) != folded(options.target or "")]
     numeric, described = set(map(folded, stated.numeric)), set(map(folded, stated.columns))
     entry = "an entry in numeric" if stated.scale == "private" else "a range"
     lacking = [
@@ -150,7 +153,8 @@ def _table_form(options: Data, takes_raw_target: bool) -> Form:
         for column in features
         if folded(column) not in described
     ]
-    lacking += ["the features' ranges or categories in [data.encoding]"] * (not features)
+    if not (features or options.horizon):
+        lacking.append("the features' ranges or categories in [data.encoding]")
     lacking += ["data.target"] * (options.target is None and options.task != "statistics")
     unscaled = stated.target_range is None and stated.source != "public" and not takes_raw_target
     lacking += ["data.encoding.target_range"] * (options.task == "regression" and unscaled)
@@ -163,10 +167,12 @@ def _table_form(options: Data, takes_raw_target: bool) -> Form:
         categories={c: categories[folded(c)] for c in features if folded(c) in categories},
         optional=tuple(c for c in features if folded(c) in optional & ranges.keys()),
     )
+    width = input_width(encoding) + (OWN_CHANNELS if options.horizon else 0)
     return Form(
         options=resolved(options, options.task, encoding),
-        input_shape=(input_width(encoding), *([options.window.length] if options.window else [])),
+        input_shape=(width, *([options.window.span] if options.window else [])),
         input_type=np.dtype(np.float32),
+        target_shape=(options.horizon,) if options.horizon else (),
     )
 
 
@@ -214,7 +220,8 @@ def _with_outputs(options: Data, lacking: list[str], sequences: bool = False) ->
 def _in_header_order(options: Data, stated: Encoding) -> list[str]:
     """Without data.features, a simulation takes the columns as the file orders them."""
     columns = {folded(column): column for column in stated.columns}
-    if stated.source == "public" and options.path and Path(options.path).is_dir():
+    is_folder = options.path and Path(options.path).is_dir()
+    if options.horizon or (stated.source == "public" and is_folder):
         return list(columns.values())
     for path in _files_at_hand(options):
         with suppress(DataError):

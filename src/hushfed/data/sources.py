@@ -12,7 +12,7 @@ from hushfed.data.images import is_images, read_images
 from hushfed.data.lazy import surveyed
 from hushfed.data.npz import ROLES, Arrays
 from hushfed.data.source import Scope, Source
-from hushfed.data.table_source import WindowSource
+from hushfed.data.table_source import ForecastSource, WindowSource
 from hushfed.errors import DataError
 from hushfed.spec.schema import Data
 
@@ -74,14 +74,14 @@ def open_own(options: Data, data: Path | Federation, scope: Scope) -> Source:
     if isinstance(given, Path) and is_images(given):
         return _image_source(given, options)
     if isinstance(given, GivenArrays | GivenDataset) or (isinstance(given, Path) and is_npz(given)):
-        if options.features:
+        if options.is_table:
             raise DataError("The spec is for a table, not for arrays. Give one with its columns.")
         if isinstance(given, Path):
             return ArraySource(given.name, read_arrays(given)[0], options.task)
         if isinstance(given, GivenDataset):
             return ArraySource(given.items.name, surveyed(given.items, given.client), options.task)
         return ArraySource("The tensors", given.training, options.task)
-    if not options.features:
+    if not options.is_table:
         raise DataError("The spec is for arrays, not for a table. Give an .npz with x and y.")
     if isinstance(given, GivenFrame):
         table = _frame_table("The frame", given.frame, replace(options, **given.columns), scope)
@@ -120,7 +120,9 @@ def _table_source(table: "Table", **needs: bool) -> Source:
     from hushfed.data.table_source import TableSource
 
     source, window = TableSource(table, **needs), table.options.window
-    return WindowSource(source, window) if window and len(source) else source
+    if not (window and len(source)):
+        return source
+    return (ForecastSource if window.horizon else WindowSource)(source, window)
 
 
 def _frame_table(name: str, frame: Any, options: Data, scope: Scope = "file") -> "Table":

@@ -248,7 +248,11 @@ class Table:
         options = self.options
         if options.decimal:
             return options.decimal
-        used = [*options.features, options.target or ""] if options.features else self.headers
+        used = (
+            [*options.features, options.target or ""]
+            if options.features is not None
+            else self.headers
+        )
         keys = (
             set(map(header_key, used))
             - {""}

@@ -1,13 +1,14 @@
 """A table as labelled rows or windows, with its columns in the roles that the spec gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace as replace_field
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
-from hushfed.data import labels
+from hushfed.data import disk, labels
 from hushfed.data.cell_form import NEEDS_CELLS, OTHER_MODEL
 from hushfed.data.cells import header_key
 from hushfed.data.clients import Array, Codes, Groups
@@ -18,7 +19,8 @@ from hushfed.data.encoding import (
     observed_ranges,
     require_finite,
 )
-from hushfed.data.rows import Rows, in_memory
+from hushfed.data.forecast import OWN_CHANNELS, forecast_inputs, log_levels
+from hushfed.data.rows import Rows, Streamed, in_memory
 from hushfed.data.scaling import centre_and_radius
 from hushfed.data.source import NO_SEGMENT
 from hushfed.data.table import Table
@@ -29,6 +31,7 @@ from hushfed.errors import DataError, suggestion
 from hushfed.spec.schema import Encoding, Label, Task
 from hushfed.spec.sections.data import Window
 
+CHUNK_READINGS = 1 << 18
 TARGET_FIX = 'Mend it, list it in data.missing, or set data.task = "classification".'
 
 
@@ -54,7 +57,7 @@ class TableSource:
                 "Choose another data.target."
             )
         total = len(table)
-        if not options.window:
+        if not options.window or options.horizon:
             table.keep(table.category(self._target).is_not_null())
         if dropped := total - len(table):
             self.notes.append(f"{self.name}: dropped {dropped:,} rows without a target.")
@@ -145,6 +148,9 @@ class TableSource:
 
     def feature_columns(self) -> list[str]:
         options = self._options
+        if options.horizon:  # The target's own past is always an input.
+            named = options.features or (options.encoding or Encoding()).columns
+            return [c for c in dict.fromkeys(named) if header_key(c) != header_key(self._target)]
         if options.features is not None:
             for column in options.features:
                 self.table.raw(column)
@@ -249,7 +255,7 @@ class WindowSource:
         seen = Groups.consecutive(np.array([len(rows)]), rows)
         return self._readings.describe(stated, seen, scale_target, as_cells)
 
-    def features(self, encoding: Encoding) -> Windows:
+    def features(self, encoding: Encoding) -> Rows | Windows:
         return self.cuts.of(in_memory(self._readings.features(encoding)))
 
     def cells(self, encoding: Encoding) -> Array:
@@ -263,3 +269,51 @@ class WindowSource:
             return None
         present = Codes.of(column.codes[self.cuts.midpoints])
         return Codes(column.names[present.names], present.codes)
+
+
+class ForecastSource(WindowSource):
+    """Windows of the target's own past, as `forecast.py` lays them out. A reading without a target
+    is a gap.
+    """
+
+    def __init__(self, readings: TableSource, window: Window) -> None:
+        super().__init__(readings, window)
+        self._window = window
+
+    def describe(
+        self, stated: Encoding, training: Groups, scale_target: bool, as_cells: bool
+    ) -> Encoding:
+        return super().describe(stated, training, False, as_cells)
+
+    def features(self, encoding: Encoding) -> Rows:
+        window, seconds = self._window, self._readings.instants()
+        series, others = self._series, in_memory(self._readings.features(encoding))
+        shape, dtype = (
+            (len(self), OWN_CHANNELS + others.shape[1], window.span),
+            np.dtype(np.float32),
+        )
+
+        def chunks() -> Iterator[Array]:
+            for rows in self._rows():
+                past = rows[:, : window.length]
+                yield forecast_inputs(series[past], seconds[rows], others[past], window)
+
+        inputs = Streamed(shape, dtype, chunks)
+        return inputs if disk.is_large(shape, dtype) else in_memory(inputs)
+
+    def targets(self, encoding: Encoding) -> Array:
+        scaled = []
+        for rows in self._rows():
+            past, ahead = np.split(self._series[rows], [self._window.length], axis=1)
+            scaled.append(ahead / np.exp(log_levels(past).astype(np.float64))[:, None])
+        return np.concatenate(scaled)
+
+    @cached_property
+    def _series(self) -> Array:
+        return self._readings.targets(Encoding())
+
+    def _rows(self) -> Iterator[Array]:
+        """Each window's readings, for a few windows at a time."""
+        count, places = max(1, CHUNK_READINGS // self.cuts.length), np.arange(self.cuts.length)
+        for first in range(0, len(self), count):
+            yield self.cuts.order[self.cuts.starts[first : first + count, None] + places]

@@ -22,6 +22,7 @@ _CLOCKS = (
     *(f"{gap}%I:%M{seconds} %p" for gap in (" ", ", ") for seconds in ("", ":%S")),
     "",
 )
+ZONED = r":\d\d(\.\d+)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)$"
 _SPELLINGS = {day: [day + clock for clock in _CLOCKS] for day in _DAYS} | {"%Y-%m": ["%Y-%m"]}
 
 
@@ -49,6 +50,31 @@ def row_times(table: Table, spaced: bool = False) -> Array:
     return values.cast(pl.Int64 if values.dtype.is_integer() else pl.Float64).to_numpy()
 
 
+def holds_dates(table: Table) -> bool:
+    """Or else the times are plain numbers."""
+    return _is_spelled(table) or table.kind(table.options.time_columns[0]) == "date"
+
+
+def times_like(table: Table, seconds: Array) -> pl.Series:
+    """New times, of the type and under the name of the table's own. A zoned one is in UTC."""
+    first, *more = table.options.time_columns
+    if not holds_dates(table):
+        whole = (seconds == seconds.round()).all()
+        return pl.Series(first, seconds.astype(np.int64) if whole else seconds)
+    microseconds = (seconds * 1e6).round().astype(np.int64)
+    times = pl.Series("time" if more else first, microseconds).cast(pl.Datetime("us"))
+    own = table.series(_text(table) if _is_spelled(table) else table.raw(first))
+    if own.dtype != pl.String:
+        return times.cast(own.dtype) if own.dtype in (pl.Date, pl.Datetime) else times
+    return times.dt.replace_time_zone("UTC") if own.str.contains(ZONED).any() else times
+
+
+def months_after(seconds: Array, months: Array) -> Array:
+    """A row for each of `seconds`, with the same day of so many months later."""
+    times = pl.Series((seconds * 1e6).round().astype(np.int64)).cast(pl.Datetime("us"))
+    return np.stack([times.dt.offset_by(f"{m}mo").dt.epoch().to_numpy() / 1e6 for m in months], 1)
+
+
 def day_format(table: Table) -> str | None:
     """The order of day and month, where the table has one that a part of it might not show."""
     if not table.options.time_columns or not _is_spelled(table):
@@ -71,7 +97,8 @@ def _text(table: Table) -> pl.Expr:
 
 def _seconds(table: Table, microseconds: Array) -> Array:
     """Counted from the first row they keep more digits, but are rounded by what that row holds."""
-    return np.asarray((microseconds - (microseconds[0] if table.scope == "file" else 0)) / 1e6)
+    from_first = table.scope == "file" and not table.options.horizon  # A forecast needs the date.
+    return np.asarray((microseconds - (microseconds[0] if from_first else 0)) / 1e6)
 
 
 def _spelled_times(table: Table, spaced: bool) -> Array:

@@ -12,13 +12,17 @@ from hushfed.data.cell_form import array_cells, mark_segments
 from hushfed.data.clients import Array
 from hushfed.data.encoding import encode_cells, encode_features
 from hushfed.data.files import existing, is_npz
+from hushfed.data.forecast import forecast_inputs, with_gaps_filled
 from hushfed.data.rows import as_array
 from hushfed.data.source import NO_SEGMENT
 from hushfed.data.sources import open_table
-from hushfed.data.times import row_times
-from hushfed.data.windows import cut
+from hushfed.data.table import Table
+from hushfed.data.table_source import TableSource
+from hushfed.data.times import holds_dates, months_after, row_times, times_like
+from hushfed.data.windows import cut, usual_waits
 from hushfed.errors import DataError
 from hushfed.spec.schema import Data, Encoding, Spec
+from hushfed.spec.sections.data import DAY, Window
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,8 @@ class Inputs:
 
 def read_inputs(file: Path, spec: Spec) -> Inputs:
     path, options = existing(file), spec.data
-    if is_npz(path) == bool(options.features):
-        wanted = "a table with the run's columns" if options.features else "an .npz with an array x"
+    if is_npz(path) == options.is_table:
+        wanted = "a table with the run's columns" if options.is_table else "an .npz with an array x"
         raise DataError(f"{path.name} is not the kind of data that this run had. Give {wanted}.")
     inputs = _from_arrays(path, spec) if is_npz(path) else _from_table(path, spec)
     if not len(inputs.x):
@@ -63,7 +67,60 @@ def _from_arrays(path: Path, spec: Spec) -> Inputs:
     return Inputs(x, arrays.get("client"), notes)
 
 
+def _latest_windows(table: Table, window: Window, horizon: int) -> Inputs:
+    """Each client's last readings, with a line for each of the next. Gaps among them are filled."""
+    source = TableSource(table, needs_client=False, needs_segment=False)
+    if not len(source):
+        return Inputs(np.empty(0), None, source.notes)
+    client, seconds = source.client(), source.instants().astype(np.float64)
+    codes = np.zeros(len(seconds), np.int32) if client is None else client.codes
+    order, count = np.lexsort((seconds, codes)), codes.max() + 1
+    last = order[np.cumsum(np.bincount(codes)) - 1]
+    steps = (
+        np.full(count, window.step)
+        if window.step
+        else _own_steps(table, codes[order], seconds[order])
+    )
+    places = window.length - 1 - ((seconds[last][codes] - seconds) / steps[codes]).round()
+    rows, used = np.full((count, window.length), -1), order[places[order] >= 0]
+    rows[codes[used], places[used].astype(np.int64)] = used
+    if crowded := int(np.count_nonzero(np.bincount(codes[used]) > 1.25 * (rows >= 0).sum(1))):
+        raise DataError(
+            f"{table.name}: {crowded:,} clients have several readings for each step of "
+            f"{steps[0]:g}. Resample them to that step, and give each row its client."
+        )
+    past = np.where(rows < 0, np.nan, source.targets(Encoding())[rows])
+    if gappy := int(np.isnan(past).any(axis=1).sum()):
+        source.notes.append(
+            f"{table.name}: {gappy:,} clients lack some of their last {window.length:,} readings, "
+            "which are filled in from the others."
+        )
+    features = as_array(source.features(table.options.encoding or Encoding()))[rows]
+    features[rows < 0] = 0
+    offsets = np.arange(1 - window.length, horizon + 1)
+    times = seconds[last][:, None] + steps[:, None] * offsets
+    if holds_dates(table) and (monthly := np.isin((steps / DAY).round(), (28, 29, 30, 31))).any():
+        times[monthly] = months_after(seconds[last][monthly], offsets)
+    x = forecast_inputs(with_gaps_filled(past, window.seasonal_period), times, features, window)
+    names = (
+        None if client is None else pl.Series(client.names).gather(np.arange(count).repeat(horizon))
+    )
+    return Inputs(x, names, source.notes, (times_like(table, times[:, window.length :].ravel()),))
+
+
+def _own_steps(table: Table, codes: Array, seconds: Array) -> Array:
+    waits = np.where(np.diff(codes, prepend=-1) == 0, np.diff(seconds, prepend=0), 0)
+    if not (steps := usual_waits(codes, waits)).all():
+        raise DataError(
+            f"{table.name} has a client with one time alone, so the next is not known. "
+            "Give at least two readings of each."
+        )
+    return steps
+
+
 def _from_table(path: Path, spec: Spec) -> Inputs:
+    if (window := spec.data.window) and window.horizon:
+        return _latest_windows(open_table(path, spec.data), window, window.horizon)
     table = open_table(path, replace(spec.data, target=None))
     notes, options = table.notes, table.options
     encoding = options.encoding or Encoding()

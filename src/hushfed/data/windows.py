@@ -71,16 +71,16 @@ def cut(name: str, client: Codes | None, time: Array, window: Window, notes: lis
     order = np.lexsort((time, codes))
     codes, waits = codes[order], np.diff(time[order])
     same = codes[1:] == codes[:-1]
-    usual = _usual_waits(codes[1:], np.where(same, waits, 0))
+    usual = usual_waits(codes[1:], np.where(same, waits, 0))
     gaps = same & (waits > GAP * (window.step or usual[codes[1:]]))
     repeats = same & (waits == 0)
     firsts = np.flatnonzero(np.r_[True, ~same | gaps | repeats])
     runs = np.diff(firsts, append=len(order))
-    counts = ((runs - window.length) // window.stride + 1).clip(0)
+    counts = ((runs - window.span) // window.stride + 1).clip(0)
     breaks = f"{gaps.sum():,} gaps and {repeats.sum():,} repeated times"
     if not counts.any():
         raise DataError(
-            f"{name} has no window of {window.length:,} readings: the longest unbroken series has "
+            f"{name} has no window of {window.span:,} readings: the longest unbroken series has "
             f"{runs.max():,}, with {breaks}. Lower data.window.length, or check data.time and "
             "data.window.step."
         )
@@ -93,10 +93,10 @@ def cut(name: str, client: Codes | None, time: Array, window: Window, notes: lis
             "span unlike times. Resample them to one step, and check data.window.step."
         )
     within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    return Cuts(order, np.repeat(firsts, counts) + within * window.stride, window.length)
+    return Cuts(order, np.repeat(firsts, counts) + within * window.stride, window.span)
 
 
-def _usual_waits(codes: Array, waits: Array) -> Array:
+def usual_waits(codes: Array, waits: Array) -> Array:
     """Each client's lower median of the waits that are above zero; zero where it has none."""
     usual = np.zeros(codes.max(initial=0) + 1)
     codes, waits = codes[waits > 0], waits[waits > 0]

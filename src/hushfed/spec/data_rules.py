@@ -64,8 +64,39 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
         applies=lambda spec, _: spec.data.window and spec.reads_cells,
         why='Private scaling, statistics and model.kind = "auto" or "trees" take flat rows, and '
         "[data.window] makes windows.",
-        fix='Remove [data.window], or set model.kind = "seq2point" and data.encoding.scale = '
-        '"ranges".',
+        fix='Remove [data.window]; or remove data.encoding.scale, and set model.kind = "forecast" '
+        'or "seq2point".',
+    ),
+    Rule(
+        code="forecast-needs-horizon",
+        applies=lambda spec, _: (
+            not spec.data.horizon
+            and (
+                spec.model.kind == "forecast"
+                or (spec.data.window and spec.data.window.period)
+                or (spec.data.encoding and spec.data.encoding.scale == "level")
+            )
+        ),
+        why='model.kind = "forecast", data.window.period and data.encoding.scale = "level" are '
+        "for a forecast, and the spec does not say how far ahead.",
+        fix="Set data.window.horizon, or remove them.",
+    ),
+    Rule(
+        code="forecast-is-of-amounts",
+        applies=lambda spec, _: (
+            spec.data.horizon
+            and (spec.data.task == "classification" or spec.model.loss == "cross_entropy")
+        ),
+        why="data.window.horizon forecasts amounts, and the spec asks for classes.",
+        fix='Set data.task = "regression" and remove model.loss, or remove data.window.horizon.',
+    ),
+    Rule(
+        code="period-fits-the-window",
+        applies=lambda spec, _: (
+            (window := spec.data.window) and (window.period or 0) > window.length
+        ),
+        why="A window of {spec.data.window.length} readings holds no whole data.window.period.",
+        fix="Raise data.window.length, or lower data.window.period.",
     ),
     Rule(
         code="numeric-needs-scale",
@@ -85,12 +116,13 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
         code="example-windows-overlap",
         applies=lambda spec, _: (
             (window := spec.data.window)
-            and window.stride < window.length
+            and window.stride < window.span
             and spec.privacy
             and spec.privacy.unit == "example"
         ),
         why='privacy.unit = "example" protects one window, and a reading lies in many.',
-        fix='Set data.window.stride to data.window.length, or privacy.unit = "client".',
+        fix="Set data.window.stride to data.window.length plus any horizon, or privacy.unit = "
+        '"client".',
     ),
     Rule(
         code="persons-at-a-site-are-whole",

@@ -23,6 +23,11 @@ from hushfed.spec.sections.keys import (
 DateAndClock = Annotated[
     tuple[str, ...], Meta(min_length=2, max_length=2, description="two column names")
 ]
+DAY = 86_400  # Seconds.
+MAX_READINGS = 100_000
+Readings = Annotated[
+    int, Meta(ge=1, le=MAX_READINGS, description=f"a whole number from 1 to {MAX_READINGS:,}")
+]
 InputType = Literal["float", "uint8", "integer"]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=8, description="a list of sizes")]
 
@@ -34,9 +39,12 @@ class Encoding(Section, frozen=True, kw_only=True):
     """Set `"public"` once the encoding reveals nobody's extreme value or rare category. Until then
     it is outside the guarantee.
     """
-    scale: Literal["ranges", "private"] = "ranges"
+    scale: Literal["ranges", "private", "level"] = "ranges"
     """With `"private"`, numeric columns and the target are scaled by noised statistics that the run
-    pays for, so they need no range. A range that is given is still used, and costs nothing.
+    pays for, so they need no range. A range that is given is still used, and costs nothing. A
+    forecast has `"level"`: each window is scaled by its own mean.
+
+    Default: `"ranges"`; `"level"` for a forecast
     """
     classes: Labels | None = None
     """The target's values, in the order of the model's outputs.
@@ -89,7 +97,7 @@ class Encoding(Section, frozen=True, kw_only=True):
     def is_derived(self) -> bool:
         """Whether it tells anything of the data, and was not declared public."""
         told = self.columns or self.classes or self.target_range or self.segments
-        return (bool(told) or self.scale == "private") and self.source != "public"
+        return (bool(told) or self.scale != "ranges") and self.source != "public"
 
 
 class Partition(Section, frozen=True, kw_only=True):
@@ -113,12 +121,19 @@ class Partition(Section, frozen=True, kw_only=True):
 
 
 class Window(Section, frozen=True, kw_only=True):
-    """Makes each example a window of one client's readings, in the order of `data.time`, with the
-    target at its midpoint.
+    """Makes each example a window of one client's readings, in the order of `data.time`. The target
+    is at its midpoint, or with a `horizon` after its end.
     """
 
-    length: Annotated[int, Meta(ge=1, le=100_000, description="a whole number from 1 to 100,000")]
+    length: Readings
     """Readings in a window."""
+    horizon: Readings | None = None
+    """Makes it a [forecast](data.md#forecasts) of the target's next so many readings."""
+    period: Readings | None = None
+    """For a forecast, the readings after which the pattern repeats, such as 24 for hourly ones.
+
+    Default: a day by `step`, or a week of daily readings; else `horizon`, or at most `length`
+    """
     stride: Count = 1
     """Readings from one window's start to the next."""
     step: Positive | None = None
@@ -127,6 +142,27 @@ class Window(Section, frozen=True, kw_only=True):
 
     Default: each client's median
     """
+
+    @property
+    def span(self) -> int:
+        """The readings that one example touches."""
+        return self.length + (self.horizon or 0)
+
+    @property
+    def seasonal_period(self) -> int:
+        if self.period:
+            return self.period
+        natural = natural_period(self.step) if self.step else None
+        return (
+            natural if natural and natural <= self.length else min(self.horizon or 1, self.length)
+        )
+
+
+def natural_period(step: float) -> int | None:
+    """The readings in a day, a week or a year, for readings that are `step` seconds apart."""
+    if step <= DAY / 2:
+        return round(DAY / step)
+    return {1: 7, 7: 52, 28: 12, 29: 12, 30: 12, 31: 12}.get(round(step / DAY))
 
 
 class NamedInput(Section, frozen=True, kw_only=True):
@@ -179,7 +215,7 @@ class Data(Section, frozen=True, kw_only=True):
     features: Columns | None = None
     """The model's inputs.
 
-    Default: those of a public encoding, or else every other column
+    Default: those of a public encoding or of a forecast's, or else every other column
     """
     segment: Column | None = None
     """A column by whose values quality is also given."""
@@ -225,6 +261,15 @@ class Data(Section, frozen=True, kw_only=True):
     partition: Partition | None = None
     window: Window | None = None
     arrays: ArrayForm | None = None
+
+    @property
+    def horizon(self) -> int | None:
+        return self.window.horizon if self.window else None
+
+    @property
+    def is_table(self) -> bool:
+        """Once it is complete. A forecast needs no features."""
+        return bool(self.features or self.horizon)
 
     @property
     def id_columns(self) -> tuple[str | None, ...]:
