@@ -22,6 +22,7 @@ from hushfed.data.draft_columns import (
 from hushfed.data.draft_forecast import forecaster_training, window_for
 from hushfed.data.files import existing, is_npz
 from hushfed.data.holdout import Holdout
+from hushfed.data.images import is_images
 from hushfed.data.schema import array_form
 from hushfed.data.sources import open_table
 from hushfed.data.table import Table
@@ -132,7 +133,7 @@ def draft_spec(
         raw["data"]["window"] = {"length": MAX_READINGS, "horizon": horizon}  # Until it is chosen.
     draft = Draft(raw, overrides)
     refuse(draft.spec, Facts(), [rule for rule in SOURCE_RULES if rule.code not in ON_WINDOWS])
-    table = None if is_npz(path) else _describe_table(draft, path)
+    table = None if is_images(path) or is_npz(path) else _describe_table(draft, path)
     is_flat = _describe_arrays(draft) if table is None else not draft.spec.data.window
     if "privacy" in raw and is_flat:
         raw["data"]["encoding"] = {"scale": "private"}
@@ -292,11 +293,13 @@ def _holdout(draft: Draft, whole: Dataset, units: int) -> Raw:
     held = Holdout(share, spec.setup_seed).units(ids)
     if len(ids) >= CLIENTS_FOR_HOLDOUT and 0 < held.sum() < len(ids):
         return {"holdout": share}
-    if sizes.max() * share >= 1:
+    # Training windows that share a reading with a held-out one are dropped.
+    overlapping = window.span / window.stride if (window := spec.data.window) else 0
+    if sizes.max() * share >= 1 and np.median(sizes) >= 2 * overlapping:
         draft.notes.append(
             "There are too few clients to hold some out, so a share of each one's rows is."
         )
-        return {"holdout": share, "holdout_by": "rows"}
+        return {"holdout": share, "holdout_by": "time" if spec.data.horizon else "rows"}
     draft.notes.append("There is too little data to hold any out, so no quality will be measured.")
     return {}
 
