@@ -196,7 +196,7 @@ def test_the_forecaster_starts_by_repeating_a_pattern_and_leaves_zeros_alone(
     length, period, horizon
 ):
     window = Window(length=length, period=period, horizon=horizon)
-    model, x = build_forecaster(window, 7), torch.rand(2, 7, window.span)
+    model, x = build_forecaster(window, 7, horizon), torch.rand(2, 7, window.span)
     x[0, 0], x[1, 0] = (pattern := 1.0 + torch.arange(window.span) % period), 0
     assert torch.equal(model(x)[0], pattern[length:])
     torch.nn.init.normal_(model[1].weight)

@@ -70,7 +70,7 @@ COMMENTS = {
     "model.kind": 'See `hushfed plan`. Or name another kind, or factory = "model.py:build".',
     "training.cohort": "The expected number of clients in a round.",
     "training.min_examples": "A client with fewer units never trains. It is made public.",
-    "server.momentum": "Speeds up learning where each client takes only a step or so a round.",
+    "server.momentum": "Speeds up learning where a client takes only a step or so a round.",
     "aggregation.clip": "The most that one client's update may weigh.",
 }
 ON_WINDOWS = ("example-windows-overlap",)  # It waits until the stride is chosen.

@@ -19,10 +19,11 @@ FLOOR = 0.05  # Of the level. It keeps ratios of readings near zero tame.
 WEEKEND = 2 * math.pi * 5.5 / 7  # Between Saturday and Sunday.
 
 
-def build_forecaster(window: Window, channels: int) -> nn.Module:
+def build_forecaster(window: Window, channels: int, outputs: int) -> nn.Module:
+    """`outputs` is the horizon, times the number of quantiles where the loss has several."""
     summary = SeasonalSummary(window)
     width = summary(torch.zeros(1, channels, window.span)).shape[-1]
-    return nn.Sequential(summary, Correction(width - 1))
+    return nn.Sequential(summary, Correction(width - 1, outputs // (window.horizon or 1)))
 
 
 class SeasonalSummary(nn.Module):
@@ -91,12 +92,12 @@ class SeasonalSummary(nn.Module):
 
 
 class Correction(nn.Module):
-    def __init__(self, terms: int) -> None:
+    def __init__(self, terms: int, outputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(terms))
+        self.weight = nn.Parameter(torch.zeros(terms, outputs))
 
     def forward(self, summary: Tensor) -> Tensor:
-        return summary[..., 0] + summary[..., 1:] @ self.weight
+        return (summary[..., :1] + summary[..., 1:] @ self.weight).flatten(1)
 
 
 def _middle(ordered: Tensor) -> Tensor:

@@ -10,8 +10,10 @@ from torch import nn
 
 from hushfed.data.fields import RowShape
 from hushfed.errors import ModelError
+from hushfed.learning.forecaster import build_forecaster
 from hushfed.learning.usercode import UserCode
 from hushfed.spec.schema import Model
+from hushfed.spec.sections.data import Window
 
 Shape = tuple[int, ...]
 DEFAULT_HIDDEN = (64,)
@@ -22,7 +24,12 @@ MAX_BUILT_IN_WEIGHTS = 500_000_000
 
 
 def build_model(
-    options: Model, factory: UserCode | None, input_shape: RowShape, outputs: int, seed: int
+    options: Model,
+    factory: UserCode | None,
+    input_shape: RowShape,
+    outputs: int,
+    seed: int,
+    window: Window | None = None,
 ) -> nn.Module:
     """`outputs` is 0 for sequences whose classes the spec does not list."""
     with torch.random.fork_rng(devices=[]):
@@ -40,6 +47,8 @@ def build_model(
                 "for a sequence, store one-hot rows as class numbers, or set data.task = "
                 '"regression" for amounts.'
             )
+        if options.kind == "forecast" and window:
+            return build_forecaster(window, input_shape[0], outputs)
         hidden = DEFAULT_HIDDEN if options.hidden is None else options.hidden
         if options.kind == "cnn":
             return _cnn(input_shape, hidden, outputs)

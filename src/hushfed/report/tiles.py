@@ -14,6 +14,7 @@ MODELS = {
     "linear": "A linear model",
     "mlp": "A neural network",
     "cnn": "A convolutional network",
+    "forecast": "A seasonal forecaster",
     "seq2point": "A sequence-to-point network",
 }
 

@@ -85,9 +85,12 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
         code="forecast-is-of-amounts",
         applies=lambda spec, _: (
             spec.data.horizon
-            and (spec.data.task == "classification" or spec.model.loss == "cross_entropy")
+            and (
+                spec.data.task == "classification"
+                or spec.model.loss in ("cross_entropy", "multi_label", "poisson")
+            )
         ),
-        why="data.window.horizon forecasts amounts, and the spec asks for classes.",
+        why="data.window.horizon forecasts amounts over their level, which are no classes or counts.",
         fix='Set data.task = "regression" and remove model.loss, or remove data.window.horizon.',
     ),
     Rule(
