@@ -41,7 +41,8 @@ class Figures:
         self._test, self._setup = setup.model_test, setup
         self._tester = setup.learner.on("cpu" if setup.is_real else spec.run.device)
         self._plan, self._learner = setup.plan, setup.learner
-        if self._test is not None and not spec.works_on_cells:
+        # A forecast's inputs hold the levels that its errors are measured by.
+        if self._test is not None and not (spec.works_on_cells or spec.data.horizon):
             self._tester, self._test = past_frozen(self._tester, self._test)
         self._latest: Quality | None = None
 

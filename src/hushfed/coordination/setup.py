@@ -263,7 +263,12 @@ def set_up_model(
     try:
         if module is None:
             module = build_model(
-                spec.model, code.get("factory"), row_shape(x), outputs, spec.setup_seed
+                spec.model,
+                code.get("factory"),
+                row_shape(x),
+                outputs,
+                spec.setup_seed,
+                spec.data.window,
             )
         loss = make_loss(spec.model.loss or "", hooks.loss, spec.model)
         check_targets(spec.model, y, classes)
@@ -362,11 +367,13 @@ def with_rows(setup: Setup, dataset: Dataset, rows: int | None = None) -> LocalS
 
 def resolved(spec: Spec, options: Data, live_model: bool) -> Spec:
     """The spec that the run stores. A model that was given live has neither kind nor factory."""
-    model = replace(spec.model, loss=spec.model.loss or DEFAULT_LOSSES[options.task or ""])
+    loss = "mae" if options.horizon else DEFAULT_LOSSES[options.task or ""]
+    model = replace(spec.model, loss=spec.model.loss or loss)
     if live_model:
         model = replace(model, kind=None, hidden=None, factory=None)
     elif model.factory is None and model.kind is None and options.task != "statistics":
-        model = replace(model, kind="mlp" if model.hidden else "linear")
+        kind = "mlp" if model.hidden else "forecast" if options.horizon else "linear"
+        model = replace(model, kind=kind)
     return replace(spec, data=options, model=model)
 
 

@@ -26,7 +26,7 @@ from hushfed.data.images import is_images
 from hushfed.data.schema import array_form
 from hushfed.data.sources import open_table
 from hushfed.data.table import Table
-from hushfed.data.times import day_format
+from hushfed.data.times import day_format, holds_dates
 from hushfed.data.units import AT_SITE
 from hushfed.data.warnings import doubtful_marks, doubtful_numbers
 from hushfed.errors import DataError, InputError
@@ -209,6 +209,11 @@ def _describe_forecast(draft: Draft, path: Path, horizon: int) -> None:
         )
     table = open_table(path, draft.spec.data)
     data["window"] = window_for(table, horizon)
+    if not holds_dates(table):
+        draft.notes.append(
+            f"{table.options.time!r} holds plain numbers, so no daily pattern is assumed. Give "
+            "dates, or set data.window.period and data.window.length."
+        )
     if length := draft.overrides.get("data.window.length"):
         data["window"]["period"] = period if (period := data["window"]["period"]) <= length else 1
     if (privacy := draft.spec.privacy) and privacy.unit == "example":

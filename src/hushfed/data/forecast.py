@@ -51,6 +51,11 @@ def levels(x: Array) -> Array:
     return np.exp(x[:, LOG_LEVEL, :1].astype(np.float64))
 
 
+def unscaled(values: Array, level: Array) -> Array:
+    """Targets or outputs, a row for each window, in the target's own units."""
+    return np.asarray(values * level.reshape(-1, *[1] * (values.ndim - 1)))
+
+
 def seasonal_naive(x: Array, horizon: int) -> Array:
     """The same time in the period before, on the scale of the targets."""
     return x[:, READINGS, -horizon:].astype(np.float64)

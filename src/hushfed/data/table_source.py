@@ -32,6 +32,7 @@ from hushfed.spec.schema import Encoding, Label, Task
 from hushfed.spec.sections.data import Window
 
 CHUNK_READINGS = 1 << 18
+READING_FIX = "Mend it, or list it in data.missing."
 TARGET_FIX = 'Mend it, list it in data.missing, or set data.task = "classification".'
 
 
@@ -139,7 +140,7 @@ class TableSource:
             numbers = labels.class_numbers(found.to_list(), encoding.classes, self.name)
             codes = pl.Series(numbers, dtype=pl.Int32)
             return table.array(cells.replace_strict(found, codes, default=-1), np.int32)
-        table.require_numbers(target, TARGET_FIX)
+        table.require_numbers(target, READING_FIX if self._options.horizon else TARGET_FIX)
         centre, radius = centre_and_radius(encoding.target_range)
         y = table.array(table.number(target), np.float64)
         y -= centre

@@ -36,6 +36,8 @@ def row_times(table: Table, spaced: bool = False) -> Array:
                 f"{table.where(column, row)} has no time. Fill it in, or remove the row."
             )
     first = columns[0]
+    if not len(table):
+        return np.empty(0)
     if _is_spelled(table):
         return _spelled_times(table, spaced)
     values = table.series(table.category(first))

@@ -5,12 +5,15 @@ horizon share. They start at zero, where the forecast is already a sound one.
 """
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hushfed.data.forecast import CALENDAR, OWN_CHANNELS, READINGS
-from hushfed.spec.sections.data import Window
+from hushfed.data.clients import HeldOut
+from hushfed.data.forecast import CALENDAR, OWN_CHANNELS, READINGS, levels, unscaled
+from hushfed.spec.sections.data import Encoding, Window
 
 MOST_PERIODS = 14
 DECAY = 0.75  # A period's weight in the median, against the next one's.
@@ -24,6 +27,15 @@ def build_forecaster(window: Window, channels: int, outputs: int) -> nn.Module:
     summary = SeasonalSummary(window)
     width = summary(torch.zeros(1, channels, window.span)).shape[-1]
     return nn.Sequential(summary, Correction(width - 1, outputs // (window.horizon or 1)))
+
+
+def in_own_units(outputs: Any, test: HeldOut, encoding: Encoding) -> tuple[Any, HeldOut]:
+    """A forecast's outputs and targets, times each window's level. Any others, as they are."""
+    if encoding.scale != "level" or not isinstance(outputs, Tensor):
+        return outputs, test
+    level = levels(test.x)
+    own = torch.from_numpy(unscaled(outputs.double().numpy(), level)).to(outputs.dtype)
+    return own, replace(test, y=unscaled(test.y, level))
 
 
 class SeasonalSummary(nn.Module):

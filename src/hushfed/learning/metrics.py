@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hushfed.data.clients import Array, Groups, HeldOut
 from hushfed.data.scaling import centre_and_radius
+from hushfed.learning.forecaster import in_own_units
 from hushfed.learning.generators import forked_generators
 from hushfed.learning.inputs import logits_of, rows_of
 from hushfed.learning.learner import Learner
@@ -73,7 +74,7 @@ def area_under_curve(scores: Array, positive: Array) -> float | None:
 def _by_row(
     learner: Learner, params: Tensor | nn.Module, test: HeldOut, encoding: Encoding
 ) -> Measure:
-    outputs = learner.outputs_of(params, test.x)
+    outputs, test = in_own_units(learner.outputs_of(params, test.x), test, encoding)
 
     def measure(rows: Array | slice) -> Quality:
         y, whole = test.y[rows], rows_of(outputs, rows, len(test.y))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.scaling import centre_and_radius
 from hushfed.errors import ModelError, first_line
+from hushfed.learning.forecaster import in_own_units
 from hushfed.learning.inputs import as_tensor, rows_of
 from hushfed.learning.learner import Learner
 from hushfed.spec.schema import Encoding
@@ -25,7 +26,7 @@ def own_measure(
     """A metric that fails on some rows, as an AUC does on one class, has no value for them."""
     if not learner.metrics:
         return lambda _: {}
-    outputs = learner.outputs_of(params, test.x)
+    outputs, test = in_own_units(learner.outputs_of(params, test.x), test, encoding)
 
     def measure(rows: Array | slice) -> Figures:
         figures: Figures = dict.fromkeys(learner.metrics)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hushfed.algorithms.tables.trees import outputs_of
 from hushfed.data.clients import Array
 from hushfed.data.fields import row_shape
+from hushfed.data.forecast import levels
 from hushfed.data.scaling import centre_and_radius
 from hushfed.data.standard_form import encoding_of_outputs, standard_inputs
 from hushfed.data.unlabelled import read_inputs
@@ -57,6 +58,9 @@ def predict(folder: RunFolder, spec: Spec, data: Path, trust_code: bool) -> Pred
             f"{data.name} has rows of shape {shape}, and the model was trained on "
             f"{interface.input_shape}. Give rows of that shape."
         )
+    if horizon := spec.data.horizon:
+        values = _forecasts(forward_all(module, inputs.x, integers), inputs.x, horizon)
+        return Predictions(inputs.lines(values, spec.data), inputs.notes)
     sample = forward_all(module, inputs.x[:2], integers)
     class_axis = 1 if interface.classes_first else -1
     positions = tuple(sample.movedim(class_axis, -1).shape[1:-1])
@@ -87,7 +91,9 @@ def _stored_model(
             "This run's model was given from Python, so the folder has its weights but not its "
             f"code. Build the module, and load {folder.model.name} with load_state_dict."
         )
-    module = build_model(options, factory, interface.input_shape, interface.outputs, 0)
+    module = build_model(
+        options, factory, interface.input_shape, interface.outputs, 0, spec.data.window
+    )
     try:
         module.load_state_dict(safetensors.torch.load_file(folder.model))
     except RuntimeError as error:
@@ -95,6 +101,12 @@ def _stored_model(
             f"The stored weights do not fit the model ({first_line(error)}). Run `hushfed verify`."
         ) from None
     return module
+
+
+def _forecasts(outputs: Tensor, x: Array, horizon: int) -> dict[str, Array | pl.Series]:
+    """A line for each step of each window, with a column for each of its outputs."""
+    values = (outputs.numpy().reshape(len(x), -1) * levels(x)).reshape(len(x) * horizon, -1)
+    return _decoded(torch.from_numpy(values), Encoding(), "logits")
 
 
 def _labels(classes: tuple[Label, ...]) -> pl.Series:

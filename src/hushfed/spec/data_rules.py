@@ -90,7 +90,7 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
                 or spec.model.loss in ("cross_entropy", "multi_label", "poisson")
             )
         ),
-        why="data.window.horizon forecasts amounts over their level, which are no classes or counts.",
+        why="data.window.horizon forecasts amounts over their level, not classes or counts.",
         fix='Set data.task = "regression" and remove model.loss, or remove data.window.horizon.',
     ),
     Rule(

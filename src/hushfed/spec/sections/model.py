@@ -33,13 +33,14 @@ class Model(Section, frozen=True, kw_only=True):
     trust.
     """
 
-    kind: Literal["auto", "trees", "linear", "mlp", "cnn", "seq2point"] | None = None
+    kind: Literal["auto", "trees", "linear", "mlp", "cnn", "seq2point", "forecast"] | None = None
     """`"auto"` or `"trees"` for [tables](tables.md#the-model),
     `"linear"`, `"mlp"` (ReLU), `"cnn"` (convolutions of width 5 with 16 and 32 channels, each
     pooled by 2, then dense layers) or `"seq2point"` (convolutions of widths 9 and 5 with 16
-    channels along a window, then dense layers). See [models](models.md).
+    channels along a window, then dense layers), or `"forecast"` for
+    [forecasts](data.md#forecasts). See [models](models.md).
 
-    Default: `"linear"`; `"mlp"` with `hidden`
+    Default: `"linear"`; `"mlp"` with `hidden`; `"forecast"` with `data.window.horizon`
     """
     hidden: Annotated[tuple[Count, ...], Meta(description="a list of layer widths")] | None = None
     """The widths of the dense layers of `"mlp"`, `"cnn"` and `"seq2point"`.
