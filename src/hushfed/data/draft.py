@@ -155,6 +155,8 @@ def draft_spec(
             raw[section] = keys | raw.get(section, {})
     elif not spec.reads_cells:
         _describe_training(draft, dataset)
+    elif spec.privacy and not spec.works_on_cells and spec.training.optimizer != "sgd":
+        raw["aggregation"] = {"clip": 1.0}  # The plan chooses one for plain SGD alone.
     # In cell form, the settings that the other rules look at are chosen when the run is planned.
     rules = SOURCE_RULES + DATA_RULES if spec.reads_cells else RULES
     refuse(draft.spec, Facts(clients=len(dataset.clients.sizes)), rules)
