@@ -120,6 +120,7 @@ EXAMPLE = PRIVATE | {"privacy.unit": "example", "training.min_examples": 3}
     [
         ({}, DATA, {"client_update": plain_sgd}),
         ({"training.proximal": 2.0}, DATA, {"client_optimizer": sgd}),
+        ({"data.encoding.scale": "private"}, DATA, {"client_update": plain_sgd}),
         (PERSONAL, DATA, {"client_update": plain_sgd}),
         (PRIVATE | {"privacy.unit": "person"}, DEVICES, {"client_update": plain_sgd}),
         (EXAMPLE | {"training.proximal": 2.0}, DATA, {"client_optimizer": sgd}),
@@ -172,6 +173,12 @@ def test_a_faulty_hook_is_refused_before_anything_is_written(hook, message, tmp_
     with pytest.raises(hushfed.InputError, match=message):
         run(PRIVATE, out=tmp_path / "run", **hook)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_update_that_thaws_a_frozen_batch_norm_is_refused():
+    model = nn.Sequential(nn.BatchNorm1d(4).requires_grad_(False).eval(), nn.Linear(4, 2))
+    with pytest.raises(hushfed.ModelError, match=r"'0.running_mean'.*model.train\(\) would thaw"):
+        hushfed.plan(SPEC, model, DATA, client_update=lambda m, *rest: plain_sgd(m.train(), *rest))
 
 
 def test_a_client_update_is_refused_where_the_units_are_inside_a_client():

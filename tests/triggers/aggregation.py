@@ -2,6 +2,7 @@ from pathlib import Path
 
 from triggers import EXAMPLE, FIXED, LOCAL, PRIVATE
 from triggers.deployment import SERVED
+from triggers.training import HOOKS
 
 MEDIAN, SECURE = {"aggregation.rule": "median"}, {"secure_aggregation": {}}
 BITS, GOSSIP = {"compression.bits": 4}, {"gossip": {}}
@@ -10,6 +11,7 @@ LAYERS = OWN_ROWS | {"model.hidden": [3], "personalisation.layers": [-1]}
 
 MEAN = Path(__file__).parents[1] / "rounds/column_mean.py"
 TRIGGERS = {
+    "hook-needs-a-network": {"model.kind": "trees", "training.update": f"{HOOKS}:update"},
     "section-needs-fedavg": {"training.algorithm": f"{MEAN}:ColumnMean", "compression.bits": 4},
     "capped-needs-cap": {"aggregation.weighting": "capped"},
     "robust-has-no-bound": MEDIAN | PRIVATE,

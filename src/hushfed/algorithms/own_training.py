@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hushfed.algorithms.own_optimizers import FlatOptimizer, OwnOptimizer, blaming
 from hushfed.data.clients import Block, Clients, Groups, Indices
 from hushfed.data.dataset import SAMPLE_ROWS
+from hushfed.data.standard_form import StandardClients, scale_from_ranges
 from hushfed.data.tags import Tags
 from hushfed.data.units import Devices
 from hushfed.errors import ModelError
@@ -25,6 +26,7 @@ from hushfed.learning.hooks import Hooks, MakeOptimizer, Update
 from hushfed.learning.inputs import Inputs
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
+from hushfed.learning.module_state import StateChangedError
 from hushfed.randomness import Words
 from hushfed.rounds.algorithm import ClientWork, Request, State
 from hushfed.rounds.memory import Memory
@@ -190,11 +192,17 @@ def own_engine(hooks: Hooks, learner: Learner, spec: Spec, clients: Clients) -> 
         engine = OwnOptimizerEngine(learner, replace_key(training, lr=1.0), hooks.client_optimizer)
     else:
         return None
+    if spec.reads_cells and (encoding := spec.data.encoding):  # The private scale comes later.
+        clients = StandardClients(clients, encoding, scale_from_ranges(encoding))
     largest = clients.select(np.array([clients.sizes.argmax()]))
     rows = largest.groups.rows_at(np.arange(min(SAMPLE_ROWS, largest.sizes[0]))[None])[0]
     few = Block(largest.x, largest.y, Groups.consecutive(np.array([len(rows)]), rows))
     once = replace(engine, training=replace_key(engine.training, local_epochs=1))
-    once.train(learner.layout.read(learner.module), few, np.zeros(1, np.uint64))
+    try:
+        once.train(learner.layout.read(learner.module), few, np.zeros(1, np.uint64))
+    except StateChangedError as error:
+        mode = " The model comes in training mode, and model.train() would thaw its frozen layers."
+        raise ModelError(str(error) + mode * bool(hooks.client_update)) from None
     return engine
 
 

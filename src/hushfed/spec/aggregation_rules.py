@@ -199,6 +199,16 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
         fix="Remove those sections.",
     ),
     Rule(
+        code="hook-needs-a-network",
+        applies=lambda spec, _: (
+            spec.works_on_cells
+            and (spec.training.update or ":" in spec.training.optimizer + spec.server.optimizer)
+        ),
+        why="An optimiser or a client update of your own trains a network, and this run makes "
+        "trees or statistics.",
+        fix='Set model.kind = "mlp" or "linear", or remove the hook.',
+    ),
+    Rule(
         code="only-in-simulation",
         applies=lambda spec, facts: facts.serving and (spec.hostile or spec.gossip),
         why="[hostile] and [gossip] describe simulated clients.",
