@@ -7,6 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from hushfed.privacy.accounting import PLD_MIN_MULTIPLIER, divergences, epsilon_of, renyi_conversion
+from hushfed.privacy.blt import REFERENCE, fitted, squared_sensitivity
 from hushfed.privacy.claim import Claim, RenyiFilter, Stage
 from hushfed.privacy.costs import (
     FILTER_ABORT_SHARE,
@@ -16,7 +17,7 @@ from hushfed.privacy.costs import (
     filtered,
     fixed_order,
 )
-from hushfed.privacy.events import Event, ExampleGaussian
+from hushfed.privacy.events import BltGaussian, Event, ExampleGaussian
 
 LEAST_NOISE, MOST_NOISE = 1e-3, 1e6
 
@@ -36,11 +37,22 @@ def with_multiplier(claim: Claim, multiplier: float) -> Claim:
     )
 
 
+def with_fitted_blt(claim: Claim, rounds: int, calibrates: bool) -> Claim:
+    """A stated multiplier keeps the ε that the reference gives it, in the rounds that it buys."""
+    if not isinstance(claim.event, BltGaussian):
+        return claim
+    rounds = rounds if calibrates else max(affordable_rounds(claim, rounds), 1)
+    found = fitted(rounds, claim.separation, claim.most_participations(rounds), not calibrates)
+    return replace(claim, blt=None if found == REFERENCE else found)
+
+
 def with_scale_stage(claim: Claim, stage: Stage, rounds: int, share: float) -> Claim:
     """With the noise at which the stage takes about this share of the whole μ²."""
     event, joined = claim.event, float(claim.most_participations(rounds))
     if isinstance(event, ExampleGaussian):
         joined *= event.steps * event.batch_rate**2
+    if isinstance(event, BltGaussian):
+        joined = squared_sensitivity(rounds, event.separation, int(joined), claim.blt or REFERENCE)
     own = claim.of_stage(stage).most_participations(stage.rounds)
     ratio = math.sqrt(own / joined * (1 - share) / share)
     # A few sampled rounds with less noise than the rest would cost far more than their share.

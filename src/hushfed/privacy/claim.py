@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from hushfed.privacy import blt
 from hushfed.privacy.accounting import delta_of, divergences, epsilon_of, tolerable_aborts
+from hushfed.privacy.blt import REFERENCE, Blt, squared_sensitivity
 from hushfed.privacy.costs import (
     Aborts,
     Cost,
@@ -194,6 +194,7 @@ class Claim(_Terms, frozen=True, kw_only=True):
     inherited: Inherited | None = None
     hiding: Hiding | None = None
     stages: tuple[Stage, ...] = ()
+    blt: Blt | None = None  # Of correlated noise, where they are not the reference's.
 
     @property
     def amplified(self) -> bool:
@@ -233,7 +234,7 @@ class Claim(_Terms, frozen=True, kw_only=True):
         """The stage's terms by themselves, with no credit for sampling."""
         limit = None if stage.held_out else self.max_participations
         alone = replace(self.unamplified(), phases=(), stages=(), filter=None, inherited=None)
-        return replace(alone, event=stage.event, budget=None, max_participations=limit)
+        return replace(alone, event=stage.event, budget=None, blt=None, max_participations=limit)
 
     def admits(self, charge: int, event: Event) -> bool:
         """Whether that is what the claim says of this charge."""
@@ -321,7 +322,9 @@ class Claim(_Terms, frozen=True, kw_only=True):
             steps = LEAST_SKELLAM_STEPS  # Integers' L1 norm is at most their squared L2 norm.
             return (Skellam((event.multiplier * steps) ** 2, steps, steps**2, participations),)
         if isinstance(event, BltGaussian):
-            squared = blt.squared_sensitivity(charges, event.separation, participations)
+            squared = squared_sensitivity(
+                charges, event.separation, participations, self.blt or REFERENCE
+            )
             return (Gaussian(squared / event.multiplier**2),)
         # The worst client joined the rounds with the least noise.
         mu_squared, counts = 0.0, self.counts(max(charges, participations))

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hushfed.errors import first_line
-from hushfed.privacy.blt import DECAYS, SCALES
+from hushfed.privacy.blt import REFERENCE, Blt
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.costs import (
     FILTER_ABORT_SHARE,
@@ -84,9 +84,8 @@ def _recount(claim: Claim, charges: int, participations: int) -> Cost:
         once = Skellam(event.multiplier**2 * squared, LEAST_SKELLAM_STEPS, squared, 1)
         return (replace(once, count=participations),)
     if isinstance(event, BltGaussian):
-        return (
-            Gaussian(_blt_shift(charges, event.separation, participations) / event.multiplier**2),
-        )
+        shift = _blt_shift(claim.blt or REFERENCE, charges, event.separation, participations)
+        return (Gaussian(shift / event.multiplier**2),)
     events = _events(claim, max(charges, participations))
     each = sorted(((e.sensitivity / e.multiplier) ** 2 for e in events), reverse=True)
     return (Gaussian(math.fsum(each[:participations])),)
@@ -104,13 +103,15 @@ def _events(claim: Claim, charges: int) -> list[Event]:
     return events
 
 
-def _blt_shift(rounds: int, separation: int, participations: int) -> float:
+def _blt_shift(blt: Blt, rounds: int, separation: int, participations: int) -> float:
     """Runs the worst client's rounds through the buffers, as the mechanism would."""
     from scipy.signal import lfilter
 
     joined = np.zeros(rounds)
     joined[: separation * participations : separation] = 1
-    buffers = (lfilter([0, w], [1, -t], joined) for w, t in zip(SCALES, DECAYS, strict=True))
+    buffers = (
+        lfilter([0, w], [1, -t], joined) for w, t in zip(blt.scales, blt.decays, strict=True)
+    )
     return float(np.square(joined + sum(buffers)).sum()) if rounds else 0.0
 
 
