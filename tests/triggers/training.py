@@ -4,7 +4,11 @@ from triggers import EXAMPLE, FIXED, SCHEDULE
 
 HOOKS = Path(__file__).parents[1] / "rounds" / "own_hooks.py"
 
+CHECK_IN = {"training.sampling": "check-in", "training.cohort": 5}
 TRIGGERS = {
+    "check-in-needs-one-message": CHECK_IN | {"secure_aggregation.max_dropout": 0.3},
+    "check-in-rounds-are-alike": CHECK_IN | {"schedule": {"from_round": [2], "cohort": [8]}},
+    "check-in-cannot-fill": CHECK_IN | {"training.max_participations": 1, "training.rounds": 9},
     "kind-or-factory": {"model.kind": "mlp", "model.factory": "model.py:build"},
     "nobody-eligible": {"training.min_examples": 7},
     "sampling-needs-cohort": {"training.sampling": "poisson"},

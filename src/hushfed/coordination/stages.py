@@ -11,17 +11,34 @@ from hushfed.coordination.checkpoints import Checkpoints, Saved
 from hushfed.coordination.setup import Setup, Stage
 from hushfed.errors import RunError
 from hushfed.rounds.algorithm import State
-from hushfed.rounds.fleet import Fleet
+from hushfed.rounds.fleet import Fleet, RoundLeftOpen
 from hushfed.rounds.round import RoundState, run_round
+from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import RunFolder
-from hushfed.runs.ledger import Ledger, LedgerBudget
+from hushfed.runs.ledger import Chain, Ledger, LedgerBudget
 from hushfed.runs.reservation import Reservation
 from hushfed.runs.summary import Cost
 
 
 class StageFleet(Fleet, Protocol):
+    def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
+        """Before the first charge. `kept` is what it gave the checkpoint, if there is one."""
+
+    def kept(self) -> Arrays:
+        """What it needs to go on from here. They are written later, so they must not change."""
+
     def wait_until_ready(self, interrupted: Event) -> None:
         """Before each charge. It gives up when the event is set."""
+
+
+def still_open(unsaved: int, released: bool) -> int:
+    """No check-in round is lost: one is saved before its result is used, and else is still open."""
+    if unsaved > 1 or (unsaved and released):
+        raise RunError(
+            "The checkpoint is older than the ledger, and a check-in round cannot be given out "
+            "twice. Restore the newer checkpoint."
+        )
+    return 0
 
 
 @dataclass
@@ -86,17 +103,28 @@ class Stages:
             # A seeded round can be replayed. Any other round that was charged must not be.
             final = stage.plan.claim is not None and spec.seed is None
             lost = len(self.ledger.chain.stage_events(stage.name)) - state.round if final else 0
+            if spec.checks_in:
+                chain = self.ledger.chain
+                later = (
+                    chain.sealed and chain.sealed.quality_hash if stage.held_out else chain.charges
+                )
+                lost = still_open(lost, bool(later))
             state = replace(state, mechanism=state.mechanism.after_lost_rounds(lost))
             left = spec.training.rounds - lost - state.round if goes_on(state.server) else 0
             budget = LedgerBudget(self.ledger, spec.training.rounds, stage.name)
             with self.open_fleet(stage) as fleet:
+                fleet.begin(saved.kept, lambda: self.ledger.chain)
                 for _ in range(left):
                     fleet.wait_until_ready(self.interrupted)
                     if self.interrupted.is_set():
                         self.unfinished.add(stage.name)
                         return None
                     state = replace(state, mechanism=state.mechanism.with_roster(fleet.roster))
-                    state, counts = run_round(algorithm, state, fleet, budget)
+                    try:
+                        state, counts = run_round(algorithm, state, fleet, budget)
+                    except RoundLeftOpen:
+                        self.unfinished.add(stage.name)
+                        return None
                     state, cost = (
                         replace(state, rejected=0),
                         cost.after(counts.completing, counts.bytes_up, counts.bytes_down),
@@ -104,7 +132,7 @@ class Stages:
                     affordable = (
                         not counts.aborted or stage.held_out or self.reservation.enter_abort()
                     )
-                    checkpoints.save(Saved(state, cost, {}), self.ledger.chain.head)
+                    checkpoints.save(Saved(state, cost, fleet.kept()), self.ledger.chain.head)
                     checkpoints.wait()
                     if not affordable:
                         raise RunError(

@@ -18,22 +18,22 @@ from hushfed.coordination.checkpoints import Checkpoints, Saved, seal_model
 from hushfed.coordination.notes import outcome_notes
 from hushfed.coordination.progress import Figures, Observer
 from hushfed.coordination.setup import Setup, Stage
-from hushfed.coordination.stages import StageFleet, Stages
+from hushfed.coordination.stages import StageFleet, Stages, still_open
 from hushfed.coordination.warm_start import with_own_noise
 from hushfed.errors import RunError, SpecError
 from hushfed.privacy.events import Budget
 from hushfed.privacy.statement import state as state_claim
 from hushfed.rounds.algorithm import PARAMS, Algorithm, State
+from hushfed.rounds.fleet import RoundLeftOpen
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundCounts, RoundState, run_round
 from hushfed.rounds.secure_sum import secure_figures
 from hushfed.runs.caveats import caveats
-from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import Chain, Ledger, LedgerBudget, began_in_format_1
 from hushfed.runs.opening import Opening, open_run
 from hushfed.runs.reservation import Reservation, allowance, population_of, reserved
-from hushfed.runs.round_log import RoundLog
+from hushfed.runs.round_log import RoundLog, read_round_log
 from hushfed.runs.summary import Cost, Rounds, Stopped, Summary, write_summary
 
 CHECKPOINT_SECONDS = 1.0
@@ -42,12 +42,6 @@ Round = Callable[[Algorithm, RoundState, Any, Budget], tuple[RoundState, RoundCo
 
 class RunFleet(StageFleet, Protocol):
     """A fleet over a whole run."""
-
-    def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
-        """Before the first charge. `kept` is what it gave the checkpoint, if there is one."""
-
-    def kept(self) -> Arrays:
-        """What it needs to go on from here. They are written later, so they must not change."""
 
     def for_stage(self, stage: Stage) -> AbstractContextManager[StageFleet]:
         """The same clients, or the held-out ones, for a stage before or after the run's rounds."""
@@ -148,6 +142,10 @@ class _Loop:
             ledger.chain.charges - self.state.round if unsaved else 0,
             self.state.mechanism,
         )
+        if self._spec.checks_in:
+            sealed, log = ledger.chain.sealed, read_round_log(checkpoints.folder.rounds)
+            shown = max(sealed.rounds if sealed else 0, log[-1]["round"] if log else 0)
+            lost = still_open(lost, shown > self.state.round)
         if lost and mechanism.replays_cohorts and not saved:
             raise RunError(
                 "Correlated noise goes on from the checkpoint, which is missing. "
@@ -172,7 +170,10 @@ class _Loop:
                 self._fleet.wait_until_ready(interrupted)
                 if interrupted.is_set():
                     break
-                line = self._round(log, reservation)
+                try:
+                    line = self._round(log, reservation)
+                except RoundLeftOpen:
+                    break
                 observe(self.figures.progress(self.state, self._last_round, line))
         with self._timed():
             self._save(wait=True)
@@ -201,6 +202,8 @@ class _Loop:
         self.cost = self.cost.after(counts.completing, counts.bytes_up, counts.bytes_down)
         if self._spec.early_stopping:
             self._keep_if_best(sent, by_clients=self._spec.early_stopping.watch == "clients")
+        if self._spec.checks_in and self._charges_are_final:
+            self._save(wait=True)  # Until then the round is open, and would get other noise.
         figures = self.figures.for_log(self.state, self._last_round, not self._can_go_on())
         with self._timed():
             line = counts.line_without_statistics() if self._withholds_statistics else counts.line()
@@ -287,7 +290,8 @@ def _summary(
     if claim := chain.claim:
         # Any client may have been in each round that was charged and is not in the state.
         joined = int(state.mechanism.invitations.max(initial=0)) + chain.priced - state.round
-        privacy = state_claim(claim, chain.priced, chain.opened.rehearsal, joined)
+        counted = None if spec.checks_in else joined  # There the fleet keeps the counts.
+        privacy = state_claim(claim, chain.priced, chain.opened.rehearsal, counted)
     summary = Summary(
         name=spec.name,
         stopped=stopped,

@@ -49,11 +49,11 @@ def has_the_stages(claim: Claim, spec: Spec) -> bool:
     for stage in claim.stages:
         own, alone = stage_spec(spec, stage.name, 1), claim.of_stage(stage)
         assert own.privacy
-        drawn = ("all", 1.0) if stage.held_out else (claim.event.sampling, claim.event.rate)
         if not (
             _is_the_mechanism(alone, own.privacy)
             and _are_the_steps(alone, own)
-            and (stage.event.sampling, stage.event.rate) == drawn
+            and stage.event.sampling == own.training.sampling
+            and (stage.held_out or stage.event.rate == claim.event.rate)
             and (allows_evaluation(spec) if stage.held_out else stage.after == 1)
         ):
             return False

@@ -61,9 +61,16 @@ class UnsampledGaussian(_Event, frozen=True, kw_only=True, tag="unsampled-gaussi
 class _Unamplified(_Event, frozen=True, kw_only=True):
     """How clients are invited is on record, and earns nothing."""
 
-    sampling: Literal["poisson", "fixed", "all"]
+    sampling: Literal["poisson", "fixed", "all", "check-in"]
     rate: Rate
     multiplier: Multiplier
+
+
+class CheckInGaussian(_Unamplified, frozen=True, kw_only=True, tag="check-in-gaussian/zero-out/1"):
+    """The first units to turn up. Setting one's answer to zero moves the sum by one clip."""
+
+    adjacency: ClassVar[Adjacency] = "zero-out"
+    sensitivity: ClassVar[int] = 1
 
 
 class LocalGaussian(_Unamplified, frozen=True, kw_only=True, tag="local-gaussian/replace-one/1"):
@@ -114,6 +121,7 @@ Event = (
     PoissonGaussian
     | FixedGaussian
     | UnsampledGaussian
+    | CheckInGaussian
     | LocalGaussian
     | BltGaussian
     | ExampleGaussian

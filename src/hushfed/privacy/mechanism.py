@@ -112,7 +112,7 @@ class Mechanism:
 
     def with_roster(self, roster: int) -> Self:
         """With room for the clients who have enrolled since. The same object if there are none."""
-        more = roster - len(self.invitations)
+        more = 0 if self.sampler.name == "check-in" else roster - len(self.invitations)
         return replace(self, invitations=np.pad(self.invitations, (0, more))) if more > 0 else self
 
     def sample(self) -> tuple[Cohort, Self]:
@@ -524,7 +524,7 @@ def mechanism_of(spec: Spec, population: int, claim: Claim | None) -> Mechanism:
     if privacy.noise == "blt":
         key = randomness.key("correlation")
         return CorrelatedGaussian(**common, separation=privacy.min_separation, key=key)
-    common["answering"] = 1 - spec.population.expected_dropout
+    common["answering"] = 1 if spec.checks_in else 1 - spec.population.expected_dropout
     if spec.controller is None:
         return CentralGaussian(**common)
     return ControlledGaussian(

@@ -2,16 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hushfed.privacy.events import Event, FixedGaussian, PoissonGaussian, UnsampledGaussian
+from hushfed.privacy.events import (
+    CheckInGaussian,
+    Event,
+    FixedGaussian,
+    PoissonGaussian,
+    UnsampledGaussian,
+)
 from hushfed.randomness import Stream
+from hushfed.spec.schema import Spec
 
 Cohort = NDArray[np.int64]
-SamplerName = Literal["poisson", "fixed", "all"]
+SamplerName = Literal["poisson", "fixed", "all", "check-in"]
 
 
 def poisson_sample(count: int, rate: float, stream: Stream) -> Cohort:
@@ -94,5 +101,39 @@ class Everyone(_Sampler):
         return UnsampledGaussian(multiplier=multiplier)
 
 
-Sampler = Poisson | Fixed | Everyone
-SAMPLERS: dict[str, type[Sampler]] = {kind.name: kind for kind in (Poisson, Fixed, Everyone)}
+class CheckIn(_Sampler):
+    """Nobody is invited. The fleet gives the places to the first who turn up, within `Turns`."""
+
+    name: ClassVar[SamplerName] = "check-in"
+
+    def draw(self, roster: int, stream: Stream) -> Cohort:
+        return np.arange(0)
+
+    def event(self, multiplier: float) -> Event:
+        return CheckInGaussian(sampling=self.name, rate=self.rate, multiplier=multiplier)
+
+
+@dataclass(frozen=True)
+class Turns:
+    """How often, and how close together, one unit may take a place in check-in rounds."""
+
+    most: int
+    separation: int
+
+    @staticmethod
+    def of(spec: Spec) -> "Turns":
+        most = spec.training.max_participations or spec.training.rounds
+        return Turns(most, spec.privacy.min_separation if spec.privacy else 1)
+
+    def allow(self, joined: Any, last_round: Any, number: int) -> Any:
+        """For one unit or an array of them. `last_round` is 0 before a unit's first."""
+        return (joined < self.most) & (self.next_round(last_round) <= number)
+
+    def next_round(self, last_round: Any) -> Any:
+        return (last_round > 0) * (last_round + self.separation)
+
+
+Sampler = Poisson | Fixed | Everyone | CheckIn
+SAMPLERS: dict[str, type[Sampler]] = {
+    kind.name: kind for kind in (Poisson, Fixed, Everyone, CheckIn)
+}

@@ -35,13 +35,20 @@ class Aggregate(Attendance):
     failed: bool = False  # No secure sum could be unmasked.
 
 
+class RoundLeftOpen(Exception):
+    """A check-in round was interrupted before it filled. A resume takes it up under its charge."""
+
+
 class Fleet(Protocol):
     @property
     def roster(self) -> int:
         """How many clients can be invited. They are numbered from 0, and their count may grow."""
 
     def sum(self, request: Request, invited: Cohort, receipt: Receipt) -> Aggregate:
-        """It waits for the receipt before anything leaves this process."""
+        """It waits for the receipt before anything leaves this process.
+
+        In a check-in round nobody is invited, and the fleet gives the places within `Turns`.
+        """
 
 
 class Call(Protocol):

@@ -98,7 +98,7 @@ class RoundCounts:
         v_c_noised, u_c_noised = (release and release.disagreement) or (None, None)
         return RoundCounts(
             round=mechanism.round,
-            invited=len(invited),
+            invited=max(len(invited), aggregate.participating),
             participating=aggregate.participating,
             completing=aggregate.completing,
             included=total.included,

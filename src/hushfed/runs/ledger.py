@@ -349,5 +349,14 @@ class LedgerBudget:
         return self._claim.filter.share(event) if self._claim and self._claim.filter else 0.0
 
     def _replays(self, round_number: int) -> bool:
-        """A seeded round repeats its release exactly, so its charge stands for the repeat."""
+        """A seeded round repeats its release exactly, so its charge stands for the repeat.
+
+        So does that of a check-in round that was left open, of which nothing was released.
+        """
+        if (
+            self._claim
+            and self._claim.event.sampling == "check-in"
+            and round_number == len(self._events)
+        ):
+            return True
         return self._rehearsal and round_number <= len(self._events)

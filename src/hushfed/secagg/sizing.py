@@ -146,7 +146,7 @@ def most_clients(spec: Spec, population: int) -> int:
         return population
     later = (spec.schedule and spec.schedule.cohort) or ()
     cohort = max(training.cohort or 0, *later, spec.controller.max_cohort if spec.controller else 0)
-    return cohort if training.sampling == "fixed" else cohort + 12 * math.isqrt(cohort) + 60
+    return cohort if training.sampling != "poisson" else cohort + 12 * math.isqrt(cohort) + 60
 
 
 def worst_noise_surplus(spec: Spec, clients: int) -> float:

@@ -29,6 +29,7 @@ from hushfed.secagg.local import Drops, aggregate_locally, aggregate_unmasked
 from hushfed.secagg.messages import Phase
 from hushfed.secagg.outcome import Bytes, Outcome, Summed
 from hushfed.secagg.vectors import Vector
+from hushfed.simulation.arrivals import Arrivals
 from hushfed.simulation.extensions import with_extensions
 from hushfed.simulation.population.figures import with_population
 from hushfed.simulation.population.totals import Totals
@@ -56,6 +57,7 @@ class SimulatedFleet:
         self.setup, self.spec, self.sizes = setup, clock.spec, clock.sizes
         self.side, self.workers, self._clock, self._log = side, workers, clock, log
         self._now, self._totals = clock.start, Totals.empty(setup.dataset.segments)
+        self._arrivals = Arrivals.of(self.spec, len(self.sizes) if self.spec.checks_in else 0)
 
     @property
     def roster(self) -> int:
@@ -63,6 +65,7 @@ class SimulatedFleet:
 
     def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
         self.side.memory.restore(under(MEMORY, kept))
+        self._arrivals.restore(kept)
         if "clock" in kept:
             self._now = float(kept["clock"][0])
         if "totals" in kept and kept["totals"].shape == self._totals.sums.shape:
@@ -86,6 +89,7 @@ class SimulatedFleet:
 
     def kept(self) -> Arrays:
         own = {"clock": np.array([self._now]), "totals": self._totals.sums}
+        own |= self._arrivals.kept() if self.spec.checks_in else {}
         return own | prefixed(MEMORY, self.side.memory.arrays())
 
     def conclude(self, summary: Summary, state: RoundState) -> Summary:
@@ -97,6 +101,8 @@ class SimulatedFleet:
     def sum(self, request: Request, invited: Cohort, receipt: Receipt) -> Aggregate:
         if not self.workers.in_process:
             receipt.wait()
+        if self.spec.checks_in:
+            invited = self._arrivals.places(request.round)
         return aggregate(self.setup.plan, request, self.call(request, invited))
 
     def call(self, request: Request, invited: Cohort) -> "SimulatedCall":

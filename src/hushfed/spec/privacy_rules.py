@@ -29,7 +29,7 @@ def delta_exposes_a_unit(spec: Spec, units: int | None = None) -> bool:
 
 def is_amplified(spec: Spec) -> bool:
     asked = spec.privacy is not None and spec.privacy.amplification
-    return asked and _is_plain_central(spec) and is_sampled(spec)
+    return asked and _is_plain_central(spec) and is_sampled(spec) and not spec.checks_in
 
 
 PRIVACY_RULES = (
@@ -250,7 +250,7 @@ PRIVACY_RULES = (
     Rule(
         code="blt-cohort-cannot-fill",
         applies=lambda spec, facts: (
-            _is_blt(spec)
+            (_is_blt(spec) or spec.checks_in)
             and spec.privacy
             and exceeds(
                 spec.privacy.min_separation
@@ -265,9 +265,11 @@ PRIVACY_RULES = (
     Rule(
         code="separation-needs-blt",
         applies=lambda spec, _: (
-            spec.privacy and spec.privacy.min_separation > 1 and not _is_blt(spec)
+            spec.privacy
+            and spec.privacy.min_separation > 1
+            and not (_is_blt(spec) or spec.checks_in)
         ),
-        why="privacy.min_separation is a limit that only correlated noise uses.",
+        why="privacy.min_separation is a limit that only correlated noise and check-in rounds use.",
         fix='Set privacy.noise = "blt", or remove it.',
     ),
 )

@@ -156,6 +156,10 @@ class Spec(Section, frozen=True, kw_only=True):
         )
 
     @property
+    def checks_in(self) -> bool:
+        return self.training.sampling == "check-in"
+
+    @property
     def task_is_statistics(self) -> bool:
         return self.data.task == "statistics"
 

@@ -32,13 +32,16 @@ def stage_spec(spec: Spec, name: StageName, population: int) -> Spec:
         held = max(round(population * spec.data.holdout / (1 - spec.data.holdout)), 1)
         people = Population(size=population if inside else held, dropout=people.dropout)
         training = replace(training, min_examples=1) if inside else training
+        if spec.checks_in:  # Some never wake, so it cannot wait for all.
+            places = spec.training.cohort if inside else max(held // 2, 1)
+            training = replace(training, sampling="check-in", cohort=places)
     return Spec(
         seed=spec.seed,
         data=replace(spec.data, task="statistics", target=None),
         model=Model(),
         training=training,
         aggregation=Aggregation(clip=1.0, weighting="examples" if inside else "equal"),
-        privacy=privacy and replace(privacy, noise="independent", evaluate=None),
+        privacy=privacy and replace(privacy, noise="independent", min_separation=1, evaluate=None),
         secure_aggregation=spec.secure_aggregation,
         population=people,
         deployment=spec.deployment,
@@ -56,7 +59,7 @@ def allows_evaluation(spec: Spec) -> bool:
         return False  # The outputs are not known to be logits or amounts.
     if spec.personalisation or spec.controller:
         return False  # There is no single model, or no fixed length.
-    if privacy.trust != "central" or privacy.is_within_clients:
+    if privacy.trust != "central" or privacy.is_within_clients or spec.checks_in:
         return True
     # Inviting every held-out unit would give these two a weaker adjacency than the run's.
     secret = training.sampling != "all" and privacy.amplification and privacy.noise != "blt"

@@ -49,10 +49,42 @@ TRAINING_RULES: tuple[Rule, ...] = (
         code="min-cohort-unreachable",
         applies=lambda spec, facts: exceeds(
             spec.training.min_cohort,
-            spec.training.cohort if spec.training.sampling == "fixed" else size_of(spec, facts),
+            spec.training.cohort
+            if spec.training.sampling in ("fixed", "check-in")
+            else size_of(spec, facts),
         ),
         why="No round can reach training.min_cohort = {spec.training.min_cohort}.",
         fix="Lower training.min_cohort.",
+    ),
+    Rule(
+        code="check-in-needs-one-message",
+        applies=lambda spec, _: spec.checks_in and spec.secure_aggregation,
+        why="SecAgg+ needs a whole cohort awake at once, and in check-in rounds each client comes "
+        "and goes alone.",
+        fix='Set secure_aggregation.protocol = "helper", or another training.sampling.',
+    ),
+    Rule(
+        code="check-in-rounds-are-alike",
+        applies=lambda spec, _: spec.checks_in and (spec.schedule or spec.gossip),
+        why="Each check-in round has one coordinator, the same places and the same noise.",
+        fix="Remove [schedule] and [gossip], or set another training.sampling.",
+    ),
+    Rule(
+        code="check-in-cannot-fill",
+        applies=lambda spec, facts: (
+            spec.checks_in
+            and spec.training.max_participations
+            and "training.rounds" not in (spec.automatic or ())
+            and exceeds(
+                spec.training.rounds
+                * (spec.training.cohort or 0)
+                / spec.training.max_participations,
+                size_of(spec, facts),
+            )
+        ),
+        why="{size:,} units, each in at most {spec.training.max_participations:,} rounds, cannot "
+        "fill {spec.training.rounds:,} rounds of {spec.training.cohort} places.",
+        fix="Raise training.max_participations, or lower training.rounds or training.cohort.",
     ),
     Rule(
         code="momentum-needs-sgd",

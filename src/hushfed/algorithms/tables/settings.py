@@ -13,6 +13,7 @@ from hushfed.algorithms.tables.boosting import Settings
 from hushfed.algorithms.tables.histograms import Zoom
 from hushfed.privacy.accounting import gaussian_mu
 from hushfed.spec.facts import Facts, size_of
+from hushfed.spec.privacy_rules import is_amplified
 from hushfed.spec.schema import Encoding, Scaling, Spec
 from hushfed.spec.stages import allows_evaluation
 
@@ -21,6 +22,7 @@ SOUND_POWER = 150  # Below this, a model is mostly noise.
 LEAST_EVALUATION_POWER = 40  # Below this, the noise drowns every measure.
 NOMINAL_ROUNDS = 60
 UNNOISED_MU = 3.0  # Without noise, the sample's own error is what limits a model.
+SLACK = 1.5  # A unit may join this many times its share of check-in rounds, as others never wake.
 TREES_PER_ROUND = 6
 PROBES = (0.25, 1.0, 4.0)
 
@@ -37,19 +39,19 @@ def power_of(spec: Spec, population: float) -> float:
         mu, clients = math.sqrt(NOMINAL_ROUNDS) / privacy.noise_multiplier, cohort
     else:
         mu = gaussian_mu(privacy.epsilon or 1.0, privacy.delta)
-        joins = min(training.max_participations or NOMINAL_ROUNDS, NOMINAL_ROUNDS)
-        amplified = central and privacy.amplification and privacy.noise != "blt"
-        clients = population if amplified else cohort
-        mu *= min(math.sqrt(NOMINAL_ROUNDS / joins), population / clients)
+        clients = population if is_amplified(spec) else cohort
+        if training.max_participations or (spec.checks_in and spec.reads_cells):
+            # A limit near each unit's share is taken as given, so that no setting follows it.
+            mu *= math.sqrt(np.clip(population / clients / SLACK, 1, NOMINAL_ROUNDS))
         mu /= 2 if central and training.sampling == "fixed" else 1
-    clients *= max(1 - spec.population.expected_dropout, 0.01)
+    clients *= 1 if spec.checks_in else max(1 - spec.population.expected_dropout, 0.01)
     if privacy.is_within_clients:  # Each client adds the whole noise.
         return mu * math.sqrt(clients) * training.min_examples
     return mu * (math.sqrt(clients) / 2 if privacy.trust == "local" else clients)
 
 
 def evaluation_power(spec: Spec, population: float) -> float:
-    share = spec.data.holdout / (1 - spec.data.holdout)
+    share = spec.data.holdout / (1 - spec.data.holdout) / (2 if spec.checks_in else 1)
     if spec.privacy and spec.privacy.is_within_clients:
         return power_of(spec, population) * share
     everyone = replace(spec.training, sampling="all", max_participations=None)
@@ -79,11 +81,24 @@ def settled(spec: Spec, facts: Facts) -> Spec:
     for key in chosen.keys() & set(spec.automatic or ()):
         table, name = key.split(".")
         spec = replace(spec, **{table: replace(getattr(spec, table), **{name: chosen[key]})})
+    if privacy and spec.checks_in and spec.reads_cells:
+        spec = _with_fair_turns(spec, population)
     if privacy and privacy.evaluate is None and not facts.resumes_format_1:
         able = facts.scorable and allows_evaluation(spec)
         if able and evaluation_power(spec, population) >= LEAST_EVALUATION_POWER:
             spec = replace(spec, privacy=replace(privacy, evaluate=True))
     return replace(spec, scaling=_scaling(spec, power), automatic=None)
+
+
+def _with_fair_turns(spec: Spec, population: int) -> Spec:
+    training = spec.training
+    share = (training.cohort or population) / population * SLACK
+    if not training.max_participations:
+        training = replace(training, max_participations=math.ceil(training.rounds * min(share, 1)))
+    elif "training.rounds" in (spec.automatic or ()) and share < 1 and not spec.task_is_statistics:
+        rounds = min(training.rounds, int(training.max_participations / share))
+        training = replace(training, rounds=rounds)
+    return replace(spec, training=training)
 
 
 def categories_of(spec: Spec) -> tuple[int, ...]:

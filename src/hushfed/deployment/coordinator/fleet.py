@@ -196,6 +196,12 @@ class _StageFleet:
             return len({member.number for member in self.fleet.held_out()})
         return self.fleet.roster
 
+    def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
+        pass
+
+    def kept(self) -> Arrays:
+        return {}
+
     def wait_until_ready(self, interrupted: Event) -> None:
         """A finished model does not wait for held-out clients that have gone."""
         if not self.stage.asks_held_out_clients:

@@ -43,9 +43,10 @@ class Training(Section, frozen=True, kw_only=True):
     """`"file.py:name"`, in place of local training: a
     [client update of your own](extending.md#a-clients-update).
     """
-    sampling: Literal["poisson", "fixed", "all"] = "all"
+    sampling: Literal["poisson", "fixed", "all", "check-in"] = "all"
     """`"poisson"` invites each client independently at the rate cohort / population. `"fixed"`
-    invites exactly `cohort`. `"all"` ignores `cohort`.
+    invites exactly `cohort`. `"all"` ignores `cohort`. With `"check-in"` a round stays open until
+    the first `cohort` eligible units have turned up, for devices that are mostly asleep.
 
     Default: `"all"`; `"poisson"` with a `cohort`
     """
