@@ -1,5 +1,6 @@
 """What a private draft holds, and what it must not."""
 
+import itertools
 import json
 import tomllib
 
@@ -171,3 +172,20 @@ def test_public_tasks(public_data):
         assert {*data.features, "person", known["target"]} == set(
             pl.read_csv(path, n_rows=0).columns
         )
+
+
+def test_arrays_that_name_persons_protect_them(tmp_path):
+    x, client = RNG.random((ROWS, 2)), np.arange(ROWS)
+    np.savez(path := tmp_path / "rows.npz", x=x, y=client % 2, client=client, person=client // 3)
+    raw = draft_spec(path, {}, {}).raw
+    assert (raw["privacy"]["unit"], raw["population"]["size"] <= ROWS / 3) == ("person", True)
+
+
+def test_a_folder_of_images_gets_a_private_draft(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    for client, label in itertools.product("abc", ("cat", "dog")):
+        (folder := tmp_path / "photos" / client / label).mkdir(parents=True)
+        image.new("RGB", (4, 4)).save(folder / "0.png")
+    spec = draft_spec(tmp_path / "photos", {}, {}).spec
+    assert (spec.privacy.unit, spec.data.encoding.classes) == ("client", ("cat", "dog"))
+    assert form_of(spec).input_shape == load_dataset(spec).sample()[0].shape[1:]

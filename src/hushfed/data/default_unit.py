@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from hushfed.data.federation import Federation, GivenArrays
 from hushfed.data.files import files_in, is_npz
+from hushfed.data.images import is_images
 from hushfed.data.npz import read_headers
 from hushfed.data.units import OWNERS
 from hushfed.spec.schema import Spec
@@ -24,6 +25,8 @@ def with_unit(spec: Spec, given: Federation | None = None, format_1: bool = Fals
 def _array_names(spec: Spec, given: Federation | None) -> Collection[str]:
     if given is not None:
         return given._given.training if isinstance(given._given, GivenArrays) else ()
-    if spec.data.path is None or not (path := Path(spec.data.path)).exists() or not is_npz(path):
+    if spec.data.path is None or not (path := Path(spec.data.path)).exists():
+        return ()
+    if is_images(path) or not is_npz(path):
         return ()
     return read_headers(files_in(path)[0][0] if path.is_dir() else path)

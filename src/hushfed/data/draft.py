@@ -13,6 +13,7 @@ from tomlkit.items import Table as TomlTable
 
 from hushfed.data.cells import header_key
 from hushfed.data.dataset import Dataset, load_dataset
+from hushfed.data.default_unit import with_unit
 from hushfed.data.draft_columns import (
     choose_features,
     guessed_task,
@@ -87,7 +88,7 @@ class Draft:
 
     @property
     def spec(self) -> Spec:
-        return load_spec(self.raw, self.overrides)
+        return with_unit(load_spec(self.raw, self.overrides))
 
     def text(self, out: Path) -> str:
         """With its paths relative to `out`."""
@@ -180,6 +181,11 @@ def _describe_table(draft: Draft, path: Path) -> Table:
     if options.features is None:
         data["features"] = choose_features(table, draft.notes)
     horizon = options.horizon
+    if data.get("features") == [] and not options.time:
+        raise DataError(
+            f"{table.name} has no feature columns: each has another role, is constant, or holds "
+            "dates or ids. To forecast readings from earlier ones, give --time and --horizon."
+        )
     if options.time and options.target and data.get("features") == [] and not options.window:
         horizon = 1
         draft.notes.append(

@@ -292,14 +292,15 @@ def _column(slot: int, dtype: pl.DataType, as_text: bool) -> pl.Expr:
 
 
 def read_table(path: Path, options: Data) -> RawTable:
-    named = (*options.id_columns, *options.time_columns, options.target, *(options.features or ()))
+    features = options.stated_features
+    named = (*options.id_columns, *options.time_columns, options.target, *(features or ()))
     wanted = {header_key(name) for name in named if name}
     if not path.is_dir():
         return _read_file(path, wanted, options)
     files, notes = files_in(path)
     check_size(path, (file for file in files if file.suffix.lower() in TEXT))
     tables = {file: _read_file(file, wanted, options) for file in files}
-    return joined(path, tables, options.client, wanted if options.is_table else None, notes)
+    return joined(path, tables, options.client, None if features is None else wanted, notes)
 
 
 def _read_file(path: Path, wanted: set[str], options: Data) -> RawTable:

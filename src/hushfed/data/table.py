@@ -248,11 +248,8 @@ class Table:
         options = self.options
         if options.decimal:
             return options.decimal
-        used = (
-            [*options.features, options.target or ""]
-            if options.features is not None
-            else self.headers
-        )
+        features = options.stated_features
+        used = self.headers if features is None else (*features, options.target or "")
         keys = (
             set(map(header_key, used))
             - {""}

@@ -150,7 +150,7 @@ class TableSource:
     def feature_columns(self) -> list[str]:
         options = self._options
         if options.horizon:  # The target's own past is always an input.
-            named = options.features or (options.encoding or Encoding()).columns
+            named = options.stated_features or ()
             return [c for c in dict.fromkeys(named) if header_key(c) != header_key(self._target)]
         if options.features is not None:
             for column in options.features:

@@ -267,6 +267,13 @@ class Data(Section, frozen=True, kw_only=True):
         return self.window.horizon if self.window else None
 
     @property
+    def stated_features(self) -> tuple[str, ...] | None:
+        """None where the rows, or a public encoding and the file's order, have yet to tell."""
+        if self.horizon:
+            return self.features or (self.encoding or Encoding()).columns
+        return self.features or None
+
+    @property
     def is_table(self) -> bool:
         """Once it is complete. A forecast needs no features."""
         return bool(self.features or self.horizon)
