@@ -333,7 +333,7 @@ def _list_common_labels(draft: Draft, found: Encoding, table: Table, units: int)
     assert spec.privacy is not None
     options, stated = table.options, table.options.encoding or Encoding()
     owners = {"client": options.client, "account": options.account, "example": None}
-    unit = owners.get(spec.privacy.unit, options.person)
+    unit = owners.get(spec.privacy.unit or "client", options.person)
 
     def common(cells: pl.Expr, key: Key) -> list[Label]:
         counts = units_by_label(table, cells, unit)
