@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from hushfed.report.publishing import publish
     from hushfed.rounds.algorithm import Algorithm, Client, Query
     from hushfed.runs.verification import verify
-    from hushfed.simulation.api import plan, simulate
+    from hushfed.simulation.api import plan, predict, simulate
     from hushfed.spec.loading import load_spec
     from hushfed.spec.schema import Spec
     from hushfed.studies.api import compare, sweep
@@ -46,6 +46,7 @@ __all__ = [
     "join",
     "load_spec",
     "plan",
+    "predict",
     "publish",
     "serve",
     "simulate",
@@ -67,6 +68,7 @@ _HOMES = {
     "join": "hushfed.deployment.client.api",
     "load_spec": "hushfed.spec.loading",
     "plan": "hushfed.simulation.api",
+    "predict": "hushfed.simulation.api",
     "publish": "hushfed.report.publishing",
     "serve": "hushfed.deployment.coordinator.serving",
     "simulate": "hushfed.simulation.api",

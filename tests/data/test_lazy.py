@@ -5,6 +5,7 @@ import random
 import weakref
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from PIL import Image
@@ -149,6 +150,11 @@ def test_a_faulty_data_set_is_named(dataset, client, message):
         run(from_dataset(dataset, client))
 
 
+def test_ray_is_refused_since_it_would_keep_one_draw():
+    with pytest.raises(hushfed.DataError, match="read afresh in each round"):
+        run(from_dataset(TensorDataset(X, Y), CLIENT), {"run.backend": "ray"})
+
+
 def write_images(folder, count=2):
     """In the sizes, modes and formats that a real folder mixes."""
     for name, level in (("dark", 40), ("light", 210)):
@@ -169,6 +175,9 @@ def test_a_folder_of_images_for_each_client_from_the_command_line(cli, tmp_path,
     summary = json.loads(cli("simulate", "spec.toml", "--out", "run", "--json").out)
     assert (summary["clients"]["training"], summary["clients"]["examples"]) == (3, 24)
     assert summary["quality"]["recall"] == {"dark": 1.0, "light": 1.0}
+    assert cli("predict", "run", "all/bo", "--out", "found.csv").status == 0
+    found = pl.read_csv("found.csv")
+    assert len(found) == 8 and found["file"].str.starts_with(found["prediction"]).all()
 
     (tmp_path / "all/bo/dark/torn.png").write_bytes(b"no image")
     assert "torn.png cannot be read as an image" in cli("plan", "spec.toml").err

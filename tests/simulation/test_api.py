@@ -16,7 +16,7 @@ DATA = hushfed.Federation.from_tensors(**blobs())
 def test_the_public_names():
     errors = {"HushfedError", "InputError", "SpecError", "DataError", "ModelError", "RunError"}
     names = {"load_spec", "Spec", "plan", "simulate", "verify", "Federation", "audit"}
-    names |= {"join", "withdraw", "publish", "sweep", "compare", "serve"}
+    names |= {"join", "withdraw", "predict", "publish", "sweep", "compare", "serve"}
     names |= {"Algorithm", "Query", "Release", "Client"}
     assert set(dir(hushfed)) == set(hushfed.__all__) == names | errors
     assert all(getattr(hushfed, name).__doc__ for name in hushfed.__all__)

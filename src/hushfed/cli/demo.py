@@ -18,8 +18,7 @@ def demo(out: OutFolder, settings: Settings = None, as_json: AsJson = False) -> 
     import msgspec
 
     from hushfed.cli.lines import quality_line, summary_lines
-    from hushfed.cli.output import write_output
-    from hushfed.runs.folder import RunFolder
+    from hushfed.runs.folder import RunFolder, write_output
     from hushfed.runs.opening import refuse_overwrite
     from hushfed.spec.loading import load_spec, parse_overrides
 

@@ -37,8 +37,8 @@ def init(
 ) -> None:
     """Write a commented, private spec for a data file."""
     from hushfed.cli.lines import note_lines
-    from hushfed.cli.output import write_output
     from hushfed.data.draft import DEFAULT_EPSILON, draft_spec
+    from hushfed.runs.folder import write_output
     from hushfed.spec.loading import parse_overrides
 
     if out.exists():

@@ -6,10 +6,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
-
-from hushfed.errors import InputError
-from hushfed.runs.folder import write_atomically
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 # Control characters but the newline, and those that end a line or reverse what follows.
@@ -53,11 +49,3 @@ def printable(text: str) -> str:
     text = CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def write_output(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None

@@ -5,7 +5,6 @@ import typer
 
 from hushfed.cli.options import AsJson, DataFile, RunPath, Settings
 from hushfed.cli.output import prints_to_stderr, show
-from hushfed.errors import InputError
 
 
 def predict(
@@ -13,42 +12,24 @@ def predict(
     data: DataFile,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv, .tsv or .parquet to write.")],
     trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Run the factory's source that the run stored.")
+        bool, typer.Option("--trust-code", help="Run the model's source that the run stored.")
     ] = False,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
     """Apply a run's model to new rows."""
-    from msgspec.structs import replace
-
     from hushfed.cli.lines import note_lines
-    from hushfed.cli.output import write_output
-    from hushfed.data.files import READING_KEYS
-    from hushfed.data.writers import require_table_suffix, table_bytes
+    from hushfed.data.writers import require_table_suffix
     from hushfed.runs.folder import RunFolder
-    from hushfed.runs.stored_spec import read_stored_spec
-    from hushfed.spec.loading import load_spec, parse_overrides
+    from hushfed.spec.loading import parse_overrides
 
-    run = RunFolder.existing(folder)
-    require_table_suffix(out)
-    overrides = parse_overrides(settings or [])
-    if others := overrides.keys() - READING_KEYS:
-        raise InputError(
-            f"{min(others)} is fixed by the run. Here --set takes {', '.join(READING_KEYS)}."
-        )
-    reading = load_spec({}, overrides).data
-    spec = read_stored_spec(run.spec)
-    names = (key.removeprefix("data.") for key in overrides)
-    spec = replace(spec, data=replace(spec.data, **{n: getattr(reading, n) for n in names}))
-    for file in (data, *(Path(name) for name in (spec.data.path, spec.data.test_path) if name)):
-        if out.exists() and file.exists() and out.samefile(file):
-            raise InputError(f"{out} holds data, which would be lost. Choose another --out.")
+    run, overrides = RunFolder.existing(folder), parse_overrides(settings or [])
+    require_table_suffix(out)  # Before the wait for torch.
 
-    from hushfed.simulation import prediction
+    from hushfed.simulation.prediction import Trained
 
     with prints_to_stderr():
-        found = prediction.predict(run, spec, data, trust_code)
-    write_output(out, table_bytes(found.table, out))
+        found = Trained.stored(run, trust_code, None, None).reading(overrides).apply(data, out)
     rows = len(found.table)
     lines = [f"Wrote {rows:,} predictions to {out}", *note_lines(found.notes)]
     show({"out": str(out), "rows": rows, "notes": found.notes}, lines, as_json)

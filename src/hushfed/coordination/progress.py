@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import msgspec
+from torch import nn
 
 from hushfed.algorithms.client_scores import quality_of
 from hushfed.coordination.setup import Setup
@@ -29,6 +30,7 @@ class Progress:
     quality: Quality | None
     epsilon: float | None  # At the next mark, so never below what is spent.
     line: dict[str, object] | None = None  # The round's, as logged. None before the first.
+    model: Callable[[], nn.Module] | None = None  # Makes a copy of the one after that round.
 
 
 Observer = Callable[[Progress], None]
@@ -70,6 +72,7 @@ class Figures:
             quality=self._latest,
             epsilon=self._claim.epsilon(charges) if self._claim else None,
             line=line,
+            model=partial(self._setup.result, state.server),
         )
 
     def client_quality(self, state: RoundState) -> dict[str, float] | None:

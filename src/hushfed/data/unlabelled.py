@@ -1,7 +1,9 @@
 """New rows for a trained model: features alone, encoded as they were in training."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -11,8 +13,12 @@ from hushfed.data.arrays import check_arrays, read_arrays
 from hushfed.data.cell_form import array_cells, mark_segments
 from hushfed.data.clients import Array
 from hushfed.data.encoding import encode_cells, encode_features
+from hushfed.data.federation import as_arrays
 from hushfed.data.files import existing, is_npz
 from hushfed.data.forecast import forecast_inputs, with_gaps_filled
+from hushfed.data.images import is_images, read_images
+from hushfed.data.npz import Arrays
+from hushfed.data.readers import read_frame
 from hushfed.data.rows import as_array
 from hushfed.data.source import NO_SEGMENT
 from hushfed.data.sources import open_table
@@ -30,7 +36,7 @@ class Inputs:
     x: Array
     client: Array | pl.Series | None
     notes: list[str]
-    times: tuple[pl.Series, ...] = ()
+    times: tuple[pl.Series, ...] = ()  # Or the images' files.
     line_rows: Array | None = None  # For each line to write, its row of `x`, or -1 for none.
 
     def lines(self, columns: dict[str, Array | pl.Series], options: Data) -> pl.DataFrame:
@@ -46,24 +52,43 @@ class Inputs:
         return table
 
 
-def read_inputs(file: Path, spec: Spec) -> Inputs:
-    path, options = existing(file), spec.data
-    if is_npz(path) == options.is_table:
-        wanted = "a table with the run's columns" if options.is_table else "an .npz with an array x"
-        raise DataError(f"{path.name} is not the kind of data that this run had. Give {wanted}.")
-    inputs = _from_arrays(path, spec) if is_npz(path) else _from_table(path, spec)
+def read_inputs(data: Any, spec: Spec) -> Inputs:
+    """`data` is a path, a polars or pandas frame, or x as `Federation.from_tensors` takes it."""
+    options, name = spec.data, name_of_rows(data)
+    path = existing(Path(data)) if isinstance(data, str | os.PathLike) else None
+    images = path is not None and is_images(path)
+    is_table = not (images or is_npz(path)) if path else hasattr(data, "columns")
+    if is_table != options.is_table:
+        arrays = "an .npz with an array x" if path else "x as a tensor or an array"
+        wanted = "a table with the run's columns" if options.is_table else arrays
+        raise DataError(f"{name} is not the kind of data that this run had. Give {wanted}.")
+    if is_table:
+        options = options if options.horizon else replace(options, target=None)
+        table = (
+            open_table(path, options) if path else Table(read_frame(name, data), options, "file")
+        )
+        inputs = _from_table(table, spec)
+    elif path and images:
+        x = read_images(path, options, labelled=False)["x"]
+        inputs = Inputs(x, None, [], (pl.Series("file", x.items.dataset.files),))
+    else:
+        training, test = read_arrays(path) if path else (as_arrays(x=data), {})
+        inputs = _from_arrays(name, training, test, spec)
     if not len(inputs.x):
-        raise DataError(f"{path.name} has no rows. Give at least one.")
+        raise DataError(f"{name} has no rows. Give at least one.")
     return inputs
 
 
-def _from_arrays(path: Path, spec: Spec) -> Inputs:
-    training, test = read_arrays(path)
+def name_of_rows(data: Any) -> str:
+    return Path(data).name if isinstance(data, str | os.PathLike) else "The data"
+
+
+def _from_arrays(name: str, training: Arrays, test: Arrays, spec: Spec) -> Inputs:
     arrays = {role: a for role, a in (test or training).items() if role in ("x", "client")}
-    check_arrays(path.name, arrays, needed=("x",))
-    notes = [f"{path.name}: these are the predictions for x_test."] if test and training else []
+    check_arrays(name, arrays, needed=("x",))
+    notes = [f"{name}: these are the predictions for x_test."] if test and training else []
     x, encoding = arrays["x"], spec.data.encoding or Encoding()
-    x = array_cells(path.name, x, encoding) if spec.reads_cells else as_array(x)
+    x = array_cells(name, x, encoding) if spec.reads_cells else as_array(x)
     return Inputs(x, arrays.get("client"), notes)
 
 
@@ -118,17 +143,16 @@ def _own_steps(table: Table, codes: Array, seconds: Array) -> Array:
     return steps
 
 
-def _from_table(path: Path, spec: Spec) -> Inputs:
+def _from_table(table: Table, spec: Spec) -> Inputs:
     if (window := spec.data.window) and window.horizon:
-        return _latest_windows(open_table(path, spec.data), window, window.horizon)
-    table = open_table(path, replace(spec.data, target=None))
+        return _latest_windows(table, window, window.horizon)
     notes, options = table.notes, table.options
     encoding = options.encoding or Encoding()
     x = as_array((encode_cells if spec.reads_cells else encode_features)(table, encoding, notes))
     if spec.reads_cells and options.segment and table.has(options.segment):
         mark_segments(x, table.codes(options.segment, missing=NO_SEGMENT), encoding)
     if skipped := table.empty_rows:
-        notes.append(f"{path.name}: empty rows among the others get no prediction ({skipped:,}).")
+        notes.append(f"{table.name}: empty rows among the others get no prediction ({skipped:,}).")
     named = options.client if options.client and table.has(options.client) else None
     client = table.series(table.raw(named)) if named else None
     if not (options.window and options.time and len(x)):
@@ -139,7 +163,7 @@ def _from_table(path: Path, spec: Spec) -> Inputs:
     line_rows[cuts.midpoints] = cuts.starts
     if without := len(x) - len(cuts.starts):
         notes.append(
-            f"{path.name}: {without:,} rows near an end or a gap have an empty prediction."
+            f"{table.name}: {without:,} rows near an end or a gap have an empty prediction."
         )
     times = tuple(table.series(table.raw(name)).alias(name) for name in options.time_columns)
     return Inputs(cuts.of(x).every, client, notes, times, line_rows)

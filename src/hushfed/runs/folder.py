@@ -95,6 +95,14 @@ def write_atomically(path: Path, content: bytes, secret: bool = False) -> None:
     draft.replace(path)
 
 
+def write_output(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+
+
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 

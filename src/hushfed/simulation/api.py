@@ -1,5 +1,6 @@
-"""`plan` and `simulate`, as Python calls."""
+"""`plan`, `simulate` and `predict`, as Python calls."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -26,6 +27,7 @@ from hushfed.runs.opening import refuse_overwrite
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
 from hushfed.simulation.forecast import forecast
+from hushfed.simulation.prediction import Trained
 from hushfed.simulation.runner import run_simulation
 from hushfed.simulation.setup import set_up
 from hushfed.spec.loading import SpecSource, load_spec
@@ -42,6 +44,11 @@ class Result:
     model: nn.Module
     summary: dict[str, Any]
     _log: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    _trained: Trained | None = field(default=None, repr=False)
+
+    def predict(self, data: Any) -> pl.DataFrame:
+        """As `hushfed.predict(result, data)`."""
+        return predict(self, data)
 
     @property
     def rounds(self) -> pl.DataFrame:
@@ -86,7 +93,7 @@ def simulate(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
-    on_round: Callable[[dict[str, Any]], object] | None = None,
+    on_round: Callable[..., object] | None = None,
     loss: LossFunction | None = None,
     metrics: Mapping[str, Metric] | None = None,
     client_optimizer: MakeOptimizer | None = None,
@@ -97,13 +104,16 @@ def simulate(
     """Train over simulated clients. `.model` is a trained copy: `model` itself is not changed.
 
     `model`, `data` and the hooks stand in for the spec's. Without `out`, no folder is kept.
-    `on_round` gets each round's line of the log, which is outside the guarantee.
+    `on_round` gets each round's line of the log, which is outside the guarantee, and a copy
+    of the current model too if it needs two arguments.
     Ctrl-C ends the round, leaves a folder that `resume` continues, and raises as usual.
     """
     if resume and out is None:
         raise InputError("resume=True continues a run's folder. Give it as out.")
     if not (on_round is None or callable(on_round)):
-        raise InputError(f"on_round cannot be {on_round!r}. Give a function of one argument.")
+        raise InputError(
+            f"on_round cannot be {on_round!r}. Give a function of one or two arguments."
+        )
     hooks = Hooks(
         loss=loss,
         metrics=metrics,
@@ -114,20 +124,58 @@ def simulate(
     )
 
     def observe(now: Progress) -> None:
-        if on_round and now.line:
-            on_round(_plain(now.line) | {"operator_only": True})
+        if on_round and now.line and now.model:
+            current = [now.model()] if _needs_two(on_round) else []
+            on_round(_plain(now.line) | {"operator_only": True}, *current)
 
     with nullcontext(out) if out is not None else TemporaryDirectory(prefix="hushfed-") as path:
         folder = RunFolder(Path(path))
         module, summary = train_in(
             folder, load_spec(spec), model, data, resume=resume, observe=observe, hooks=hooks
         )
-        log = read_round_log(folder.rounds)
+        log, trained = read_round_log(folder.rounds), Trained.just_run(folder, module, algorithm)
         if out is not None:
             write_report(folder)
     if summary.stopped == "interrupted":
         raise KeyboardInterrupt
-    return Result(module, _plain(summary), log)
+    return Result(module, _plain(summary), log, trained)
+
+
+def predict(
+    folder: str | os.PathLike[str] | Result,
+    data: Any,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    model: nn.Module | None = None,
+    algorithm: Algorithm | Callable[..., Algorithm] | None = None,
+    tell: Callable[[str], None] = lambda _: None,
+) -> pl.DataFrame:
+    """Apply a run's model to new rows, with the run's encoding: the table that `predict` writes.
+
+    `folder` may be what `simulate` returned, and `data` a path, a frame, or x as a tensor.
+    A folder lacks the code of a `model` or an `algorithm` from Python, so give that again.
+    """
+    if isinstance(folder, Result):
+        assert folder._trained
+        trained = folder._trained
+    else:
+        trained = Trained.stored(RunFolder.existing(folder), trust_code, model, algorithm)
+    found = trained.reading(overrides or {}).apply(data, None if out is None else Path(out))
+    for note in found.notes:
+        tell(f"Note: {note}")
+    return found.table
+
+
+def _needs_two(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return False
 
 
 def train_in(

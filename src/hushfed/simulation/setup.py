@@ -9,6 +9,7 @@ from hushfed.coordination.setup import LocalSetup, in_own_units, resolved, set_u
 from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.default_unit import with_unit
 from hushfed.data.federation import Federation
+from hushfed.data.lazy import is_lazy
 from hushfed.errors import DataError, InputError, ModelError
 from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.runs.folder import RunFolder
@@ -41,6 +42,11 @@ def set_up(
         if isinstance(data, Dataset)
         else load_dataset(in_own_units(spec, folder), data, format_1)
     )
+    if spec.run.backend == "ray" and is_lazy(dataset.clients):
+        raise DataError(
+            "Ray's workers keep the rows that they are sent, and a data set or a folder of images "
+            'is read afresh in each round. Set run.backend = "local".'
+        )
     spec = resolved(spec, dataset.options, live_model=module is not None)
     sizes = dataset.unit_counts
     eligible = int((sizes >= spec.training.min_examples).sum())

@@ -125,7 +125,7 @@ class Evaluation(Section, frozen=True, kw_only=True):
 
 
 class EarlyStopping(Section, frozen=True, kw_only=True):
-    """Ends the run when a loss stops falling, and keeps the last model. Under `[privacy]` the
+    """Ends the run when a loss stops falling, and keeps the best model. Under `[privacy]` the
     rounds that were not run are charged all the same.
     """
 
