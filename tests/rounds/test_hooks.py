@@ -175,6 +175,12 @@ def test_a_faulty_hook_is_refused_before_anything_is_written(hook, message, tmp_
     assert not (tmp_path / "run").exists()
 
 
+def test_a_fault_in_a_file_is_told_with_its_line(tmp_path):
+    (tmp_path / "own.py").write_text("def update(model, batches, context):\n    model(3)\n")
+    with pytest.raises(hushfed.ModelError, match=r"TypeError.*, at line 2 of own\.py"):
+        run({"training.update": f"{tmp_path}/own.py:update"})
+
+
 def test_an_update_that_thaws_a_frozen_batch_norm_is_refused():
     model = nn.Sequential(nn.BatchNorm1d(4).requires_grad_(False).eval(), nn.Linear(4, 2))
     with pytest.raises(hushfed.ModelError, match=r"'0.running_mean'.*model.train\(\) would thaw"):

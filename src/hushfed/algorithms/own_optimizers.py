@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from hushfed.errors import HushfedError, ModelError, first_line
 from hushfed.learning.hooks import MakeOptimizer
 from hushfed.learning.layout import Layout
+from hushfed.learning.usercode import own_line
 from hushfed.rounds.algorithm import State
 
 STORED = "optimizer"
@@ -26,7 +27,9 @@ def blaming(hook: str) -> Iterator[None]:
     except (HushfedError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise ModelError(f"{hook} fails ({first_line(error)}). Mend it.") from error
+        raise ModelError(
+            f"{hook} fails ({first_line(error)}{own_line(error)}). Mend it."
+        ) from error
 
 
 class OwnOptimizer:

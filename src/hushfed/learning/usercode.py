@@ -12,12 +12,22 @@ from typing import Any
 
 from hushfed.errors import ModelError, first_line, suggestion
 
+MODULE = "hushfed_user_"  # How the name of each module that is loaded here begins.
+
 
 def name_of(code: object) -> str:
     """Of a function or a class, or else of the object's class, as a word that a spec can hold."""
     code = getattr(code, "func", code)  # A partial's.
     name = code if isinstance(code, str) else getattr(code, "__name__", type(code).__name__)
     return re.sub(r"\W+", "_", str(name).strip("<>")) or "_"
+
+
+def own_line(error: BaseException) -> str:
+    """Where a user's code raised it, after a comma, since a command shows no traceback."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").startswith(MODULE):
+            return f", at line {line} of {Path(frame.f_code.co_filename).name}"
+    return ""
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ class UserCode:
             ) from None
 
     def load(self) -> Callable[..., Any]:
-        module = ModuleType(f"hushfed_user_{hashlib.sha256(self.source).hexdigest()[:16]}")
+        module = ModuleType(f"{MODULE}{hashlib.sha256(self.source).hexdigest()[:16]}")
         module.__file__ = self.file
         sys.modules[module.__name__] = module
         # As for a script, the files beside it can be imported; unlike for one, they hide nothing.

@@ -14,6 +14,7 @@ from hushfed.data.fields import fields
 from hushfed.data.tags import Tags
 from hushfed.errors import HushfedError, ModelError, first_line
 from hushfed.learning.inputs import Inputs, as_tensor
+from hushfed.learning.usercode import own_line
 from hushfed.privacy.mechanism import Release
 from hushfed.rounds.memory import Memory
 from hushfed.updates.updates import DenseUpdates, Updates
@@ -165,7 +166,7 @@ class OneByOne:
             raise
         except Exception as error:
             raise ModelError(
-                f"The algorithm's answer failed ({first_line(error)}). Mend it."
+                f"The algorithm's answer failed ({first_line(error)}{own_line(error)}). Mend it."
             ) from error
         if answer.numel() != query.length:
             raise ModelError(
