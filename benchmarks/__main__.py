@@ -1,4 +1,4 @@
-"""Measure hushfed, a plain loop, pfl-research, Flower and jitted JAX side by side."""
+"""Measure hushfed, a plain loop, pfl-research, Flower, Opacus and jitted JAX side by side."""
 
 import argparse
 import json

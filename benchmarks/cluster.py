@@ -18,7 +18,7 @@ import ray
 
 import hushfed
 from benchmarks.isolation import on_loopback_only, require_loopback_only, why_no_isolation
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import BY_CLIENT, WORKLOADS, Workload
 from hushfed.data.clients import Clients, Indices
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.rounds.algorithm import Request
@@ -191,7 +191,7 @@ def table(title: str, columns: dict[str, dict[str, str]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=BY_CLIENT, default=BY_CLIENT)
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not arguments.isolated:

@@ -109,7 +109,8 @@ class Contest:
         workload.write_data(data)
         with ExitStack() as stack:
             lanes = {}
-            for threads, contestant in product(self.threads, contestants):
+            able = [contestant for contestant in contestants if contestant.takes(workload)]
+            for threads, contestant in product(self.threads, able):
                 job = Job(workload, data, folder / f"{contestant.name}-{threads}", threads)
                 label = f"{workload.name}, threads {threads}, {contestant.name}"
                 lanes[label] = stack.enter_context(closing(measurements(contestant, job)))

@@ -14,6 +14,7 @@ from benchmarks.environments import Environment
 from benchmarks.machine import cpu_model
 from benchmarks.processes import THREAD_VARIABLES, Command, Observation, Watched, observe
 from benchmarks.trainers.job import Job
+from benchmarks.workloads import Workload
 
 Pass = Callable[[], Observation]
 
@@ -35,6 +36,9 @@ class Contestant:
         if self.environment:
             self.environment.ensure()
 
+    def takes(self, workload: Workload) -> bool:
+        return True
+
     def settings(self, job: Job) -> Mapping[str, str | int]:
         """The contestant's own choices for a job, which are kept beside its figures."""
         return {}
@@ -49,6 +53,10 @@ class Trainer(Contestant):
     """A program in `benchmarks.trainers`. It starts once, since that takes longer than a pass."""
 
     module: str
+    unit: str = "client"
+
+    def takes(self, workload: Workload) -> bool:
+        return workload.unit == self.unit
 
     def command(self, job: Job) -> Command:
         own = map(str, self.settings(job).values())
@@ -79,15 +87,24 @@ class Flower(Trainer):
                 yield process.take_turn
 
 
-class Jax(Trainer):
+@dataclass(frozen=True, kw_only=True)
+class Tuned(Trainer):
+    tuner: str  # the program that prints its fastest settings
+
     def settings(self, job: Job) -> Mapping[str, str | int]:
         """Its fastest settings, searched for once on a processor and kept in its environment."""
-        store = environments.JAX.folder / "tuning.json"
+        assert self.environment
+        store = self.environment.folder / "tuning.json"
         known: dict[str, dict[str, int]] = json.loads(store.read_text()) if store.exists() else {}
         key = f"{cpu_model()}; {job.workload.name}; {job.threads} threads"
         if key not in known:
-            print(f"Tuning JAX for {key}", file=sys.stderr)
-            command: Command = [self.python, "-m", "benchmarks.trainers.jax_tuning", *job.arguments]
+            print(f"Tuning {self.name} for {key}", file=sys.stderr)
+            command: Command = [
+                self.python,
+                "-m",
+                f"benchmarks.trainers.{self.tuner}",
+                *job.arguments,
+            ]
             known[key] = json.loads(observe(command, cores=job.threads).stdout)
             store.write_text(json.dumps(known, indent=2))
         return known[key]
@@ -101,6 +118,9 @@ class Hushfed(Contestant):
     """
 
     engine: str
+
+    def takes(self, workload: Workload) -> bool:
+        return self.engine != "loop" or workload.unit == "client"
 
     def settings(self, job: Job) -> Mapping[str, str | int]:
         # A forced engine is slower, so it gets fewer rounds.
@@ -134,10 +154,17 @@ CONTESTANTS = {
         Trainer(name="plain", module="plain"),
         Trainer(name="pfl", module="pfl_research", environment=environments.PFL),
         Flower(name="flower", module="flower", environment=environments.FLOWER),
-        Jax(name="jax", module="jitted_jax", environment=environments.JAX),
+        Tuned(name="jax", module="jitted_jax", tuner="jax_tuning", environment=environments.JAX),
+        Tuned(
+            name="opacus",
+            module="opacus_dp_sgd",
+            tuner="opacus_dp_sgd",
+            unit="example",
+            environment=environments.OPACUS,
+        ),
         Hushfed(name="hushfed", engine="auto"),
         Hushfed(name="hushfed-batched", engine="batched"),
         Hushfed(name="hushfed-loop", engine="loop"),
     )
 }
-DEFAULT_CONTESTANTS = ("plain", "hushfed", "jax", "pfl", "flower")
+DEFAULT_CONTESTANTS = ("plain", "hushfed", "hushfed-loop", "jax", "pfl", "opacus", "flower")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.processes import SCRATCH, RunError
 
-REPORTED = ("hushfed", "torch", "numpy", "pfl", "flwr", "ray", "jax", "jaxlib")
+REPORTED = ("hushfed", "torch", "numpy", "opacus", "pfl", "flwr", "ray", "jax", "jaxlib")
 LIST_VERSIONS = (
     "import importlib.metadata as m, json;"
     "print(json.dumps({d.name: d.version for d in m.distributions()}))"
@@ -51,5 +51,6 @@ def installed_versions(python: Path) -> dict[str, str]:
 
 TORCH = "torch==2.13.0"
 PFL = Environment("pfl", (TORCH, "pfl==0.6.0"))
+OPACUS = Environment("opacus", (TORCH, "opacus==1.6.0"))
 FLOWER = Environment("flower", (TORCH, "flwr[simulation]==1.42.0", "psutil"))
 JAX = Environment("jax", ("jax==0.10.2", "jaxlib==0.10.2"))

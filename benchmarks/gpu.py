@@ -14,7 +14,7 @@ import hushfed
 from benchmarks.machine import available_cores, cpu_model
 from benchmarks.processes import SCRATCH
 from benchmarks.trainers.plain import PlainLoop
-from benchmarks.workloads import WORKLOADS, Settings, Workload
+from benchmarks.workloads import BY_CLIENT, WORKLOADS, Settings, Workload
 
 PASSES = 3
 PLAIN_SECONDS = 0.5
@@ -58,7 +58,7 @@ def main() -> None:
     print("|---" + "|--:" * 6 + "|")
     SCRATCH.mkdir(exist_ok=True)
     tempfile.tempdir = str(SCRATCH)  # The system's may be in memory, where durable writes are free.
-    for workload in WORKLOADS.values():
+    for workload in map(WORKLOADS.__getitem__, BY_CLIENT):
         with tempfile.TemporaryDirectory() as folder:
             workload.write_data(data := Path(folder, "data.npz"))
             print("| " + " | ".join(row(workload, data)) + " |", flush=True)

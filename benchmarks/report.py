@@ -7,6 +7,7 @@ from statistics import median
 from benchmarks.contest import Measurement, Results
 from benchmarks.workloads import WORKLOADS
 
+BASELINES = ("plain", "jax", "opacus")
 HEADER = (
     "workload",
     "threads",
@@ -15,6 +16,7 @@ HEADER = (
     "range",
     "vs plain",
     "vs JAX",
+    "vs Opacus",
     "of limit",
     "start-up s",
     "peak MB",
@@ -29,7 +31,7 @@ def render(results: Results) -> str:
     for (workload, threads, contestant), runs in groups.items():
         rates = [run.rate for run in runs]
         limit = max(results.matmul_rates[threads].values())
-        plain, jax = (groups.get((workload, threads, name), []) for name in ("plain", "jax"))
+        plain, *peers = (groups.get((workload, threads, name), []) for name in BASELINES)
         rows.append(
             (
                 workload,
@@ -38,7 +40,7 @@ def render(results: Results) -> str:
                 f"{median(rates):,.1f}",
                 f"{min(rates):,.0f}-{max(rates):,.0f}",
                 _ratio(runs, plain),
-                _ratio(runs, jax) if contestant.startswith("hushfed") else "",
+                *(_ratio(runs, peer) if contestant.startswith("hushfed") else "" for peer in peers),
                 f"{median(rates) * WORKLOADS[workload].operations_per_update / limit:.2%}",
                 f"{median(run.startup_seconds for run in runs):.1f}",
                 f"{median(run.peak_bytes for run in runs) / 1e6:,.0f}",
@@ -56,8 +58,8 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _label(run: Measurement) -> str:
-    engine = run.settings.get("engine")
-    return f"{run.contestant} ({engine})" if run.contestant == "hushfed" else run.contestant
+    kind = run.settings.get("engine" if run.contestant == "hushfed" else "mode")
+    return f"{run.contestant} ({kind})" if kind else run.contestant
 
 
 def _ratio(runs: Sequence[Measurement], baseline: Sequence[Measurement]) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.machine import cpu_model
 from benchmarks.processes import SCRATCH, Command, Watched
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import BY_CLIENT, WORKLOADS, Workload
 
 TURNS = 8
 HEADER = "| workload | one thread, updates/s | two threads | ratio | range |\n" + "|---" * 5 + "|"
@@ -76,7 +76,7 @@ def table_row(workload: Workload, passes: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.threads", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=BY_CLIENT, default=BY_CLIENT)
     parser.add_argument("--passes", type=int, default=15)
     parser.add_argument("--simulate", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()

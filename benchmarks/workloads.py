@@ -248,3 +248,4 @@ WORKLOADS = {
         ),
     )
 }
+BY_CLIENT = [name for name, workload in WORKLOADS.items() if workload.unit == "client"]

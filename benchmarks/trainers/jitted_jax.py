@@ -17,51 +17,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from benchmarks.trainers.jax_layers import Params, body_shapes, outputs
 from benchmarks.trainers.job import Job
 from benchmarks.workloads import CLIP, NOISE_MULTIPLIER, Workload
-
-# A weight and a bias for each layer. Weights end in (inputs, outputs), as XLA prefers.
-Params = list[tuple[Array, Array]]
 
 
 def initial_params(workload: Workload) -> Params:
     generator = np.random.default_rng(0)
-    kernels = [(layer.kernel, layer.inputs, layer.outputs) for layer in workload.convolutions]
     params = []
-    for shape in [*kernels, *pairwise(workload.widths)]:
+    for shape in [*body_shapes(workload), *pairwise(workload.widths)]:
         bound = math.prod(shape[:-1]) ** -0.5
         weight, bias = (generator.uniform(-bound, bound, size) for size in (shape, shape[-1]))
         params.append(jax.device_put((weight.astype(np.float32), bias.astype(np.float32))))
     return params
 
 
-def batch_loss(workload: Workload, params: Params, x: Array, y: Array) -> Array:
-    depth = len(workload.convolutions)
-    if depth:
-        x = x.swapaxes(1, 2)
-    for weight, bias in params[:depth]:
-        layout = ("NWC", "WIO", "NWC")
-        x = lax.conv_general_dilated(x, weight, (1,), "VALID", dimension_numbers=layout)
-        x = jax.nn.relu(x + bias)
-    x = x.reshape(len(x), -1)
-    for weight, bias in params[depth:-1]:
-        x = jax.nn.relu(x @ weight + bias)
-    weight, bias = params[-1]
-    outputs = x @ weight + bias
+def batch_loss(workload: Workload, params: Params, x: Array, y: Array, key: Array) -> Array:
+    found = outputs(workload, params, x, key)
     if workload.task == "classification":
-        chosen = jax.nn.one_hot(y, outputs.shape[1])
-        return -(chosen * jax.nn.log_softmax(outputs)).sum(1).mean()
-    return jnp.square(outputs[:, 0] - y).mean()
+        chosen = jax.nn.one_hot(y, found.shape[1])
+        return -(chosen * jax.nn.log_softmax(found)).sum(1).mean()
+    return jnp.square(found.reshape(y.shape) - y).mean()
 
 
-def client_update(workload: Workload, unroll: bool, params: Params, x: Array, y: Array) -> Params:
-    def step(local: Params, batch: tuple[Array, Array]) -> tuple[Params, None]:
+def client_update(
+    workload: Workload, unroll: bool, params: Params, x: Array, y: Array, keys: Array
+) -> Params:
+    def step(local: Params, batch: tuple[Array, Array, Array]) -> tuple[Params, None]:
         gradients = jax.grad(partial(batch_loss, workload))(local, *batch)
         return jax.tree.map(
             lambda value, slope: value - workload.lr * slope, local, gradients
         ), None
 
-    trained, _ = lax.scan(step, params, (x, y), unroll=unroll)
+    trained, _ = lax.scan(step, params, (x, y, keys), unroll=unroll)
     return jax.tree.map(jnp.subtract, trained, params)
 
 
@@ -73,10 +61,12 @@ def add_block(
     total: Params,
     data: tuple[Array, Array],
     rows: Array,
+    seed: int,
 ) -> Params:
     """Add a block's clipped updates to `total`. `rows` has axes for client, step and example."""
     x, y = data
-    updates = jax.vmap(partial(client_update, workload, unroll, params))(x[rows], y[rows])
+    keys = jax.random.split(jax.random.key(seed), rows.shape[:2])  # for dropout
+    updates = jax.vmap(partial(client_update, workload, unroll, params))(x[rows], y[rows], keys)
     squares = sum(
         jnp.square(leaf).reshape(len(rows), -1).sum(1) for leaf in jax.tree.leaves(updates)
     )
@@ -103,7 +93,9 @@ class Simulation:
         self.block = block
         self.unroll = unroll
         x, y = workload.read_data(data)
-        self.data = jax.device_put((x.reshape(-1, *workload.input_shape), y.reshape(-1)))
+        self.data = jax.device_put(
+            (x.reshape(-1, *workload.input_shape), y.reshape(-1, *y.shape[2:]))
+        )
         self.params = initial_params(workload)
         self.generator = np.random.default_rng()
 
@@ -114,8 +106,9 @@ class Simulation:
         rows = self.generator.permuted(rows, axis=1).astype(np.int32)
         steps = workload.examples // workload.batch_size
         total = jax.tree.map(lambda leaf: jax.device_put(np.zeros_like(leaf)), self.params)
-        for block in rows.reshape(-1, self.block, steps, workload.batch_size):
-            total = add_block(workload, self.unroll, self.params, total, self.data, block)
+        blocks = rows.reshape(-1, self.block, steps, workload.batch_size)
+        for seed, block in enumerate(blocks, start=int(self.generator.integers(2**30))):
+            total = add_block(workload, self.unroll, self.params, total, self.data, block, seed)
         return total
 
     def train_round(self, cohort: int) -> int:

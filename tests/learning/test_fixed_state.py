@@ -1,5 +1,7 @@
 """Nothing but the clipped update leaves a client's computation, whatever its rows write to."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -195,3 +197,48 @@ def test_only_what_was_frozen_or_singled_out_stays_in_eval_mode():
     singled_out = build()
     singled_out[1].eval()
     assert modes(singled_out) == [True, True, False, True, True]
+
+
+MARKS = {
+    "attribute": lambda owner: setattr(owner, "scale", 2.0),
+    "new attribute": lambda owner: setattr(owner, "extra", 1.0),
+    "list": lambda owner: owner.nested[0]["list"].append(1.0),
+    "set": lambda owner: owner.nested[0]["set"].add(1.0),
+    "object": lambda owner: setattr(owner.options, "more", 1.0),
+    "on a weight": lambda owner: setattr(owner.weight, "extra", 1.0),
+    "gradient": lambda owner: setattr(owner.bias, "grad", torch.ones_like(owner.bias)),
+    "hook": lambda owner: owner.weight.register_hook(lambda gradient: 2 * gradient),
+    "unregistered weight": lambda owner: owner.loose[0].data.add_(1),
+    "mode": lambda owner: owner.eval(),
+}
+
+
+class Remembers(nn.Linear):
+    """A rare row leaves a mark that no trial has seen, and that changes each later output."""
+
+    def __init__(self, mark):
+        super().__init__(4, 3)
+        self.mark, self.scale, self.nested = MARKS[mark], 1.0, ({"list": [], "set": set()},)
+        self.options = SimpleNamespace() if mark == "object" else None
+        self.loose = [nn.Parameter(torch.zeros(1))] if mark == "unregistered weight" else []
+
+    def forward(self, x):
+        found = self.scale + sum(map(len, self.nested[0].values())) + self.training
+        found += hasattr(self, "extra") + hasattr(self.weight, "extra")
+        found += hasattr(self.options, "more") + (self.bias.grad is not None)
+        output = super().forward(x) * (found + sum(weight.item() for weight in self.loose))
+        if x.max() == RARE:
+            self.mark(self)
+        return output
+
+
+@pytest.mark.parametrize("mark", MARKS)
+def test_no_mark_on_the_loops_module_reaches_the_next_client(mark):
+    problem = Problem(Remembers(mark), [4], 3, sizes=[13, 4, 4])
+    problem.sample = tuple(part.copy() for part in problem.sample)
+    choice = problem.choose("loop")
+    calm = problem.partial_sum(choice)[0]
+    problem.block.x[12, 0] = RARE
+    marked = problem.partial_sum(choice)[0]
+    assert marked[0] != calm[0]
+    assert marked[1:].equal(calm[1:])

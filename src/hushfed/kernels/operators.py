@@ -24,9 +24,9 @@ def takes(*tensors: Tensor) -> bool:
 
 
 def operate(name: str, *fields: Any) -> None:
-    """Each field is a whole number, a float or a tensor's address, in eight bytes."""
-    codes = "".join(["d" if type(field) is float else "q" for field in fields])
-    values = [field.data_ptr() if isinstance(field, Tensor) else field for field in fields]
+    """Each field is a whole number or a tensor's address, in eight bytes. The last may be real."""
+    codes = "q" * (len(fields) - 1) + ("d" if type(fields[-1]) is float else "q")
+    values = [f if type(f) in (int, float, bool) else f.data_ptr() for f in fields]
     if not getattr(kernels.operator_library(), name)(struct.pack(codes, *values)):
         raise MemoryError
 

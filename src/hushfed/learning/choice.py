@@ -18,7 +18,7 @@ from hushfed.learning.stack.stage import Factoring
 from hushfed.learning.stack.tracing import NotAChainError
 from hushfed.learning.traced.engine import MOST_TRACES, BatchedEngine
 from hushfed.learning.traced.step import may_pad
-from hushfed.learning.trial import BATCH, Trial, draws_only_dropout, keeps_rows_apart
+from hushfed.learning.trial import BATCH, Trial, keeps_rows_apart, what_it_draws
 from hushfed.spec.schema import Training
 
 FACTORING: dict[str, Factoring] = {"auto": "where cheaper", "fused": "never", "factored": "always"}
@@ -96,7 +96,7 @@ def _fastest(
 
 
 def _loop(learner: Learner, training: Training, x: Array, y: Array) -> LoopEngine:
-    return LoopEngine(learner, training, learner.draws_random and draws_only_dropout(learner, x, y))
+    return LoopEngine(learner, training, what_it_draws(learner, x, y))
 
 
 def _traced(

@@ -1,6 +1,7 @@
 """Dropout whose masks follow from a client's seed alone, on any engine, device and thread."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FunctionType
@@ -8,13 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hushfed.data.clients import Array
 from hushfed.kernels import operators
 from hushfed.randomness import Words
+
+_DRAWING_LAYERS = {nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.MultiheadAttention}
+_DRAWING_LAYERS |= {nn.LSTM, nn.GRU, nn.RNN}
 
 
 class Site(NamedTuple):
@@ -35,7 +39,7 @@ def draw_masks(seeds: Words, number: int, site: Site) -> Tensor:
     threshold = min(round(site.kept * 2**32), 2**32 - 1)
     masks = torch.empty(len(seeds), *site.shape, dtype=site.dtype)
     if operators.takes(masks):
-        keys = torch.from_numpy(seeds.astype(np.int64)), torch.from_numpy(lines.view(np.int64))
+        keys = torch.from_numpy(seeds.copy()), torch.from_numpy(lines)
         sizes = len(seeds), len(lines), width
         operators.operate("dropout_masks", masks, *keys, *sizes, number, threshold, site.scale)
         return masks
@@ -72,7 +76,26 @@ class KeyedDropout(TorchFunctionMode):
 
     def __init__(self, seed: int) -> None:
         super().__init__()
+        self.start_step(seed)
+
+    def start_step(self, seed: int) -> None:
         self._seed, self._drawn = np.array([seed], np.uint64), 0
+
+    def take_over_layers(self, module: nn.Module) -> None:
+        """Torch's layers then draw from it even outside it, where the other calls are faster."""
+        for layer in module.modules():
+            if type(layer) in _DRAWING_LAYERS and "forward" not in vars(layer):
+                vars(layer)["forward"] = self._forward_of(weakref.ref(layer))
+
+    def _forward_of(self, reference: Callable[[], Any]) -> Callable[..., Any]:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            layer = reference()
+            if type(layer) is nn.Dropout and not (layer.inplace or kwargs):
+                return self.dropped(args[0], layer.p * layer.training)
+            with self:
+                return type(layer).forward(layer, *args, **kwargs)
+
+        return forward
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

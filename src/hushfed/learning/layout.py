@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Layout:
 
     def read(self, module: nn.Module) -> Tensor:
         with torch.no_grad():
-            return torch.cat([tensor.reshape(-1) for tensor in self.tensors(module)]).to(self.dtype)
+            flat: Tensor = _flatten_dense_tensors(self.tensors(module))  # A view, if there is one.
+            return flat.to(self.dtype, copy=len(self.shapes) == 1)
 
     def write(self, module: nn.Module, flat: Tensor) -> None:
         with torch.no_grad():

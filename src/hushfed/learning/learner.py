@@ -92,7 +92,10 @@ class Learner:
         """A fresh module for clients' rows. The run ends if they change what should be fixed."""
         module = self.fresh_module(params)
         yield module
-        require_unchanged(self._arrays, module, self.local_state)
+        self.require_unchanged(module)
+
+    def require_unchanged(self, used: nn.Module) -> None:
+        require_unchanged(self._arrays, used, self.local_state)
 
     def generators_of(self, module: nn.Module) -> list[Any]:
         return [held.in_copy(module) for held in self._holdings if is_generator(held.value)]
@@ -105,8 +108,12 @@ class Learner:
     def _arrays(self) -> list[Holding]:
         return [held for held in self._holdings if held.is_array]
 
+    @cached_property
+    def _float_type(self) -> torch.dtype:
+        return float_type(self.module)
+
     def inputs(self, x: Array) -> Inputs:
-        return as_inputs(x, float_type(self.module), self.integer_inputs, self.device)
+        return as_inputs(x, self._float_type, self.integer_inputs, self.device)
 
     def forward(self, module: nn.Module, x: Array) -> Any:
         """The output as the loss takes it."""
@@ -125,6 +132,4 @@ class Learner:
         return forward(module, x, self.integer_inputs)
 
     def targets(self, y: Array) -> Tensor:
-        return as_tensor(y).to(
-            self.device, torch.int64 if self.classifies else float_type(self.module)
-        )
+        return as_tensor(y).to(self.device, torch.int64 if self.classifies else self._float_type)

@@ -1,6 +1,7 @@
 """Tries an engine against the loop on a few rows, before it is trusted with a run."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace as replace_field
 
 import numpy as np
@@ -15,7 +16,7 @@ from hushfed.learning.engine import Engine
 from hushfed.learning.generators import forked_generators, generator_states
 from hushfed.learning.inputs import CPU, call
 from hushfed.learning.learner import Learner
-from hushfed.learning.loop import LoopEngine
+from hushfed.learning.loop import Draws, LoopEngine
 from hushfed.learning.module_state import StateChangedError
 from hushfed.learning.stack.engine import StackEngine
 from hushfed.learning.traced.engine import BatchedEngine
@@ -87,16 +88,25 @@ def keeps_rows_apart(learner: Learner, x: Array, width: int) -> bool:
     return few.shape == many.shape and bool((few - many).norm() <= TOLERANCE * few.norm())
 
 
-def draws_only_dropout(learner: Learner, x: Array, y: Array) -> bool:
-    """Whether training leaves torch's and Python's generators alone."""
-    if learner.draws_in_python or learner.needs_loop or learner.gradient_hooks:
-        return False
-    with forked_generators(learner.device):
-        before = generator_states(learner.device)
-        with KeyedDropout(0):
-            output = learner.forward(learner.fresh_module(), x.copy())
-        learner.loss.mean(output, learner.targets(y))
-        return before.equal(generator_states(learner.device))
+def what_it_draws(learner: Learner, x: Array, y: Array) -> Draws:
+    """The least that the loop must do for training to leave the global generators alone."""
+    hooked = learner.needs_loop or learner.gradient_hooks
+    if hooked or learner.draws_in_python or not learner.draws_random:
+        return "anything"
+    found: Draws = "anything"
+    for draws in ("dropout", "in layers"):
+        module, dropout = learner.fresh_module(), KeyedDropout(0)
+        if draws == "in layers":
+            dropout.take_over_layers(module)
+        with forked_generators(learner.device):
+            before = generator_states(learner.device)
+            with dropout if draws == "dropout" else nullcontext():
+                output = learner.forward(module, x.copy())
+            learner.loss.mean(output, learner.targets(y))
+            if not before.equal(generator_states(learner.device)):
+                break
+        found = draws
+    return found
 
 
 def _keyed_pass(learner: Learner, x: Array) -> Tensor:
