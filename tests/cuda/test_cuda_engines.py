@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from learning.problems import LOSSES, Problem, assert_one_client_moves_the_sum_by_the_clip
+from learning.traced_models import problem_of
 from torch import nn
 
 from hushfed.learning.torch_settings import own_torch_settings
@@ -83,3 +84,11 @@ def test_the_clip_holds_where_the_caller_allows_tf32(engine):
         sums = [problem.partial_sum(choice, 1e-3, [client])[1].total for client in range(24)]
     norms = np.array([total.double().norm() for total in sums]) / 16e-3
     assert 1 - 1e-4 < norms.min() <= norms.max() <= 1 + 1e-6
+
+
+@pytest.mark.parametrize(
+    "name", ["deep gru", "deep lstm", "transformer", "layer norm", "embedding"]
+)
+def test_a_traced_step_has_the_processors_result_and_masks(name):
+    choice = problem_of(name).check("batched", "cuda")
+    assert choice.engine.name == "batched", choice.reason

@@ -23,7 +23,7 @@ from hushfed.data.disk import DiskRows
 from hushfed.data.placement import DiskClients
 from hushfed.kernels.sharing import helped_by
 from hushfed.kernels.training import BlockTraining, InFile, Layer
-from hushfed.learning.stack.compiled import CompiledEngine
+from hushfed.learning.stack.compiled import FEW_ROWS, CompiledEngine
 from hushfed.updates.clipping import Clipper
 from hushfed.updates.updates import DenseUpdates, JoinedUpdates, PendingUpdates
 
@@ -94,7 +94,15 @@ def test_dense_networks_train_as_in_the_loop(
     slack = 1e-7 if (engine, loss) == ("factored", "mae") else 0.0
     choice = problem.check(engine, slack=slack, **schedule | {"batch_size": batch})
     assert isinstance(choice.engine, CompiledEngine) and "compiled" in choice.reason
-    assert choice.engine.name == ("fused" if engine == "auto" else engine)
+    if engine != "auto" or int(np.median(sizes)) * schedule["local_epochs"] > FEW_ROWS:
+        assert choice.engine.name == ("fused" if engine == "auto" else engine)
+
+
+@pytest.mark.parametrize(("rows", "engine"), [(1, "factored"), (8, "factored"), (9, "fused")])
+def test_the_few_rows_of_dp_sgds_units_keep_factors_in_a_smaller_model(rows, engine):
+    layers = [nn.Linear(200, 100), nn.ReLU(), nn.Linear(100, 3)]
+    problem = problem_of(layers, [200], 3, "mse", [rows] * 3)
+    assert problem.check("auto", batch_size="full").engine.name == engine
 
 
 @examples

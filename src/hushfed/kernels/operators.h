@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "losses.h"
+#include "losses.h" /* For `where`. */
 
 /* A matrix for each client. `next` is the distance to the next one's, and 0 where they share it. */
 typedef struct {
@@ -43,6 +43,7 @@ static void pack(Matrix to, Matrix m, Size lines, Size columns) {
 typedef struct {
     Matrices c, a, b, bias; /* The lines of c and of the bias are contiguous. That may be null. */
     Size clients, lines, columns, depth, adds;
+    Size heads, next_a, next_b; /* A client may have several products, and c has them in a row. */
     double scale;
 } Products;
 
@@ -60,13 +61,15 @@ int multiply_each(const Products *p) {
     const Matrix packed = {zeros((packs * p->depth + 1) * wide), wide, 1};
     const Matrix nothing = {packed.at + packs * p->depth * wide, 0, 1};
     if (!packed.at) return 0;
-    for (Size client = 0; client < p->clients; client++) {
-        Matrix c = of_client(p->c, client), a = of_client(p->a, client), b = of_client(p->b, client);
+    for (Size i = 0; i < p->clients * p->heads; i++) {
+        Size client = i / p->heads, head = i % p->heads;
+        Matrix c = of_client(p->c, i), a = of_client(p->a, client), b = of_client(p->b, client);
+        a.at += head * p->next_a, b.at += head * p->next_b;
         Matrix bias = p->bias.first.at ? of_client(p->bias, client) : nothing;
-        if (packs && (!client || p->b.next)) {
+        if (packs && (!i || p->b.next || p->heads > 1)) {
             pack(packed, b, p->depth, columns);
-            for (Size i = 0; scale != 1 && i < p->depth * wide; i += LANES)
-                VECTOR(packed.at + i) *= scale;
+            for (Size j = 0; scale != 1 && j < p->depth * wide; j += LANES)
+                VECTOR(packed.at + j) *= scale;
         }
         b = packs ? packed : b;
         for (Size first = 0; first < p->lines; first += BAND) {
@@ -110,7 +113,8 @@ int normalize(const Normalization *n) {
             float mean = n->means[line] = lane_sum(sum) * share;
             for (Size j = 0; j < width; j += LANES)
                 squares += centred(x + j, width - j, mean) * centred(x + j, width - j, mean);
-            float spread = n->spreads[line] = 1 / __builtin_sqrtf(lane_sum(squares) * share + epsilon);
+            float variance = lane_sum(squares) * share;
+            float spread = n->spreads[line] = 1 / __builtin_sqrtf(variance + epsilon);
             for (Size j = 0, left = width; left > 0; j += LANES, left -= LANES)
                 store(n->y + line * width + j, left,
                       centred(x + j, left, mean) * spread * load(weights + j, left) +
@@ -126,7 +130,8 @@ int normalize_backwards(const Normalization *n) {
     const float share = 1.0f / width;
     for (Size client = 0; client < n->clients; client++) {
         const float *weights = of_client(n->weights, client).at;
-        float *of_weights = n->of_weights + client * width, *of_biases = n->of_biases + client * width;
+        float *of_weights = n->of_weights + client * width;
+        float *of_biases = n->of_biases + client * width;
         for (Size line = client * n->lines, end = line + n->lines; line < end; line++) {
             const float *x = n->x + line * width, *y = n->y + line * width;
             const float mean = n->means[line], spread = n->spreads[line];

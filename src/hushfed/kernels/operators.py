@@ -62,6 +62,19 @@ def products(left: Tensor, right: Tensor, bias: Tensor | None = None, scale: flo
     return _multiplied(None, left, right, bias, clients, scale)
 
 
+def head_products(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` on axes (clients, heads, ...), which attention leaves in any layout."""
+    (_, heads, lines, depth), columns = left.shape, right.shape[3]
+    if not (takes(left, right) and depth * columns <= PACKED_VALUES):
+        return torch.matmul(left, right)
+    clients = max(left.shape[0], right.shape[0])
+    result = left.new_empty(clients * heads, lines, columns)
+    fields = *matrices(result), *matrices(left[:, 0]), *matrices(right[:, 0]), 0, 0, 0, 0
+    sizes = clients, lines, columns, depth
+    operate("multiply_each", *fields, *sizes, False, heads, left.stride(1), right.stride(1), 1.0)
+    return result.view(clients, heads, lines, columns)
+
+
 def add_products(total: Tensor, left: Tensor, right: Tensor, scale: float) -> None:
     """`total += scale * left @ right`."""
     fits = right.shape[1] * right.shape[2] <= PACKED_VALUES and total.stride(2) == 1
@@ -88,7 +101,7 @@ def _multiplied(
     result = left.new_empty(sizes) if total is None else total
     start = (0, 0, 0, 0) if bias is None else lines_of(bias)
     fields = *matrices(result), *matrices(left), *matrices(right), *start
-    operate("multiply_each", *fields, *sizes, depth, total is not None, float(scale))
+    operate("multiply_each", *fields, *sizes, depth, total is not None, 1, 0, 0, float(scale))
     return result
 
 

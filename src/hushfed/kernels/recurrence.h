@@ -7,7 +7,8 @@ enum { GRU = 3, LSTM = 4, ROWS = 8 }; /* A layer's kind is its number of gates. 
 /* Each array is contiguous, with axes (clients, rows, steps, values) or (clients, rows, values). */
 typedef struct {
     Matrices weights, biases;
-    float *inputs, *first, *outputs, *last, *before, *saved; /* Backwards, the first four's slopes. */
+    float *inputs, *first, *outputs, *last; /* Backwards, their slopes. */
+    float *before, *saved;
     float *hidden; /* Backwards only: the slopes of the hidden product. An LSTM's are `inputs`. */
     Size clients, rows, steps, width, gates;
 } Recurrence;
@@ -139,7 +140,8 @@ int recur(const Recurrence *r) {
     for (Size client = 0; client < r->clients; client++) {
         for (Size g = 0; g < r->gates; g++) {
             Matrix own = from(of_client(r->weights, client), g * width, 0);
-            pack(from(band.weights, 0, g * wide), (Matrix){own.at, own.across, own.down}, width, width);
+            Matrix transposed = {own.at, own.across, own.down};
+            pack(from(band.weights, 0, g * wide), transposed, width, width);
             pack((Matrix){band.biases + g * wide, 0, 1},
                  from(of_client(r->biases, client), 0, g * width), 1, width);
         }

@@ -25,6 +25,7 @@ from hushfed.updates.factored import CANCELLATION, LARGEST_FACTOR, FactoredUpdat
 from hushfed.updates.updates import DenseUpdates, JoinedUpdates, PendingUpdates, Updates
 
 CACHED_WEIGHTS = 1 << 17  # Past this, a copy for each client costs more than factors do.
+FEW_ROWS, WEIGHTS_A_ROW = 8, 1 << 11  # With so few rows, as under DP-SGD, it does much sooner.
 BLOCK_VALUES = 1 << 23  # Threads share a block, so it need not be small.
 SUMMED_BLOCKS = 4  # No more, since a block of diverged clients does hold all their factors.
 WIDEST_BATCH = 512  # Past this, a step's activations leave the cache.
@@ -76,7 +77,9 @@ class CompiledEngine(StackEngine):
             return False
         weights, widths = self.lasting_factors(longest)
         outweigh = 2 * widths >= sum(layer.inputs + layer.outputs for layer in self.layers)
-        return self.factoring == "always" or (weights > CACHED_WEIGHTS and outweigh)
+        rows = self.training.local_epochs * longest
+        least = rows * WEIGHTS_A_ROW if rows <= FEW_ROWS else CACHED_WEIGHTS
+        return self.factoring == "always" or (weights > least and outweigh)
 
     def lasting_factors(self, longest: int) -> tuple[int, int]:
         """The weights and the widths of the layers whose factors need not be multiplied out."""

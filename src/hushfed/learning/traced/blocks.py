@@ -118,12 +118,6 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
     return result.add(bias.view(len(bias), *[1] * (3 - bias.ndim), *bias.shape[1:]), alpha=beta)
 
 
-def _bmm(left: Tensor, right: Tensor) -> Tensor:
-    left, right = _each(left, right)
-    result = operators.products(left.flatten(0, 1), right.flatten(0, 1))
-    return torch.unflatten(result, 0, left.shape[:2])
-
-
 def _embedding(table: Tensor, indices: Tensor, *options: Any) -> Tensor:
     """vmap would join the clients' tables, where an index past one's own reads its neighbour's."""
     if len(table) == 1:
@@ -191,7 +185,7 @@ def _nll_loss_backward(slopes: Tensor, logs: Tensor, targets: Tensor, *options: 
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.mm.default: operators.products,
     aten.addmm.default: _addmm,
-    aten.bmm.default: _bmm,
+    aten.bmm.default: operators.head_products,
     aten.embedding.default: _embedding,
     aten.embedding_dense_backward.default: _embedding_backward,
     aten.native_layer_norm.default: _layer_norm,
