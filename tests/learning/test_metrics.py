@@ -32,18 +32,23 @@ def test_two_classes():
     assert found["recall"] == approx({"0": 1 / 2, "1": 2 / 3})
     assert found["auc"] == approx(4.5 / 6)
     assert found["loss"] == approx(-math.log(0.9 * 0.4 * 0.4 * 0.6 * 0.9) / 5)
+    assert found["log_loss"] == approx(found["loss"])
+    assert found["pr_auc"] == approx((1 + 2 / 3 + 3 / 4) / 3)
 
 
-def test_more_classes_have_no_auc_and_an_absent_class_no_recall():
+def test_more_classes_are_each_ranked_against_the_rest_and_an_absent_class_has_no_recall():
     found = quality([[1, 0, 0], [0, 1, 0], [0, 0, 1]], [0, 2, 2])
     assert found["recall"] == {"0": 1.0, "1": None, "2": 0.5}
-    assert "auc" not in found
+    # Class 0 is ranked rightly. One row of class 2 ties with the row of class 0.
+    assert found["auc"] == approx((1 * 1 + 2 * 0.75) / 3)
+    assert found["pr_auc"] == approx((1 * 1 + 2 * (1 + 2 / 3) / 2) / 3)
 
 
 @pytest.mark.parametrize(("loss", "value"), [("mse", 25 / 3), ("mae", 7 / 3)])
 def test_regression(loss, value):
     found = quality([[1], [2], [3]], [1.0, 5.0, -1.0], {"model.loss": loss})
     assert (found["loss"], found["mae"], found["rmse"]) == approx((value, 7 / 3, (25 / 3) ** 0.5))
+    assert found["r2"] == approx(1 - 25 / 3 / np.var([1, 5, -1]))
     assert "accuracy" not in found
 
 

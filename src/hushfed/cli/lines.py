@@ -11,6 +11,7 @@ from hushfed.privacy.statement import Statement, rounded_up
 from hushfed.report.wording import (
     NO_GUARANTEE,
     STOPS,
+    baseline_in_words,
     count,
     extension_lines,
     headline_quality,
@@ -72,6 +73,8 @@ def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
     exact = "; exact, and outside the guarantee" if summary.privacy and summary.quality else ""
     if summary.quality or not summary.client_quality:
         yield quality_line("Quality", summary.quality, exact)
+    if constant := baseline_in_words(summary.quality or {}):
+        yield line("Baseline", f"a constant guess has {constant}")
     if summary.client_quality:
         noised = ", noised and charged" if summary.privacy else ""
         yield quality_line("Scores", summary.client_quality, f"; from the clients{noised}")

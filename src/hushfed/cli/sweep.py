@@ -19,6 +19,14 @@ Axes = Annotated[
 Folds = Annotated[
     int, typer.Option("--folds", metavar="N", min=2, help="The folds of whole units to score on.")
 ]
+Metric = Annotated[
+    str | None,
+    typer.Option(
+        "--metric",
+        metavar="NAME",
+        help="What to rank by, such as auc or mae. The default is the log loss, or else the loss.",
+    ),
+]
 
 
 def sweep(
@@ -26,6 +34,7 @@ def sweep(
     axes: Axes,
     out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder for the search.")],
     folds: Folds = 5,
+    metric: Metric = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the search in DIR.")] = False,
     settings: Settings = None,
     as_json: AsJson = False,
@@ -38,7 +47,9 @@ def sweep(
     if sys.stderr.isatty():
         say("Planning every point")
     with prints_to_stderr():
-        results = searched(spec, axes, out, folds, resume, parse_overrides(settings or []), say)
+        results = searched(
+            spec, axes, out, folds, resume, parse_overrides(settings or []), say, metric
+        )
     show(results, _lines(results, SweepFolder(out)), as_json)
     if results.best is None:
         raise typer.Exit(FAILED)
@@ -57,23 +68,33 @@ def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
 
 def _lines(results: "Results", folder: "SweepFolder") -> Iterator[str]:
     from hushfed.cli.lines import line, note_lines
-    from hushfed.report.wording import METRICS, count
+    from hushfed.report.wording import METRICS, count, figure
     from hushfed.studies.grid import label
 
     folds = f"{results.folds} folds of {count(results.units, 'unit')}"
-    points = f"{count(len(results.rows), 'point')}, ranked by {results.ranked_by}"
+    points = f"{count(len(results.rows), 'point')}, ranked by {METRICS[results.ranked_by]}"
     yield line("Search", f"{results.name}: {points} (mean ± deviation over {folds})")
-    headers = [*results.grid, *(METRICS[name] for name in results.metrics or ["loss"])]
+    headers = [*results.grid, *(METRICS[name] for name in _shown(results))]
     headers += ["ε of one run"] if results.privacy else []
     yield from aligned([headers, *(list(_cells(row, results)) for row in results.rows)])
     if results.best is None:
         yield line("Best", "none: every point diverged. Try lower rates, or aggregation.clip.")
     else:
         yield line("Best", f"{label(results.best)}, in {folder.best}")
+    if constant := {n: results.baseline[n] for n in _shown(results) if n in results.baseline}:
+        figures = ", ".join(f"{METRICS[n]} {figure(n, value)}" for n, value in constant.items())
+        yield line("Baseline", f"a constant guess has {figures}")
     for i, sentence in enumerate(results.statement):
         yield line("" if i else "Privacy", sentence)
     yield from note_lines(results.notes)
     yield line("Table", str(folder.table))
+
+
+def _shown(results: "Results") -> list[str]:
+    """The one that ranks comes first. results.csv has them all."""
+    from hushfed.report.wording import shown_measures
+
+    return list(dict.fromkeys([results.ranked_by, *shown_measures(results.rows[0].mean)]))
 
 
 def _cells(row: "Row", results: "Results") -> Iterator[str]:
@@ -82,7 +103,7 @@ def _cells(row: "Row", results: "Results") -> Iterator[str]:
     from hushfed.studies.grid import value_text
 
     yield from map(value_text, row.settings.values())
-    for name in results.metrics or ["loss"]:
+    for name in _shown(results):
         if (mean := row.mean.get(name)) is None:
             yield "diverged" if row.diverged else "undefined"
         else:

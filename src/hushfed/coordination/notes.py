@@ -8,6 +8,7 @@ from hushfed.algorithms.tables.settings import LEAST_POWER, SOUND_POWER, power_o
 from hushfed.privacy.statement import rounded_up
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundState
+from hushfed.runs.measures import shortfall
 from hushfed.runs.summary import Summary
 from hushfed.spec.privacy_rules import delta_exposes_a_unit
 from hushfed.spec.schema import Spec
@@ -69,6 +70,8 @@ def outcome_notes(spec: Spec, state: RoundState, summary: Summary) -> Iterator[s
         yield "The run was cut short, so ε is that of all its planned rounds."
     elif lost := state.mechanism.lost:
         yield f"{lost:,} rounds were charged and then lost; ε includes them."
+    if unbeaten := shortfall(summary.quality or {}):
+        yield unbeaten
     if spec.secure_aggregation and state.aborted:
         yield (
             f"{state.aborted:,} rounds aborted; rounds.jsonl says why. Raise "

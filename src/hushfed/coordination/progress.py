@@ -4,21 +4,23 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import msgspec
 from torch import nn
 
 from hushfed.algorithms.client_scores import quality_of
-from hushfed.coordination.setup import Setup
+from hushfed.coordination.setup import LocalSetup, Setup
+from hushfed.data.clients import HeldOut
+from hushfed.learning.baseline import baseline_of, beside, training_targets
 from hushfed.learning.frozen import past_frozen
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.rounds.algorithm import PARAMS
 from hushfed.rounds.round import RoundState
 from hushfed.runs.folder import RunFolder
 from hushfed.spec.extras import require_extra
-from hushfed.spec.schema import Spec
+from hushfed.spec.schema import Encoding, Spec
 
 MARKS = 20  # How often in a run quality and ε are worked out, unless run.evaluate_every says.
 
@@ -96,7 +98,19 @@ class Figures:
         if self._test is None or not (PARAMS in state.server or self._plan.spec.boosts_trees):
             return None
         model = state.params if PARAMS in state.server else self._setup.result(state.server)
-        return evaluate(self._tester, model, self._test, self._encoding, by_segment=by_segment)
+        quality = evaluate(self._tester, model, self._test, self._encoding, by_segment=by_segment)
+        return beside(quality, self._baseline)
+
+    @cached_property
+    def _baseline(self) -> Quality:
+        assert self._setup.test
+        return baseline_for(self._setup, self._setup.test)
+
+
+def baseline_for(setup: Setup, test: HeldOut) -> Quality:
+    """A real coordinator has no training rows, and fits the constant to its test file."""
+    targets = training_targets(setup.dataset.clients) if isinstance(setup, LocalSetup) else test.y
+    return baseline_of(setup.learner, targets, test, setup.plan.spec.data.encoding or Encoding())
 
 
 def _next_mark(number: int, last_round: int) -> int:

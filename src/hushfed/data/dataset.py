@@ -79,7 +79,8 @@ class Dataset:
     @property
     def unit_counts(self) -> Indices:
         """What `training.min_examples` and weights count: each client's persons, or its rows."""
-        return self.persons.of_client.sizes if self.persons else self.clients.sizes
+        rows = self.clients.sizes  # A client whose rows are withheld has no persons either.
+        return np.minimum(self.persons.of_client.sizes, rows) if self.persons else rows
 
     @property
     def encoding(self) -> Encoding:

@@ -1,14 +1,14 @@
 """A model's quality on the test rows, overall and by segment, in the target's own units."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hushfed.data.clients import Array, Groups, HeldOut
+from hushfed.data.clients import Array, Groups, HeldOut, Indices
 from hushfed.data.scaling import centre_and_radius
 from hushfed.learning.forecaster import in_own_units
 from hushfed.learning.generators import forked_generators
@@ -22,6 +22,7 @@ from hushfed.spec.schema import Encoding, Label
 
 Quality = dict[str, Any]
 Measure = Callable[[Array | slice], Quality]  # Of some of the test rows.
+MOST_RANKED = 100  # Classes, each of whose areas takes a sort of the test rows.
 LOSS_DEGREES = {"mse": 2, "mae": 1, "huber": 2, "pinball": 1}
 
 
@@ -46,13 +47,15 @@ def evaluate(
 
     result = quality(slice(None))
     if by_segment:
-        result["segments"] = {}
-        if test.segment is not None:
-            groups = Groups.by_code(test.segment.codes, len(test.segment.names))
-            for i in np.flatnonzero(groups.sizes):
-                rows = groups.select(slice(i, i + 1)).rows()
-                result["segments"][label_text(test.segment.names[i])] = quality(rows)
+        result["segments"] = {name: quality(rows) for name, rows in segment_rows(test)}
     return result
+
+
+def segment_rows(test: HeldOut) -> Iterator[tuple[str, Indices]]:
+    if test.segment is not None:
+        groups = Groups.by_code(test.segment.codes, len(test.segment.names))
+        for i in np.flatnonzero(groups.sizes):
+            yield label_text(test.segment.names[i]), groups.select(slice(i, i + 1)).rows()
 
 
 def label_text(label: Label | bytes) -> str:
@@ -71,6 +74,15 @@ def area_under_curve(scores: Array, positive: Array) -> float | None:
     return float((ranks[positive].sum() - hits * (hits + 1) / 2) / (hits * misses))
 
 
+def average_precision(scores: Array, positive: Array) -> float | None:
+    """PR-AUC: the mean precision at which the positive rows are found. Ties are found together."""
+    if positive.all() or not positive.any() or np.isnan(scores).any():
+        return None
+    _, tie, tied = np.unique(-scores, return_inverse=True, return_counts=True)
+    hits = np.bincount(tie, positive)
+    return float(hits @ (hits.cumsum() / tied.cumsum()) / hits.sum())
+
+
 def _by_row(
     learner: Learner, params: Tensor | nn.Module, test: HeldOut, encoding: Encoding
 ) -> Measure:
@@ -85,11 +97,15 @@ def _by_row(
             below = y.reshape(-1, 1) <= output.reshape(-1, len(levels)).numpy()
             loss["coverage"] = dict(zip(map(str, levels), below.mean(0).tolist(), strict=True))
         if learner.predicts != "target":
-            return loss | (_labels(output.numpy(), y) if learner.predicts == "labels" else {})
+            return loss | (
+                label_measures(output.numpy(), y) if learner.predicts == "labels" else {}
+            )
         if encoding.classes:
             scores = class_scores(output, learner.output_kind)
-            return loss | _classification(scores, y, encoding.classes)
-        return loss | _regression(learner.loss.prediction(output.double()).numpy(), y, encoding)
+            return loss | classification_measures(scores, y, encoding.classes)
+        return loss | regression_measures(
+            learner.loss.prediction(output.double()).numpy(), y, encoding
+        )
 
     return measure
 
@@ -117,7 +133,7 @@ def _loss(learner: Learner, outputs: Any, y: Array, encoding: Encoding) -> float
     return float(learner.loss.mean(outputs.double(), targets)) * scale
 
 
-def _classification(scores: Tensor, y: Array, classes: tuple[Label, ...]) -> Quality:
+def classification_measures(scores: Tensor, y: Array, classes: tuple[Label, ...]) -> Quality:
     y = y.astype(np.int64)
     # argmax takes NaN for the largest, which would make a broken model right on the first class.
     right = (scores.argmax(1).numpy() == y) & ~scores.isnan().any(1).numpy()
@@ -130,12 +146,21 @@ def _classification(scores: Tensor, y: Array, classes: tuple[Label, ...]) -> Qua
             for i, label in enumerate(classes)
         },
     }
+    logs = scores.log_softmax(1).numpy()
+    figures["log_loss"] = _finite(-logs[np.arange(len(y)), y].mean())
+    if len(classes) > MOST_RANKED:
+        return figures
     if len(classes) == 2:
-        figures["auc"] = area_under_curve((scores[:, 1] - scores[:, 0]).numpy(), y == 1)
+        ranked = {1: (scores[:, 1] - scores[:, 0]).numpy()}
+    else:  # Each class against the rest, weighted by its rows.
+        ranked = {label: logs[:, label] for label in np.flatnonzero(seen).tolist()}
+    for name, area in (("auc", area_under_curve), ("pr_auc", average_precision)):
+        areas = np.array([area(own, y == label) for label, own in ranked.items()], float)
+        figures[name] = _finite(np.average(areas, weights=seen[list(ranked)].clip(1)))
     return figures
 
 
-def _labels(logits: Array, y: Array) -> Quality:
+def label_measures(logits: Array, y: Array) -> Quality:
     """Means over the labels. One that all rows or none have has no AUC."""
     logits, present = logits.reshape(len(y), -1), y.reshape(len(y), -1) > 0.5
     areas = [a for a in map(area_under_curve, logits.T, present.T) if a is not None]
@@ -143,12 +168,13 @@ def _labels(logits: Array, y: Array) -> Quality:
     return {"accuracy": float(right.mean()), "auc": float(np.mean(areas)) if areas else None}
 
 
-def _regression(outputs: Array, y: Array, encoding: Encoding) -> Quality:
+def regression_measures(outputs: Array, y: Array, encoding: Encoding) -> Quality:
     _, radius = centre_and_radius(encoding.target_range)
     with np.errstate(all="ignore"):
         errors = (outputs.reshape(y.shape) - y) * radius
         mae, mse = np.abs(errors).mean(), np.square(errors).mean()
-    return {"mae": _finite(mae), "rmse": _finite(math.sqrt(mse))}
+        r2 = 1 - mse / (y.var(0, np.float64).mean() * radius**2)
+    return {"mae": _finite(mae), "rmse": _finite(math.sqrt(mse)), "r2": _finite(r2)}
 
 
 def _finite(value: float) -> float | None:

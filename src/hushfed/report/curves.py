@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hushfed.report.evidence import Evidence
-from hushfed.report.wording import METRICS
+from hushfed.runs.measures import METRICS, leading_measure
 
 MOST_POINTS = 500
 Points = Sequence[tuple[int, float]]
@@ -39,10 +39,12 @@ def _curves(run: Evidence) -> Iterator[tuple[str, Curve]]:
         found = [(n["round"], ((n.get(within) or {}) if within else n).get(name)) for n in log]
         return [(number, value) for number, value in found if value is not None and value > above]
 
-    metric = "perplexity" if "perplexity" in run.quality else run.metric
+    metric = leading_measure(run.quality) if run.quality else run.metric
     unit = "%" if metric == "accuracy" else ""
     if points := column(metric, "quality"):
-        yield "quality", curve(points, f"Test {METRICS[metric]}", unit=unit)
+        constant = (run.quality.get("baseline") or {}).get(metric)
+        caption = f"Test {METRICS[metric]}" + (", and a constant guess's" if constant else "")
+        yield "quality", curve(points, caption, unit=unit, limit=constant)
     if points := column(run.metric, "client_quality"):
         caption = f"The clients' own {METRICS[run.metric]}"
         unit = "%" if run.metric == "accuracy" else ""

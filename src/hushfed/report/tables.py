@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hushfed.report.evidence import Evidence
-from hushfed.report.wording import COUNTS, METRICS, figure
+from hushfed.report.wording import COUNTS, METRICS, figure, shown_measures
 from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE, SPEC, Spread
 
 MOST_SEGMENTS = 200
@@ -34,6 +34,7 @@ class Table:
     rows: Sequence[tuple[str, Sequence[Cell]]]
     total: Sequence[Cell] = ()
     left_out: int = 0
+    baseline: Sequence[Cell] = ()  # A constant guess's figures, below the total.
 
 
 Columns = Mapping[str, tuple[str, Callable[[Any], Cell]]]  # A figure's header and its form.
@@ -61,7 +62,7 @@ def _quality(run: Evidence) -> Table | None:
     shown: Columns = {
         "clients": ("tested clients", _whole),
         "examples": ("examples", _whole),
-        **{m: (title, _share if m == "accuracy" else _number) for m, title in METRICS.items()},
+        **{m: (METRICS[m], _measure(m)) for m in shown_measures(run.quality)},
         **{f"recall {label}": (f"recall of {label}", _percent) for label in classes},
         "clip_rate": ("clipped", _share),
         "update_norm": ("update norm", _number),
@@ -73,7 +74,8 @@ def _quality(run: Evidence) -> Table | None:
         for name in {**tested, **trained}
     }
     whole = joined(run.quality, {**run.population, "clip_rate": run.clip_rate}, drift.get("mean"))
-    return _by_segment(run, shown, segments, whole, "examples")
+    baseline = run.quality.get("baseline") or {}
+    return _by_segment(run, shown, segments, whole, "examples", baseline | _by_class(baseline))
 
 
 def _recall(run: Evidence) -> Table | None:
@@ -112,7 +114,12 @@ def _shares(run: Evidence) -> Table | None:
 
 
 def _by_segment(
-    run: Evidence, columns: Columns, segments: Mapping[str, Figures], whole: Figures, size: str
+    run: Evidence,
+    columns: Columns,
+    segments: Mapping[str, Figures],
+    whole: Figures,
+    size: str,
+    baseline: Figures | None = None,
 ) -> Table | None:
     """Without the columns that no line has, and with the largest segments only."""
     largest = set(sorted(segments, key=lambda s: -(segments[s].get(size) or 0))[:MOST_SEGMENTS])
@@ -127,6 +134,7 @@ def _by_segment(
         [(name, cells(own)) for name, own in segments.items() if name in largest],
         cells(whole) if whole else (),
         len(segments) - len(largest),
+        cells(baseline) if baseline else (),
     )
     return table if known else None
 
@@ -153,10 +161,11 @@ def _participation(run: Evidence) -> Table | None:
 def _comparison(run: Evidence) -> Table | None:
     if (comparison := run.comparison) is None:
         return None
-    rows, metric = comparison.rows, comparison.metric
+    rows, metric, constant = comparison.rows, comparison.metric, comparison.baseline
     titles = METRICS | {"worst_tenth": "worst tenth"}
     names = [n for n in titles if n == metric or any(n in row.figures for row in rows)]
     longest = max((r.figures[metric].mean for r in rows if metric in r.figures), default=0)
+    longest = max(longest, constant[metric].mean if metric in constant else 0)
     longest = 1 if metric == "accuracy" else longest or 1
 
     def cell(name: str, spread: Spread | None, failure: str | None) -> Cell:
@@ -171,6 +180,7 @@ def _comparison(run: Evidence) -> Table | None:
             (BASELINES.get(r.name, r.name), [cell(n, r.figures.get(n), r.failure) for n in names])
             for r in rows
         ],
+        baseline=[cell(n, constant.get(n), None) for n in names] if constant else (),
     )
 
 
@@ -181,6 +191,10 @@ def spread_in_words(metric: str, spread: Spread) -> str:
 
 def _whole(value: int) -> Cell:
     return Cell(f"{value:,}")
+
+
+def _measure(name: str) -> Callable[[float], Cell]:
+    return _share if name == "accuracy" else lambda value: Cell(figure(name, value))
 
 
 def _number(value: float) -> Cell:

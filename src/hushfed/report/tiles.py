@@ -8,6 +8,7 @@ from hushfed.report.evidence import Evidence
 from hushfed.report.tables import spread_in_words
 from hushfed.report.wording import CAUSES, METRICS, STOPS, count, figure, headline_of, size
 from hushfed.runs.comparison_record import CENTRALIZED, SPEC
+from hushfed.runs.measures import HIGHER_IS_BETTER, leading_measure, shortfall
 from hushfed.spec.schema import Spec
 
 MODELS = {
@@ -25,6 +26,7 @@ class Tile:
     value: str
     note: str = ""
     exact: bool = True
+    warning: str | None = None
 
 
 def tiles(run: Evidence) -> dict[str, list[Tile]]:
@@ -57,7 +59,7 @@ def _headline(run: Evidence) -> Tile:
     label, quality = "How good it is", run.quality or run.summary.client_quality
     if not quality:
         return Tile(label, "Not measured", "The spec has no test data.")
-    metric = next(name for name in METRICS if name in quality)
+    metric = leading_measure(quality)
     value = f"{figure(metric, quality[metric])} {METRICS[metric]}"
     if not run.quality:
         noised = ", with noise" if run.stated else ""
@@ -66,7 +68,9 @@ def _headline(run: Evidence) -> Tile:
     parts = [own[metric] for own in run.quality.get("segments", {}).values()]
     if len(parts := [part for part in parts if part is not None]) > 1:
         note += f", from {figure(metric, min(parts))} to {figure(metric, max(parts))} by segment"
-    note += "." if metric == "accuracy" else "; lower is better."
+    note += "." if metric in HIGHER_IS_BETTER else "; lower is better."
+    if metric in (baseline := quality.get("baseline") or {}):
+        note += f" A constant guess has {figure(metric, baseline[metric])}."
     rows = run.comparison.rows if run.comparison and run.setting == "simulated" else ()
     found = {row.name: row.figures.get(metric) for row in rows}
     if (central := found.get(CENTRALIZED)) and (own := found.get(SPEC)):
@@ -74,7 +78,7 @@ def _headline(run: Evidence) -> Tile:
             f" In a comparison, pooling all rows gave {spread_in_words(metric, central)}, and "
             f"this spec {spread_in_words(metric, own)}."
         )
-    return Tile(label, value, note)
+    return Tile(label, value, note, warning=shortfall(quality))
 
 
 def _evenness(run: Evidence) -> Iterator[Tile]:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from hushfed.privacy.statement import Statement
+from hushfed.runs.measures import METRICS as METRICS
+from hushfed.runs.measures import leading_measure
 from hushfed.spec.sections.privacy import WITHIN_CLIENTS
 
 NO_GUARANTEE = "No privacy is claimed: this run has no [privacy] section."
@@ -37,14 +39,6 @@ TRUSTS = {
     "local": "each client adds the noise",
     "distributed": "each client adds a share of the noise",
 }
-METRICS = {
-    "perplexity": "perplexity",
-    "accuracy": "accuracy",
-    "auc": "AUC",
-    "mae": "MAE",
-    "rmse": "RMSE",
-    "loss": "loss",
-}
 
 
 def headline_of(measured: Collection[str]) -> str:
@@ -53,8 +47,25 @@ def headline_of(measured: Collection[str]) -> str:
 
 
 def headline_quality(quality: Mapping[str, Any], most: int | None = None) -> str:
-    shown = [name for name in METRICS if name in quality][:most]
-    return ", ".join(f"{METRICS[name]} {figure(name, quality[name])}" for name in shown)
+    return _listed(quality, shown_measures(quality)[:most])
+
+
+def baseline_in_words(quality: Mapping[str, Any], most: int | None = None) -> str:
+    """The constant guess's figures, in the order of the model's."""
+    baseline = quality.get("baseline") or {}
+    return _listed(baseline, [name for name in shown_measures(quality) if name in baseline][:most])
+
+
+def shown_measures(quality: Mapping[str, Any]) -> list[str]:
+    """The leading one first, and the loss only where it is not the log loss again."""
+    names = [name for name in METRICS if name in quality]
+    if "log_loss" in names and figure("", quality["log_loss"]) == figure("", quality.get("loss")):
+        names = [name for name in names if name != "loss"]
+    return list(dict.fromkeys([leading_measure(quality), *names])) if names else []
+
+
+def _listed(figures: Mapping[str, Any], names: list[str]) -> str:
+    return ", ".join(f"{METRICS[name]} {figure(name, figures[name])}" for name in names)
 
 
 def own_metrics(quality: Mapping[str, Any]) -> str:
@@ -77,6 +88,8 @@ def figure(metric: str, value: float | None) -> str:
         return "undefined"
     if metric in ("accuracy", "recall"):
         return f"{value:.1%}"
+    if metric == "r2" and abs(value) < 10:  # A constant's is all but zero.
+        return f"{value:z.3f}"
     return f"{value:,.0f}" if 99.9 < abs(value) < 1e12 else f"{value:#.3g}"
 
 

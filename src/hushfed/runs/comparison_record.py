@@ -36,6 +36,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     metric: str  # That of the worst tenth, the segments and the privacy cost.
     rows: tuple[Row, ...]
     privacy_cost: dict[str, Spread]  # What the "unusual" tenth and the "others" lose.
+    baseline: dict[str, Spread] = {}  # A constant guess's figures.
     notes: tuple[str, ...]
     spec_hash: str | None = None  # Of the run in whose folder it lies.
     operator_only: str = OUTSIDE

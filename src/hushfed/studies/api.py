@@ -25,6 +25,7 @@ def sweep(
     out: str | os.PathLike[str],
     *,
     folds: int = 5,
+    metric: str | None = None,
     resume: bool = False,
     overrides: Mapping[str, Any] | None = None,
     tell: Tell = lambda _: None,
@@ -33,7 +34,7 @@ def sweep(
 
     `grid` maps dotted keys to their values. `tell` gets the lines that the command prints.
     """
-    return _plain(searched(spec, grid, Path(out), folds, resume, overrides or {}, tell))
+    return _plain(searched(spec, grid, Path(out), folds, resume, overrides or {}, tell, metric))
 
 
 def compare(
@@ -60,6 +61,7 @@ def searched(
     resume: bool,
     overrides: Mapping[str, Any],
     tell: Tell,
+    metric: str | None,
 ) -> "Results":
     _require_count("--folds", folds, least=2)
     folder, grid = SweepFolder(out), parse_grid(axes, overrides, folds)
@@ -72,7 +74,7 @@ def searched(
     from hushfed.studies.sweep import run_search
 
     search = plan_search(spec, overrides, grid, folds, began_in_format_1(folder.journal))
-    return run_search(search, folder, resume, tell)
+    return run_search(search, folder, resume, tell, metric)
 
 
 def compared(

@@ -96,10 +96,10 @@ def alone(setup: LocalSetup, test: HeldOut) -> list[Quality]:
 
 
 def pooled_quality(parts: Sequence[Quality]) -> Quality:
-    """As if one model had made all these predictions. AUC does not pool."""
+    """As if one model had made all these predictions. Areas and R² do not pool."""
     weights, pooled = [part["examples"] for part in parts], {}
     scales = {"rmse": (np.square, np.sqrt), "perplexity": (np.log, np.exp)}
-    for name in (METRICS.keys() & parts[0].keys()) - {"auc"}:
+    for name in (METRICS.keys() & parts[0].keys()) - {"auc", "pr_auc", "r2"}:
         there, back = scales.get(name, (np.positive, np.positive))
         values = np.array([part[name] for part in parts], float)
         pooled[name] = float(back(np.average(there(values), weights=weights)))

@@ -24,6 +24,7 @@ from hushfed.report.wording import METRICS, headline_quality
 from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE, SPEC, Comparison
 from hushfed.runs.folder import RunFolder
+from hushfed.runs.measures import shortfall
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
@@ -217,7 +218,15 @@ def outcome_of(
         shown = ("included_share", "clip_rate", "update_norm")
         segments.setdefault(name, {}).update({key: own[key] for key in shown})
     epsilon = summary.privacy.epsilon if summary.privacy else None
-    return Outcome(figures=figures, segments=segments, epsilon=epsilon, notes=summary.notes), fit
+    constant = quality.get("baseline", {})
+    outcome = Outcome(
+        figures=figures,
+        segments=segments,
+        baseline={name: constant[name] for name in METRICS if name in constant},
+        epsilon=epsilon,
+        notes=tuple(note for note in summary.notes if note != shortfall(quality)),
+    )
+    return outcome, fit
 
 
 def outcome_alone(setup: LocalSetup, test: HeldOut) -> Outcome:

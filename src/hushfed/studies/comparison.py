@@ -14,6 +14,7 @@ from hushfed.report.rendering import render
 from hushfed.report.wording import METRICS, figure, headline_of, size
 from hushfed.runs.comparison_record import CENTRALIZED, NON_PRIVATE, SPEC, Comparison, Row, Spread
 from hushfed.runs.folder import write_atomically, write_record
+from hushfed.runs.measures import shortfall
 from hushfed.studies.folder import CompareFolder
 from hushfed.studies.grid import Settings
 
@@ -26,6 +27,7 @@ class Outcome:
 
     figures: Figures = field(default_factory=dict)
     segments: Mapping[str, Figures] = field(default_factory=dict)
+    baseline: Figures = field(default_factory=dict)
     epsilon: float | None = None
     failure: str | None = None
     notes: tuple[str, ...] = ()
@@ -40,13 +42,15 @@ def gather(
     rows = tuple(_row(row, settings.get(row, {}), found) for row, found in outcomes.items())
     metric = headline_of([name for row in rows for name in row.figures])
     figures = {row.name: row.figures for row in rows}
+    baseline = _spreads([outcome.baseline for outcome in outcomes[SPEC] if outcome.baseline])
     return Comparison(
         name=name,
         seeds=tuple(seeds),
         metric=metric,
         rows=rows,
         privacy_cost=_privacy_cost(figures, metric),
-        notes=(*_notes(outcomes), *_untuned(figures)),
+        baseline=baseline,
+        notes=(*_unbeaten(figures, baseline), *_notes(outcomes), *_untuned(figures)),
     )
 
 
@@ -91,6 +95,25 @@ def _privacy_cost(rows: Mapping[str, Mapping[str, Spread]], metric: str) -> dict
             for without, under in zip(plain[group].values, private[group].values, strict=True)
         ]
     )
+
+
+def _unbeaten(
+    rows: Mapping[str, Mapping[str, Spread]], baseline: Mapping[str, Spread]
+) -> Iterator[str]:
+    """By the means over the seeds, and for classes by what does not depend on their balance."""
+    constant = {name: spread.mean for name, spread in baseline.items()}
+    for name, figures in rows.items():
+        means = {metric: figures[metric].mean for metric in METRICS if metric in figures}
+        if "log_loss" in means:
+            del means["accuracy"]
+        if means and (sentence := shortfall(means | {"baseline": constant})):
+            yield f"{name}: {sentence}"
+
+
+def constant_guess(comparison: Comparison) -> str | None:
+    names = [name for name in _columns(comparison) if name in comparison.baseline]
+    figures = (f"{METRICS[n]} {_text(comparison, n, comparison.baseline[n])}" for n in names)
+    return f"A constant guess has {', '.join(figures)}." if names else None
 
 
 def _untuned(rows: Mapping[str, Mapping[str, Spread]]) -> Iterator[str]:
@@ -139,6 +162,7 @@ def write_comparison(folder: CompareFolder, comparison: Comparison) -> None:
         comparison=comparison,
         table=main_table(comparison),
         dots=_dots(comparison),
+        baseline=constant_guess(comparison),
         cost=privacy_cost(comparison),
         by_segment={title: segment_table(comparison, name) for name, title in titles.items()},
         most_segments=MOST_SEGMENTS,

@@ -11,8 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hushfed.data.writers import table_bytes
-from hushfed.report.wording import METRICS, count
-from hushfed.runs.folder import FORMAT, write_atomically
+from hushfed.errors import InputError, suggestion
+from hushfed.report.wording import count
+from hushfed.runs.folder import FORMAT, read_record, write_atomically
+from hushfed.runs.measures import HIGHER_IS_BETTER, METRICS, NOT_BEATEN, is_better
 from hushfed.spec.loading import dump_spec
 from hushfed.spec.schema import Spec
 from hushfed.studies.cost import Bill, Price, sentences
@@ -23,6 +25,15 @@ from hushfed.studies.planning import Point, Search
 from hushfed.studies.trials import Score, Terms
 
 Figures = dict[str, float | None]
+CLASS_MEASURES = ("log_loss", "auc", "pr_auc", "accuracy", "perplexity", "loss")
+AMOUNT_MEASURES = ("rmse", "mae", "r2", "loss")
+
+
+class _Ranking(Struct, frozen=True, kw_only=True):
+    """Of sweep.json, in any format."""
+
+    format: int
+    ranked_by: str
 
 
 class FoldResult(Struct, frozen=True, kw_only=True):
@@ -57,26 +68,79 @@ class Results(Struct, frozen=True, kw_only=True):
     ranked_by: str
     best: Settings | None
     rows: tuple[Row, ...]
+    baseline: Figures  # A constant guess's means over the folds.
     privacy: Price | None
     statement: tuple[str, ...]
     notes: tuple[str, ...]
 
 
-def gather(search: Search, journal: Journal, bill: Bill | None) -> Results:
-    rows = sorted((_row(point, journal) for point in search.points), key=_order)
+def ranking_measure(search: Search, folder: SweepFolder, asked: str | None) -> str | None:
+    """A finished search keeps its ranking, since its files are never written again."""
+    offered = (
+        CLASS_MEASURES if search.folds.whole.options.task == "classification" else AMOUNT_MEASURES
+    )
+    if asked not in (None, *offered):
+        raise InputError(
+            f"--metric cannot be {asked!r} for this task. {suggestion(asked, offered, 'metrics')}"
+        )
+    if not folder.record.exists():
+        return asked
+    ranked_by = read_record(folder.record, _Ranking).ranked_by
+    if asked not in (None, ranked_by):
+        raise InputError(
+            f"The search in {folder.path} is finished, and was ranked by {ranked_by}. Leave "
+            f"--metric out; {folder.table.name} has every metric for each point."
+        )
+    return ranked_by
+
+
+def gather(search: Search, journal: Journal, bill: Bill | None, metric: str | None) -> Results:
+    rows = [_row(point, journal) for point in search.points]
+    scored = [row for row in rows if not row.diverged]
+    # Of a search that an older release began, some trials have the loss and no log loss.
+    ranked_by = next(
+        name
+        for name in (metric or "log_loss", "log_loss", "loss")
+        if name == "loss" or (scored and all(row.mean.get(name) is not None for row in scored))
+    )
+    rows.sort(key=lambda row: _order(row, ranked_by))
+    best, baseline = rows[0], _baseline(search, journal)
+    notes = list(_notes(search, journal))
+    if scored and metric not in (None, ranked_by):
+        notes.insert(0, f"Some fold has no {metric}, so the points are ranked by {ranked_by}.")
+    if ranked_by in baseline and scored:
+        value, constant = best.mean[ranked_by], baseline[ranked_by]
+        if constant is not None and not is_better(ranked_by, value, constant):
+            notes.insert(0, f"By {METRICS[ranked_by]}, even the best point {NOT_BEATEN}.")
     return Results(
         name=search.spec.name,
         grid=search.grid,
         folds=search.folds.count,
         units=len(search.folds.fold_of),
-        metrics=tuple(name for name in METRICS if name in rows[0].mean),
-        ranked_by="accuracy" if search.folds.whole.encoding.classes else "loss",
-        best=None if rows[0].diverged else rows[0].settings,
+        metrics=tuple(name for name in METRICS if name in best.mean),
+        ranked_by=ranked_by,
+        best=None if best.diverged else best.settings,
         rows=tuple(rows),
+        baseline=baseline,
         privacy=bill.price if bill else None,
         statement=tuple(sentences(bill)),
-        notes=tuple(_notes(search, journal)),
+        notes=tuple(notes),
     )
+
+
+def _baseline(search: Search, journal: Journal) -> Figures:
+    """It is the same for each trial of a fold."""
+    scores = ((trial.fold, journal.score(trial)) for trial in search.trials)
+    by_fold = {fold: score.baseline for fold, score in scores if score and score.baseline}
+    if len(by_fold) < search.folds.count:
+        return {}
+    return {name: mean(v) if v else None for name, v in _columns(list(by_fold.values())).items()}
+
+
+def _columns(folds: Sequence[Figures]) -> dict[str, list[float]]:
+    """A mean over some of the folds could not be set beside one over all."""
+    shared = [name for name in folds[0] if all(name in fold for fold in folds)]
+    return {name: _whole([fold[name] for fold in folds]) for name in shared}
 
 
 def _scores(point: Point, journal: Journal) -> list[Score]:
@@ -87,9 +151,7 @@ def _row(point: Point, journal: Journal) -> Row:
     scores = _scores(point, journal)
     found = [score.metrics for score in scores if score.metrics]
     diverged = len(found) < len(point.trials)
-    # A mean over some of the folds could not be set beside one over all.
-    columns = {} if diverged else {name: [each[name] for each in found] for name in found[0]}
-    whole = {name: _whole(values) for name, values in columns.items()}
+    whole = {} if diverged else _columns(found)
     folds = (
         FoldResult(
             metrics=score.metrics,
@@ -121,9 +183,10 @@ def _epsilon(terms: Terms) -> float | None:
     return terms.claim.epsilon(terms.rounds) if terms.claim else None
 
 
-def _order(row: Row) -> tuple[float, float]:
-    loss = row.mean.get("loss")
-    return -(row.mean.get("accuracy") or 0), math.inf if loss is None else loss
+def _order(row: Row, metric: str) -> tuple[float, ...]:
+    """The loss breaks ties."""
+    signed = ((row.mean.get(n), -1 if n in HIGHER_IS_BETTER else 1) for n in (metric, "loss"))
+    return tuple(math.inf if value is None else sign * value for value, sign in signed)
 
 
 def _notes(search: Search, journal: Journal) -> Iterator[str]:

@@ -19,7 +19,7 @@ from hushfed.studies.grid import label
 from hushfed.studies.identity import identity_of
 from hushfed.studies.journal import Journal, open_journal
 from hushfed.studies.planning import Search
-from hushfed.studies.results import Results, gather, write_results
+from hushfed.studies.results import Results, gather, ranking_measure, write_results
 from hushfed.studies.trials import Score, Trial, Workers
 from hushfed.studies.workers import open_workers
 
@@ -27,10 +27,13 @@ Say = Callable[[str], None]
 STOPPING = b"Stopping after the trials that are running. Press Ctrl-C again to stop at once.\n"
 
 
-def run_search(search: Search, folder: SweepFolder, resume: bool, say: Say) -> Results:
+def run_search(
+    search: Search, folder: SweepFolder, resume: bool, say: Say, metric: str | None = None
+) -> Results:
     spec, trials, identity = search.spec, search.trials, identity_of(search)
     resumed = folder.journal.exists()
     folder.refuse_overwrite(resume)
+    metric = ranking_measure(search, folder, metric)
     with ExitStack() as stack, ExitStack() as machines:
         journal = stack.enter_context(open_journal(folder.journal, identity)) if resumed else None
         pending = [trial for trial in trials if not (journal and journal.score(trial))]
@@ -49,8 +52,8 @@ def run_search(search: Search, folder: SweepFolder, resume: bool, say: Say) -> R
             folder.scratch.mkdir(exist_ok=True)
             cost = f", at ε = {rounded_up(bill.price.epsilon)} in all" if bill else ""
             say(f"Searching {spec.name}: {count(len(pending), 'trial')} to run{cost}")
-            _run(pending, workers, journal, partial(_report, search, journal, say))
-        results = gather(search, journal, bill)
+            _run(pending, workers, journal, partial(_report, search, journal, say, metric))
+        results = gather(search, journal, bill, metric)
         write_results(folder, results, search.points[results.rows[0].point].spec)
         if pending:
             reservation.reserve(spec, bill, journal, folder.path, settled=True)
@@ -65,10 +68,15 @@ def _bill(search: Search, journal: Journal | None, pending: list[Trial]) -> Bill
     return bill_for(attempts, search.folds.count, rehearsal)
 
 
-def _report(search: Search, journal: Journal, say: Say, trial: Trial, score: Score) -> None:
+def _report(
+    search: Search, journal: Journal, say: Say, metric: str | None, trial: Trial, score: Score
+) -> None:
     done = [journal.score(each) is not None for each in search.trials]
     where = f"{label(search.points[trial.point].settings)}, fold {trial.fold + 1}"
-    found = headline_quality(score.metrics, most=1) if score.metrics else "diverged"
+    found = "diverged"
+    if figures := score.metrics:
+        shown = next(name for name in (metric or "log_loss", "loss") if name in figures)
+        found = headline_quality({shown: figures[shown]})
     say(f"{sum(done)}/{len(done)}  {where}: {found}")
 
 

@@ -17,8 +17,8 @@ from hushfed.data.folds import Folds
 from hushfed.errors import DivergedError, RunError
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.privacy.claim import Claim
-from hushfed.report.wording import METRICS
 from hushfed.runs.folder import RunFolder, digest
+from hushfed.runs.measures import METRICS, shortfall
 from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.runner import run_simulation
 from hushfed.simulation.setup import set_up
@@ -51,6 +51,7 @@ class Trial:
 
 class Score(Struct, frozen=True, kw_only=True):
     metrics: dict[str, float | None] | None  # None where the model diverged.
+    baseline: dict[str, float | None] = {}  # A constant guess's, on the same rows.
     notes: tuple[str, ...] = ()
 
 
@@ -119,10 +120,12 @@ def score(
     if summary.stopped == "interrupted":
         raise RunError("A trial was told to stop. Continue with --resume.")
     quality, planned = summary.quality or {}, set(setup_notes(setup))
+    baseline = quality.get("baseline", {})
     metrics = {name: quality[name] for name in METRICS if name in quality}
     return Score(
         metrics=None if metrics["loss"] is None else metrics,
-        notes=tuple(note for note in summary.notes if note not in planned),
+        baseline={name: baseline[name] for name in METRICS if name in baseline},
+        notes=tuple(note for note in summary.notes if note not in (*planned, shortfall(quality))),
     )
 
 

@@ -7,7 +7,9 @@ import numpy as np
 from msgspec.structs import replace as replace_field
 from torch import Tensor
 
+from hushfed.coordination.progress import baseline_for
 from hushfed.coordination.setup import LocalSetup
+from hushfed.learning.baseline import beside
 from hushfed.learning.metrics import evaluate
 from hushfed.runs.summary import Summary
 from hushfed.simulation.population.quality import drift, quality_by_client, worst_tenth
@@ -27,6 +29,7 @@ def with_population(
     if merged and dataset.test and params is not None:
         test = merged_test(dataset.test, merged)
         quality = evaluate(learner, params, test, dataset.encoding, by_segment=True)
+        quality = beside(quality, baseline_for(setup, test))
     by_client = None if params is None else quality_by_client(learner, params, dataset)
     steps = spec.population.drift_steps
     population = totals.figures(dataset.clients.sizes, spec.aggregation.clip is not None) | {
