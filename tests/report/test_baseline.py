@@ -26,7 +26,7 @@ def rare(tmp_path, monkeypatch):
         y = (np.arange(200) % every == 0).astype(int)
         pl.DataFrame({"id": np.arange(200) // 10, "x": y, "y": y}).write_csv(f"{name}.csv")
     Path("spec.toml").write_text(
-        'seed = 0\n[data]\npath = "train.csv"\ntest_path = "test.csv"\nclient = "id"\n'
+        'seed = 1\n[data]\npath = "train.csv"\ntest_path = "test.csv"\nclient = "id"\n'
         'target = "y"\n[training]\nrounds = 10\n[run]\nthreads = 1\nengine = "loop"\n'
     )
     return tmp_path

@@ -53,7 +53,7 @@ def test_a_point_that_diverges_is_the_last_row(write_spec, cli):
     write_spec({"training.lr": 1e10, "training.rounds": 3})
     done = cli("sweep", "spec.toml", "--grid", "server.lr=1e30,1e-11", "--out", "out")
     assert done.status == 0
-    assert re.search(r"\n1e-11 +[\d.]+% ± .*\n1e\+30 +diverged", done.out)
+    assert re.search(r"\n1e-11 +[\d.]+ ± [\d.]+ .*[\d.]+% ± .*\n1e\+30 +diverged", done.out)
     rows = list(csv.DictReader(Path("out/results.csv").read_text().splitlines()))
     assert [(row["diverged"], bool(row["accuracy"])) for row in rows] == [
         ("false", True),

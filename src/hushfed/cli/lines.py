@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from hushfed.privacy.claim import SecureFigures
 from hushfed.privacy.statement import Statement, rounded_up
+from hushfed.report.estimates import column_in_words, described, doubt, listed
+from hushfed.report.evidence import read_statistics
 from hushfed.report.wording import (
     NO_GUARANTEE,
     STOPS,
@@ -26,7 +28,7 @@ from hushfed.simulation.population.wording import population_lines
 if TYPE_CHECKING:
     from hushfed.simulation.forecast import Forecast
 
-INDENT, WIDEST = 9, 100
+INDENT, WIDEST, MOST_COLUMNS = 9, 100, 20
 
 
 def plan_lines(plan: "Forecast") -> Iterator[str]:
@@ -71,10 +73,14 @@ def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
     updates = count(cost.client_updates, "client update")
     yield line("Cost", f"{updates} in {cost.train_seconds:.1f} s on the {summary.engine} engine")
     exact = "; exact, and outside the guarantee" if summary.privacy and summary.quality else ""
-    if summary.quality or not summary.client_quality:
+    statistics = read_statistics(folder)
+    if summary.quality or not (summary.client_quality or summary.private_quality or statistics):
         yield quality_line("Quality", summary.quality, exact)
     if constant := baseline_in_words(summary.quality or {}):
         yield line("Baseline", f"a constant guess has {constant}")
+    yield from _private_quality_lines(summary)
+    if statistics:
+        yield from _column_lines(statistics.columns, summary, folder)
     if summary.client_quality:
         noised = ", noised and charged" if summary.privacy else ""
         yield quality_line("Scores", summary.client_quality, f"; from the clients{noised}")
@@ -84,6 +90,28 @@ def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
     yield from privacy_lines(summary.privacy)
     yield from note_lines(summary.notes)
     yield line("Report", str(folder.report))
+
+
+def _private_quality_lines(summary: Summary) -> Iterator[str]:
+    if not (quality := summary.private_quality):
+        return
+    yield line("Held out", f"{listed(quality)}; with 95% intervals, and {_covered(summary)}")
+    yield line("", f"a constant guess has {listed(quality['baseline'])}")
+    if sentence := doubt(quality):
+        yield line("", sentence)
+
+
+def _covered(summary: Summary) -> str:
+    if summary.privacy is None:
+        return "under no guarantee"
+    return "covered by ε only without a seed" if summary.privacy.rehearsal else "covered by ε"
+
+
+def _column_lines(columns: dict[str, Any], summary: Summary, folder: RunFolder) -> Iterator[str]:
+    where = f"{len(columns):,} in {folder.statistics}, {_covered(summary)}"
+    yield line("Columns", f"{where}. {described(columns)}")
+    for name, figures in list(columns.items())[:MOST_COLUMNS]:
+        yield line("", f"{name}: {column_in_words(figures)}")
 
 
 def quality_line(label: str, quality: dict[str, Any] | None, mark: str = "") -> str:

@@ -49,12 +49,14 @@ def _items(run: Evidence) -> Iterator[tuple[str, Item]]:
     yield "unit", _unit(run)
     yield "boundary", _boundary(run)
     yield "authorization", _authorization(run)
-    yield "reference", _reference(run)
+    if not run.spec.task_is_statistics:
+        yield "reference", _reference(run)
     yield "clipping", _clipping(run)
     yield "recomputed", _recomputed(run)
     yield "collusion", _collusion(run)
     yield "costs", _costs(run)
-    yield "audit", _audit(run)
+    if not run.spec.works_on_cells:  # The audit's attacks are on a network's gradients.
+        yield "audit", _audit(run)
 
 
 def _population(run: Evidence) -> Item:
@@ -85,7 +87,7 @@ def _unit(run: Evidence) -> Item:
 def _boundary(run: Evidence) -> Item:
     title, stated = "The threat boundary is drawn", run.stated
     if stated is None:
-        return Item(title, "Everyone who sees the model must be trusted.", _with_privacy(run))
+        return Item(title, f"Everyone who sees {run.result} must be trusted.", _with_privacy(run))
     bare = stated.trust == "distributed" and not run.hiding
     faults: list[tuple[bool, str, commands.Settings]] = [
         (run.refuted, f"{REFUTED} Find the fault before you train again.", {}),
@@ -132,6 +134,8 @@ def _reference(run: Evidence) -> Item:
 
 def _clipping(run: Evidence) -> Item:
     title, clip, rate = "Clipping is stated", run.spec.aggregation.clip, run.clip_rate
+    if run.spec.works_on_cells:
+        return Item(title, "Each query has a clip of its own, which bounds one unit's answer.")
     if clip is None:
         command = again(run, "clipped", {"aggregation.clip": 1.0})
         return Item(title, "Nothing bounds one client's update. Choose a clip.", command)
@@ -161,9 +165,12 @@ def _collusion(run: Evidence) -> Item:
 
 def _costs(run: Evidence) -> Item:
     title, real = "Quality and costs are known", run.setting == "deployed"
+    if run.spec.task_is_statistics:
+        title = "The costs are known"
     lacks: list[str] = []
     settings: dict[str, object] = {}
-    if not (run.quality or run.summary.client_quality):
+    scored = run.quality or run.summary.client_quality or run.private_quality
+    if not (scored or run.spec.task_is_statistics):
         lacks.append("quality")
         settings |= {"data.test_path": STAND_IN} if real else {"data.holdout": 0.2}
     timed = any(run.round_seconds)
@@ -175,8 +182,10 @@ def _costs(run: Evidence) -> Item:
         text = f"Not known: {', '.join(lacks)}. Put your own values in."
         return Item(title, text, again(run, "costed", settings))
     if real:
-        return Item(title, "Quality, round times and traffic are measured. Energy is not.")
-    return Item(title, "Quality and traffic are of this run. Latency and energy are modelled.")
+        known = "Quality, round" if scored else "Round"
+        return Item(title, f"{known} times and traffic are measured. Energy is not.")
+    known = "Quality and traffic are" if scored else "Traffic is"
+    return Item(title, f"{known} of this run. Latency and energy are modelled.")
 
 
 def _audit(run: Evidence) -> Item:
@@ -198,7 +207,7 @@ def _with_privacy(run: Evidence) -> str:
     options, digits = run.spec.aggregation, len(str(run.summary.clients.training))
     delta = float(f"1e-{max(5, digits + 1)}")
     settings: dict[str, object] = {"privacy.epsilon": 1.0, "privacy.delta": delta}
-    settings |= {} if options.clip else {"aggregation.clip": 1.0}
+    settings |= {} if options.clip or run.spec.works_on_cells else {"aggregation.clip": 1.0}
     settings |= {"aggregation.weighting": "equal"} if options.weighting == "examples" else {}
     settings |= {} if run.spec.seed is None else {"seed": None}
     return again(run, "private", settings)

@@ -58,9 +58,10 @@ def _curves(run: Evidence) -> Iterator[tuple[str, Curve]]:
         if budget and (points := column("delta", above=delta * 1e-5)):
             caption = f"δ reached at ε = {budget:g}, and its limit"
             yield "delta", curve(points, caption, limit=delta, log=True, exact=False)
-    if points := column("v_c", above=0):
+    updates = not spec.works_on_cells  # The answers to different queries cannot be compared.
+    if updates and (points := column("v_c", above=0)):
         yield "v_c", curve(points, "V_c, the variance between updates", log=True)
-    if points := column("u_c", above=0):
+    if updates and (points := column("u_c", above=0)):
         yield "u_c", curve(points, "U_c, the squared mean update", log=True)
     if spec.aggregation.clip == "adaptive" and (points := column("clip", above=0)):
         yield "clip", curve(points, "The adaptive clip", log=True, exact=False)
@@ -87,7 +88,7 @@ def curve(
         return math.log10(value) if log else value * (100 if unit == "%" else 1)
 
     values = [scaled(value) for _, value in points] + ([scaled(limit)] if limit else [])
-    levels, last = _ticks(min(values), max(values), whole=log), points[-1][0]
+    levels, last = round_ticks(min(values), max(values), whole=log), points[-1][0]
 
     def height(value: float) -> float:
         return round(100 * (levels[-1] - value) / (levels[-1] - levels[0]), 2)
@@ -102,17 +103,21 @@ def curve(
         caption=caption,
         exact=exact,
         points=[(round(100 * number / last, 2), height(scaled(value))) for number, value in shown],
-        ticks=[(100 * n / last, f"{n:,.0f}") for n in _ticks(0, last, whole=True) if n <= last],
+        ticks=[
+            (100 * n / last, f"{n:,.0f}") for n in round_ticks(0, last, whole=True) if n <= last
+        ],
         levels=[(height(level), label(level)) for level in levels],
         limit=height(scaled(limit)) if limit else None,
     )
 
 
-def _ticks(low: float, high: float, whole: bool) -> list[float]:
-    """A few round numbers, from at most `low` to at least `high`."""
-    if high - low <= 1e-4 * abs(high):  # Flat, as far as a label could tell.
+def round_ticks(
+    low: float, high: float, whole: bool, most: int = 4, flat: float = 1e-4
+) -> list[float]:
+    """Round numbers, from at most `low` to at least `high`, with about `most` steps or fewer."""
+    if high - low <= flat * abs(high):  # Flat, as far as a label could tell.
         low, high = (low - 1, high + 1) if low < 0 else (0, high or 1)
-    rough = max((high - low) / 4, 1 if whole else 1e-300)
+    rough = max((high - low) / most, 1 if whole else 1e-300)
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     return [step * n for n in range(math.floor(low / step), math.ceil(high / step) + 1)]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from msgspec import Struct
+
 from hushfed.errors import RunError
 from hushfed.privacy.claim import Hiding
 from hushfed.privacy.statement import Statement
@@ -23,6 +25,13 @@ Line = dict[str, Any]
 Study = TypeVar("Study", Audit, Comparison)
 
 
+class Statistics(Struct, frozen=True, kw_only=True):
+    """statistics.json. Each segment has its own "columns"."""
+
+    columns: dict[str, Any]
+    segments: dict[str, Any] = {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Records:
     """All that a published copy shows."""
@@ -32,6 +41,8 @@ class Records:
     stated: Statement | None
     ledger_head: str
     setting: Literal["simulated", "deployed", "published"]
+    private_quality: Mapping[str, Any] | None = None
+    statistics: Statistics | None = None
     refuted: bool = False  # By the audit's canaries.
     belied: bool = False  # By aborts, so that only the ε for known cohorts is left.
     rounds_colluders_down: bool = False  # As runs of format 1 did.
@@ -44,6 +55,11 @@ class Records:
     def privacy(self) -> Statement | None:
         """The statement, unless the records or the audit contradict it."""
         return None if self.failed or self.refuted else self.stated
+
+    @property
+    def result(self) -> str:
+        """What the run gives, as the subject of a verb in the singular."""
+        return "the table of statistics" if self.spec.task_is_statistics else "the model"
 
     @property
     def hiding(self) -> Hiding | None:
@@ -113,6 +129,10 @@ def _rounds_down(stored: Hiding | None) -> bool:
     return stored is None or stored.rounds_down
 
 
+def read_statistics(folder: RunFolder) -> Statistics | None:
+    return read_record(folder.statistics, Statistics) if folder.statistics.exists() else None
+
+
 def read_copy(folder: RunFolder, check: Verification) -> Records:
     published = read_published(folder.published)
     hiding = published.privacy.secure_aggregation if published.privacy else None
@@ -122,6 +142,8 @@ def read_copy(folder: RunFolder, check: Verification) -> Records:
         stated=published.privacy,
         ledger_head=published.ledger_head,
         setting="published",
+        private_quality=published.private_quality,
+        statistics=read_statistics(folder),
         rounds_colluders_down=_rounds_down(hiding),
     )
 
@@ -154,6 +176,8 @@ def read_evidence(folder: RunFolder, check: Verification) -> Evidence:
         stated=summary.privacy,
         ledger_head=summary.ledger_head,
         setting="simulated" if summary.deployment is None else "deployed",
+        private_quality=summary.private_quality,
+        statistics=read_statistics(folder),
         refuted=any(refutations),
         belied=ABORTED in check.caveats,
         rounds_colluders_down=_rounds_down(summary.secure_aggregation),

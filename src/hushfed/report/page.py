@@ -8,9 +8,10 @@ from hushfed.report.audit import audit_section
 from hushfed.report.checklist import checklist
 from hushfed.report.curves import curves
 from hushfed.report.evidence import Records, read_copy, read_evidence
+from hushfed.report.released import released
 from hushfed.report.rendering import render
 from hushfed.report.tables import tables
-from hushfed.report.tiles import model_in_words, tiles
+from hushfed.report.tiles import published_tiles, tiles
 from hushfed.report.wording import extension_lines
 from hushfed.runs.folder import RunFolder, write_atomically
 from hushfed.runs.verification import Verification, verify
@@ -34,7 +35,8 @@ def write_report(folder: RunFolder) -> Verification:
 def _published_page(folder: RunFolder, check: Verification) -> str:
     """From the copy alone, so it can show nothing that the copy does not hold."""
     copy = read_copy(folder, check)
-    return _render("published.html", copy, model=model_in_words(copy.spec))
+    shown = {"tiles": published_tiles(copy), "released": released(copy)} if copy.privacy else {}
+    return _render("published.html", copy, **shown)
 
 
 def _page(folder: RunFolder, check: Verification) -> str:
@@ -50,6 +52,7 @@ def _page(folder: RunFolder, check: Verification) -> str:
         tiles=tiles(run),
         tables=tables(run),
         curves=curves(run),
+        released=released(run),
         extensions=list(extension_lines(run.summary.remedies)),
         show_ledger=ledger and commands.show_budget(ledger),
         audit=audit_section(run.audit) if run.audit else None,

@@ -33,17 +33,19 @@ def commitments(records: Records) -> dict[str, Promise]:
 
 
 def _local(records: Records) -> Promise:
-    title = "Data stays local"
+    title, worked = "Data stays local", "worked" if records.spec.task_is_statistics else "trained"
     if records.failed:
         return Promise(title, NOT_CLAIMED, FAILED, "broken")
     if records.setting == "published":
         why = "This copy does not show that the clients were separate machines."
         return Promise(title, NOT_CLAIMED, why)
     if records.setting == "deployed":
-        why = "Each client trained on its own rows in a process of its own, and sent none of them."
+        why = (
+            f"Each client {worked} on its own rows in a process of its own, and sent none of them."
+        )
         return Promise(title, "Deployed", why, "held")
     why = (
-        "Each client trained on its own rows and passed on only what it learnt, but all "
+        f"Each client {worked} on its own rows and passed on only what it learnt, but all "
         "ran under one operator, who held all the data."
     )
     return Promise(title, "Simulated", why, "partly")
@@ -84,8 +86,8 @@ def _private(records: Records) -> Promise:
     if privacy is None:
         return Promise(title, NOT_CLAIMED, NO_GUARANTEE)
     why = (
-        f"Differential privacy limits what the model can tell of one {privacy.unit}. A lower ε is "
-        f"stronger, and δ = {privacy.delta:g} is the slack in that limit."
+        f"Differential privacy limits what {records.result} can tell of one {privacy.unit}. "
+        f"A lower ε is stronger, and δ = {privacy.delta:g} is the slack in that limit."
     )
     if privacy.rehearsal:
         why = "The seed fixes the noise, so this shows only what a run without it would give."
@@ -103,14 +105,16 @@ def _bound(records: Records, title: str, why: str, cohorts_known: bool = False) 
 
 def observers(records: Records) -> Iterator[Promise]:
     """One line for each who might look."""
-    privacy, anyone = records.privacy, "Anyone who gets the model"
+    privacy, anyone = records.privacy, f"Anyone who gets {records.result}"
     if records.failed:
         yield Promise("Anyone", NOTHING, FAILED, "broken")
         return
     if records.refuted:
         yield Promise(anyone, NOTHING, REFUTED, "broken")
     elif privacy is None:
-        yield Promise(anyone, NOTHING, "A model can give away the rows that it was trained on.")
+        why = "A model can give away the rows that it was trained on."
+        exact = "Exact statistics can give away a single row."
+        yield Promise(anyone, NOTHING, exact if records.spec.task_is_statistics else why)
     else:
         yield from _readers(records, privacy)
     yield _coordinator(records)
@@ -128,7 +132,7 @@ def _readers(records: Records, privacy: Statement) -> Iterator[Promise]:
         why += f"{rounds}. Aborted rounds void the lower ε that was planned."
     else:
         why += ", if they never learn who or how many took part." if secret else "."
-    yield _bound(records, "Anyone who gets the model", why)
+    yield _bound(records, f"Anyone who gets {records.result}", why)
     why = f"Covers what was sent, not the taking part{rounds}."
     if privacy.amplified and privacy.secure_aggregation:
         why += f" {CLIENTS_KNOW_COHORTS}"
@@ -165,20 +169,24 @@ def limits(records: Records) -> Iterator[str]:
     if privacy:
         yield from records.check.caveats
     if privacy is None:
-        yield "Nothing limits what the model reveals. Keeping data local does not, nor does a clip."
+        yield (
+            f"Nothing limits what {records.result} reveals. "
+            "Keeping data local does not, nor does a clip."
+        )
     elif privacy.rehearsal:
         yield "This run is not private: it has a seed, which this page shows."
     if records.hiding is None:
         yield "Updates are not hidden: they travelled one by one, without masks."
-    if isinstance(records, Evidence):
+    if isinstance(records, Evidence) and not records.spec.works_on_cells:
         yield from _found_by_audit(records)
     if privacy:
         yield from _edges(records, privacy)
     if isinstance(records, Evidence):
         if privacy:
             voids = ", and its counts void the credit for sampling" if privacy.amplified else ""
+            exact = "counts and timings" if records.spec.task_is_statistics else "test results"
             yield (
-                f"This report is not covered: its test results are exact{voids}. "
+                f"This report is not covered: its {exact} are exact{voids}. "
                 "Hand out only the copy that `hushfed publish` makes."
             )
         return
@@ -218,7 +226,9 @@ def _edges(records: Records, privacy: Statement) -> Iterator[str]:
     if privacy.epsilon_inherited is not None:
         yield "ε includes the starting model, and holds only against those whom its ε held against."
     if records.has_derived_encoding:
-        yield "The model's ranges, categories and classes came from the data, and are not covered."
+        whose = "The" if spec.task_is_statistics else "The model's"
+        listed = "categories" if spec.reads_cells else "ranges, categories"
+        yield f"{whose} {listed} and classes came from the data, and are not covered."
     if spec.population.size is None and unit not in WITHIN_CLIENTS:
         yield "The population's size was counted in the data, and is not covered."
     yield "Other runs on the same people add to ε, and settings tuned on their data are not in it."

@@ -26,6 +26,7 @@ class Cell:
     text: str
     bar: float | None = None  # From 0 to 1.
     flag: str = ""
+    interval: str = ""
 
 
 @dataclass(frozen=True)

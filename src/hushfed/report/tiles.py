@@ -1,18 +1,22 @@
 """Single figures, each with a line that says what it is."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from hushfed.report.evidence import Evidence
+from hushfed.report.estimates import described, doubt, measures_in, parts_of
+from hushfed.report.evidence import Evidence, Records
 from hushfed.report.tables import spread_in_words
 from hushfed.report.wording import CAUSES, METRICS, STOPS, count, figure, headline_of, size
 from hushfed.runs.comparison_record import CENTRALIZED, SPEC
 from hushfed.runs.measures import HIGHER_IS_BETTER, leading_measure, shortfall
 from hushfed.spec.schema import Spec
 
+HOW_GOOD = "How good it is"
 MODELS = {
     "linear": "A linear model",
+    "trees": "Boosted trees",
     "mlp": "A neural network",
     "cnn": "A convolutional network",
     "forecast": "A seasonal forecaster",
@@ -41,7 +45,35 @@ def tiles(run: Evidence) -> dict[str, list[Tile]]:
 
 def model_in_words(spec: Spec) -> str:
     model = MODELS.get(spec.model.kind or "", "A model of the operator's own")
-    return model + (f" that predicts {spec.data.target}" if spec.data.target else "")
+    verb = "predict" if spec.boosts_trees else "predicts"
+    return model + (f" that {verb} {spec.data.target}" if spec.data.target else "")
+
+
+def published_tiles(copy: Records) -> list[Tile]:
+    assert copy.privacy
+    rounds = copy.privacy.charges + sum(stage.rounds for stage in copy.privacy.stages)
+    charged = f"{count(rounds, 'round')} charged"
+    if copy.spec.task_is_statistics:
+        asked = Tile("What was asked", charged, "Statistics of each column.", False)
+        return [asked, _described(copy)]
+    trained = Tile("What was trained", charged, f"{model_in_words(copy.spec)}.", False)
+    if copy.private_quality:
+        return [trained, _private_headline(copy.private_quality)]
+    note = "Test results are exact, so they stay with the operator."
+    return [trained, Tile(HOW_GOOD, "Not in this copy", note)]
+
+
+def _described(records: Records) -> Tile:
+    columns = records.statistics.columns if records.statistics else {}
+    return Tile("What it found", count(len(columns), "column"), described(columns), False)
+
+
+def _private_headline(quality: Mapping[str, Any]) -> Tile:
+    name = measures_in(quality)[0]
+    (value, interval), constant = parts_of(quality[name]), parts_of(quality["baseline"][name])[0]
+    note = f"With 95% confidence {interval}, as the held-out units scored it. "
+    note += f"A constant guess has {constant}."
+    return Tile(HOW_GOOD, f"{value} {METRICS[name]}", note, False, doubt(quality))
 
 
 def _trained(run: Evidence) -> Tile:
@@ -52,11 +84,18 @@ def _trained(run: Evidence) -> Tile:
     where = "by real clients" if run.setting == "deployed" else "in simulation"
     note = f"{model_in_words(run.spec)}, trained{rows} {where}: {STOPS[summary.stopped]}.{aborted}"
     value = f"{count(clients.training, 'client')}, {count(rounds.completed, 'round')}"
+    if run.spec.task_is_statistics:
+        note = f"Statistics of each column, gathered {where}: {STOPS[summary.stopped]}.{aborted}"
+        return Tile("What was asked", value, note)
     return Tile("What was trained", value, note)
 
 
 def _headline(run: Evidence) -> Tile:
-    label, quality = "How good it is", run.quality or run.summary.client_quality
+    if run.spec.task_is_statistics:
+        return _described(run)
+    if run.private_quality and not run.quality:
+        return _private_headline(run.private_quality)
+    label, quality = HOW_GOOD, run.quality or run.summary.client_quality
     if not quality:
         return Tile(label, "Not measured", "The spec has no test data.")
     metric = leading_measure(quality)
@@ -69,7 +108,7 @@ def _headline(run: Evidence) -> Tile:
     if len(parts := [part for part in parts if part is not None]) > 1:
         note += f", from {figure(metric, min(parts))} to {figure(metric, max(parts))} by segment"
     note += "." if metric in HIGHER_IS_BETTER else "; lower is better."
-    if metric in (baseline := quality.get("baseline") or {}):
+    if metric in (baseline := run.quality.get("baseline") or {}):
         note += f" A constant guess has {figure(metric, baseline[metric])}."
     rows = run.comparison.rows if run.comparison and run.setting == "simulated" else ()
     found = {row.name: row.figures.get(metric) for row in rows}
@@ -101,7 +140,7 @@ def _evenness(run: Evidence) -> Iterator[Tile]:
             f"{count(drift['clients'], 'client')}. The largest is {figure('', drift['most'])}."
         )
         yield Tile("Drift", figure("", drift["mean"]), note)
-    if (share := population.get("disagreement")) is not None:
+    if (share := population.get("disagreement")) is not None and not run.spec.works_on_cells:
         note = "Of the updates' mean square cancels out in their mean."
         yield Tile("Disagreement", f"{share:.1%}", note)
     if run.quality and (scored := run.summary.client_quality):

@@ -88,7 +88,8 @@ def caveats(chain: Chain, spec: Spec, folder: RunFolder | None = None) -> Iterat
         FROM_PYTHON.format(" and ".join(live)): bool(live),
         CHANGED_LENGTH: listed and len({plan.rounds for plan in plans}) > 1,
         TUNED: spec.tuned_on_data,
-        GIVEN_WEIGHTS: listed and spec.model.kind is None and spec.model.init is None,
+        GIVEN_WEIGHTS: listed
+        and not (spec.model.kind or spec.model.init or spec.task_is_statistics),
     }
     yield from (Caveat(text, grave=False) for text, applies in own.items() if applies)
     for text in parent.caveats if parent else ():

@@ -79,7 +79,7 @@ def ranking_measure(search: Search, folder: SweepFolder, asked: str | None) -> s
     offered = (
         CLASS_MEASURES if search.folds.whole.options.task == "classification" else AMOUNT_MEASURES
     )
-    if asked not in (None, *offered):
+    if asked is not None and asked not in offered:
         raise InputError(
             f"--metric cannot be {asked!r} for this task. {suggestion(asked, offered, 'metrics')}"
         )
