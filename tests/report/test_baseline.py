@@ -71,6 +71,22 @@ def test_an_amount_is_guessed_by_the_constant_that_suits_the_loss(loss, guess):
     assert UNBEATEN in summary["notes"]
 
 
+def test_a_forecast_is_set_against_the_same_time_in_the_period_before(tmp_path, cli):
+    kwh = np.random.default_rng(0).uniform(1, 9, 30)
+    days = np.datetime64("2024-01-01") + np.arange(30)
+    pl.DataFrame({"home": "a", "at": days, "kwh": kwh}).write_csv(path := tmp_path / "homes.csv")
+    (spec := tmp_path / "spec.toml").write_text(
+        f'[data]\npath = "{path.name}"\ntest_path = "{path.name}"\nclient = "home"\n'
+        'target = "kwh"\ntime = "at"\nwindow = {length = 14, period = 7, horizon = 2, stride = 1}\n'
+        "[training]\nrounds = 1\n"
+    )
+    done = cli("simulate", spec, "--out", tmp_path / "run")
+    quality = json.loads((tmp_path / "run" / "summary.json").read_text())["quality"]
+    errors = np.lib.stride_tricks.sliding_window_view(kwh[14:] - kwh[7:-7], 2)
+    assert quality["baseline"]["mae"] == approx(abs(errors).mean(), rel=1e-5)
+    assert "Baseline the same time in the period before has MAE" in done.out
+
+
 def test_a_real_coordinator_fits_it_to_its_test_file(tmp_path):
     y = np.array([0, 0, 0, 1, 2])
     np.savez(tmp_path / "test.npz", x=np.zeros((5, 4), "f4"), y=y)

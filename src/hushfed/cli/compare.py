@@ -47,12 +47,17 @@ def compare(
 def _lines(comparison: "Comparison", folder: "CompareFolder") -> Iterator[str]:
     from hushfed.cli.lines import line, note_lines
     from hushfed.report.wording import METRICS, count
-    from hushfed.studies.comparison import constant_guess, main_table, privacy_cost, segment_table
+    from hushfed.studies.comparison import (
+        baseline_sentence,
+        main_table,
+        privacy_cost,
+        segment_table,
+    )
 
     seeds = count(len(comparison.seeds), "seed")
     yield line("Compare", f"{comparison.name}: mean ± deviation over {seeds}")
     yield from aligned(main_table(comparison))
-    if constant := constant_guess(comparison):
+    if constant := baseline_sentence(comparison):
         yield line("Baseline", constant)
     header, *segments = segment_table(comparison, comparison.metric)
     if segments:

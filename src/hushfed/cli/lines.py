@@ -77,7 +77,7 @@ def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
     if summary.quality or not (summary.client_quality or summary.private_quality or statistics):
         yield quality_line("Quality", summary.quality, exact)
     if constant := baseline_in_words(summary.quality or {}):
-        yield line("Baseline", f"a constant guess has {constant}")
+        yield line("Baseline", constant)
     yield from _private_quality_lines(summary)
     if statistics:
         yield from _column_lines(statistics.columns, summary, folder)

@@ -69,6 +69,7 @@ def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
 def _lines(results: "Results", folder: "SweepFolder") -> Iterator[str]:
     from hushfed.cli.lines import line, note_lines
     from hushfed.report.wording import METRICS, count, figure
+    from hushfed.runs.measures import guess_of
     from hushfed.studies.grid import label
 
     folds = f"{results.folds} folds of {count(results.units, 'unit')}"
@@ -83,7 +84,7 @@ def _lines(results: "Results", folder: "SweepFolder") -> Iterator[str]:
         yield line("Best", f"{label(results.best)}, in {folder.best}")
     if constant := {n: results.baseline[n] for n in _shown(results) if n in results.baseline}:
         figures = ", ".join(f"{METRICS[n]} {figure(n, value)}" for n, value in constant.items())
-        yield line("Baseline", f"a constant guess has {figures}")
+        yield line("Baseline", f"{guess_of(results.baseline)} has {figures}")
     for i, sentence in enumerate(results.statement):
         yield line("" if i else "Privacy", sentence)
     yield from note_lines(results.notes)

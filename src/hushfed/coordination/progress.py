@@ -13,7 +13,7 @@ from torch import nn
 from hushfed.algorithms.client_scores import quality_of
 from hushfed.coordination.setup import LocalSetup, Setup
 from hushfed.data.clients import HeldOut
-from hushfed.learning.baseline import baseline_of, beside, training_targets
+from hushfed.learning.baseline import baseline_of, beside, period_before, training_targets
 from hushfed.learning.frozen import past_frozen
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.rounds.algorithm import PARAMS
@@ -109,8 +109,10 @@ class Figures:
 
 def baseline_for(setup: Setup, test: HeldOut) -> Quality:
     """A real coordinator has no training rows, and fits the constant to its test file."""
+    if (data := setup.plan.spec.data).window and data.horizon:
+        return period_before(setup.learner.loss, test, data.window)
     targets = training_targets(setup.dataset.clients) if isinstance(setup, LocalSetup) else test.y
-    return baseline_of(setup.learner, targets, test, setup.plan.spec.data.encoding or Encoding())
+    return baseline_of(setup.learner, targets, test, data.encoding or Encoding())
 
 
 def _next_mark(number: int, last_round: int) -> int:

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 
 from hushfed.data.clients import Array, Block, Clients, HeldOut
+from hushfed.data.forecast import levels, seasonal_naive, unscaled
 from hushfed.data.placement import DiskClients
 from hushfed.data.sequences import PADDING
 from hushfed.learning.learner import Learner
+from hushfed.learning.losses import Loss
 from hushfed.learning.metrics import (
     Measure,
     Quality,
@@ -18,6 +20,7 @@ from hushfed.learning.metrics import (
     segment_rows,
 )
 from hushfed.spec.schema import Encoding
+from hushfed.spec.sections.data import Window
 
 MOST_TARGETS = 1 << 22
 MOST_LOADED = 200  # Clients whose rows are not at hand, and must be loaded.
@@ -42,8 +45,20 @@ def baseline_of(learner: Learner, fitted_to: Array, test: HeldOut, encoding: Enc
         measure = _commonest_token(fitted_to, test.y)
     else:
         measure = _constant(learner, fitted_to, test.y, encoding)
-    segments = {name: measure(rows) for name, rows in segment_rows(test)}
-    return measure(slice(None)) | {"segments": segments}
+    return _by_segment(measure, test)
+
+
+def period_before(loss: Loss, test: HeldOut, window: Window) -> Quality:
+    """A forecast's baseline, in the form of `baseline_of`: each window's last period again."""
+    level = levels(test.x)
+    y = unscaled(test.y.reshape(len(level), -1), level)
+    guesses = unscaled(seasonal_naive(test.x, y.shape[1]), level)
+
+    def measure(rows: Array | slice) -> Quality:
+        found = regression_measures(guesses[rows], y[rows], Encoding())
+        return _with_loss(found, loss) | {"period": window.seasonal_period}
+
+    return _by_segment(measure, test)
 
 
 def beside(quality: Quality, baseline: Quality) -> Quality:
@@ -55,6 +70,11 @@ def beside(quality: Quality, baseline: Quality) -> Quality:
         of_segments = baseline["segments"]
         whole["segments"] = {n: own | {"baseline": of_segments[n]} for n, own in segments.items()}
     return whole
+
+
+def _by_segment(measure: Measure, test: HeldOut) -> Quality:
+    segments = {name: measure(rows) for name, rows in segment_rows(test)}
+    return measure(slice(None)) | {"segments": segments}
 
 
 def _constant(learner: Learner, fitted_to: Array, y: Array, encoding: Encoding) -> Measure:
@@ -78,15 +98,20 @@ def _constant(learner: Learner, fitted_to: Array, y: Array, encoding: Encoding) 
             return label_measures(guesses, own)
         else:
             found = regression_measures(guesses, own, encoding)
-        rmse = found.get("rmse")
-        losses = {
-            "cross_entropy": found.get("log_loss"),
-            "mae": found.get("mae"),
-            "mse": rmse and rmse**2,
-        }
-        return found | ({"loss": losses[loss.name]} if loss.by_row and loss.name in losses else {})
+        return _with_loss(found, loss)
 
     return measure
+
+
+def _with_loss(found: Quality, loss: Loss) -> Quality:
+    """Where the model's loss is one of the measures."""
+    rmse = found.get("rmse")
+    losses = {
+        "cross_entropy": found.get("log_loss"),
+        "mae": found.get("mae"),
+        "mse": rmse and rmse**2,
+    }
+    return found | ({"loss": losses[loss.name]} if loss.by_row and loss.name in losses else {})
 
 
 def _commonest_token(fitted_to: Array, y: Array) -> Measure:

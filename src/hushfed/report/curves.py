@@ -43,7 +43,7 @@ def _curves(run: Evidence) -> Iterator[tuple[str, Curve]]:
     unit = "%" if metric == "accuracy" else ""
     if points := column(metric, "quality"):
         constant = (run.quality.get("baseline") or {}).get(metric)
-        caption = f"Test {METRICS[metric]}" + (", and a constant guess's" if constant else "")
+        caption = f"Test {METRICS[metric]}" + (", and the baseline's" if constant else "")
         yield "quality", curve(points, caption, unit=unit, limit=constant)
     if points := column(run.metric, "client_quality"):
         caption = f"The clients' own {METRICS[run.metric]}"

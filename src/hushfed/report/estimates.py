@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from hushfed.runs.measures import METRICS, NOT_BEATEN
+from hushfed.runs.measures import CONSTANT, METRICS
 
 Estimate = Mapping[str, float]  # A value, and the low and high end of a 95% interval for the noise.
 Figures = Mapping[str, Any]
@@ -73,4 +73,4 @@ def doubt(quality: Figures) -> str | None:
     if gain["value"] > 0:
         return OPEN
     ranks = "auc" in quality and quality["auc"]["low"] > 0.5
-    return f"{'By log loss, the' if ranks else 'The'} model {NOT_BEATEN}."
+    return f"{'By log loss, the' if ranks else 'The'} model does not beat {CONSTANT}."

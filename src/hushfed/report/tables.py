@@ -7,6 +7,7 @@ from typing import Any
 from hushfed.report.evidence import Evidence
 from hushfed.report.wording import COUNTS, METRICS, figure, shown_measures
 from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE, SPEC, Spread
+from hushfed.runs.measures import CONSTANT, guess_of
 
 MOST_SEGMENTS = 200
 MOST_CLASSES = 20
@@ -36,6 +37,7 @@ class Table:
     total: Sequence[Cell] = ()
     left_out: int = 0
     baseline: Sequence[Cell] = ()  # A constant guess's figures, below the total.
+    guess: str = CONSTANT
 
 
 Columns = Mapping[str, tuple[str, Callable[[Any], Cell]]]  # A figure's header and its form.
@@ -136,6 +138,7 @@ def _by_segment(
         cells(whole) if whole else (),
         len(segments) - len(largest),
         cells(baseline) if baseline else (),
+        guess_of(baseline or {}),
     )
     return table if known else None
 
@@ -182,6 +185,7 @@ def _comparison(run: Evidence) -> Table | None:
             for r in rows
         ],
         baseline=[cell(n, constant.get(n), None) for n in names] if constant else (),
+        guess=guess_of(constant),
     )
 
 

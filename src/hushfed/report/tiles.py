@@ -10,7 +10,7 @@ from hushfed.report.evidence import Evidence, Records
 from hushfed.report.tables import spread_in_words
 from hushfed.report.wording import CAUSES, METRICS, STOPS, count, figure, headline_of, size
 from hushfed.runs.comparison_record import CENTRALIZED, SPEC
-from hushfed.runs.measures import HIGHER_IS_BETTER, leading_measure, shortfall
+from hushfed.runs.measures import HIGHER_IS_BETTER, guess_of, leading_measure, shortfall
 from hushfed.spec.schema import Spec
 
 HOW_GOOD = "How good it is"
@@ -109,7 +109,7 @@ def _headline(run: Evidence) -> Tile:
         note += f", from {figure(metric, min(parts))} to {figure(metric, max(parts))} by segment"
     note += "." if metric in HIGHER_IS_BETTER else "; lower is better."
     if metric in (baseline := run.quality.get("baseline") or {}):
-        note += f" A constant guess has {figure(metric, baseline[metric])}."
+        note += f" {guess_of(baseline).capitalize()} has {figure(metric, baseline[metric])}."
     rows = run.comparison.rows if run.comparison and run.setting == "simulated" else ()
     found = {row.name: row.figures.get(metric) for row in rows}
     if (central := found.get(CENTRALIZED)) and (own := found.get(SPEC)):

@@ -5,7 +5,7 @@ from typing import Any
 
 from hushfed.privacy.statement import Statement
 from hushfed.runs.measures import METRICS as METRICS
-from hushfed.runs.measures import leading_measure
+from hushfed.runs.measures import guess_of, leading_measure
 from hushfed.spec.sections.privacy import WITHIN_CLIENTS
 
 NO_GUARANTEE = "No privacy is claimed: this run has no [privacy] section."
@@ -50,10 +50,11 @@ def headline_quality(quality: Mapping[str, Any], most: int | None = None) -> str
     return _listed(quality, shown_measures(quality)[:most])
 
 
-def baseline_in_words(quality: Mapping[str, Any], most: int | None = None) -> str:
-    """The constant guess's figures, in the order of the model's."""
+def baseline_in_words(quality: Mapping[str, Any]) -> str | None:
+    """Its figures are in the order of the model's."""
     baseline = quality.get("baseline") or {}
-    return _listed(baseline, [name for name in shown_measures(quality) if name in baseline][:most])
+    names = [name for name in shown_measures(quality) if name in baseline]
+    return f"{guess_of(baseline)} has {_listed(baseline, names)}" if names else None
 
 
 def shown_measures(quality: Mapping[str, Any]) -> list[str]:

@@ -16,8 +16,19 @@ METRICS = {
     "loss": "loss",
 }
 HIGHER_IS_BETTER = ("accuracy", "auc", "pr_auc", "r2")
-NOT_BEATEN = "does not beat a constant guess"
+CONSTANT = "a constant guess"
 IMBALANCE = 0.1  # By which the commonest class may pass an even share, for accuracy to lead.
+
+
+def guess_of(baseline: Figures) -> str:
+    """A forecast's baseline has the "period" that it repeats."""
+    return "the same time in the period before" if "period" in baseline else CONSTANT
+
+
+def baseline_figures(quality: Figures) -> dict[str, Any]:
+    """Without those that are not one number."""
+    baseline = quality.get("baseline") or {}
+    return {name: baseline[name] for name in (*METRICS, "period") if name in baseline}
 
 
 def leading_measure(quality: Figures) -> str:
@@ -30,7 +41,7 @@ def leading_measure(quality: Figures) -> str:
     return next(name for name in names if name in quality)
 
 
-def shortfall(quality: Figures, subject: str = "model") -> str | None:
+def shortfall(quality: Figures) -> str | None:
     """A sentence, if the leading measure or a proper loss is no better than the constant's."""
     baseline = quality.get("baseline") or {}
     names = dict.fromkeys((leading_measure(quality), "log_loss", "rmse")) if baseline else {}
@@ -39,8 +50,8 @@ def shortfall(quality: Figures, subject: str = "model") -> str | None:
     if not unbeaten:
         return None
     if unbeaten == judged:
-        return f"The {subject} {NOT_BEATEN}."
-    return f"By {METRICS[unbeaten[0]]}, the {subject} {NOT_BEATEN}."
+        return f"The model does not beat {guess_of(baseline)}."
+    return f"By {METRICS[unbeaten[0]]}, the model does not beat {guess_of(baseline)}."
 
 
 def is_better(name: str, value: float | None, other: float) -> bool:

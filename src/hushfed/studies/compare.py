@@ -24,7 +24,7 @@ from hushfed.report.wording import METRICS, headline_quality
 from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE, SPEC, Comparison
 from hushfed.runs.folder import RunFolder
-from hushfed.runs.measures import shortfall
+from hushfed.runs.measures import baseline_figures, shortfall
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
@@ -218,11 +218,10 @@ def outcome_of(
         shown = ("included_share", "clip_rate", "update_norm")
         segments.setdefault(name, {}).update({key: own[key] for key in shown})
     epsilon = summary.privacy.epsilon if summary.privacy else None
-    constant = quality.get("baseline", {})
     outcome = Outcome(
         figures=figures,
         segments=segments,
-        baseline={name: constant[name] for name in METRICS if name in constant},
+        baseline=baseline_figures(quality),
         epsilon=epsilon,
         notes=tuple(note for note in summary.notes if note != shortfall(quality)),
     )

@@ -14,7 +14,7 @@ from hushfed.report.rendering import render
 from hushfed.report.wording import METRICS, figure, headline_of, size
 from hushfed.runs.comparison_record import CENTRALIZED, NON_PRIVATE, SPEC, Comparison, Row, Spread
 from hushfed.runs.folder import write_atomically, write_record
-from hushfed.runs.measures import shortfall
+from hushfed.runs.measures import guess_of, shortfall
 from hushfed.studies.folder import CompareFolder
 from hushfed.studies.grid import Settings
 
@@ -110,10 +110,11 @@ def _unbeaten(
             yield f"{name}: {sentence}"
 
 
-def constant_guess(comparison: Comparison) -> str | None:
+def baseline_sentence(comparison: Comparison) -> str | None:
     names = [name for name in _columns(comparison) if name in comparison.baseline]
     figures = (f"{METRICS[n]} {_text(comparison, n, comparison.baseline[n])}" for n in names)
-    return f"A constant guess has {', '.join(figures)}." if names else None
+    guess = guess_of(comparison.baseline).capitalize()
+    return f"{guess} has {', '.join(figures)}." if names else None
 
 
 def _untuned(rows: Mapping[str, Mapping[str, Spread]]) -> Iterator[str]:
@@ -162,7 +163,7 @@ def write_comparison(folder: CompareFolder, comparison: Comparison) -> None:
         comparison=comparison,
         table=main_table(comparison),
         dots=_dots(comparison),
-        baseline=constant_guess(comparison),
+        baseline=baseline_sentence(comparison),
         cost=privacy_cost(comparison),
         by_segment={title: segment_table(comparison, name) for name, title in titles.items()},
         most_segments=MOST_SEGMENTS,

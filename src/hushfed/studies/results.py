@@ -14,7 +14,7 @@ from hushfed.data.writers import table_bytes
 from hushfed.errors import InputError, suggestion
 from hushfed.report.wording import count
 from hushfed.runs.folder import FORMAT, read_record, write_atomically
-from hushfed.runs.measures import HIGHER_IS_BETTER, METRICS, NOT_BEATEN, is_better
+from hushfed.runs.measures import HIGHER_IS_BETTER, METRICS, guess_of, is_better
 from hushfed.spec.loading import dump_spec
 from hushfed.spec.schema import Spec
 from hushfed.studies.cost import Bill, Price, sentences
@@ -111,7 +111,8 @@ def gather(search: Search, journal: Journal, bill: Bill | None, metric: str | No
     if ranked_by in baseline and scored:
         value, constant = best.mean[ranked_by], baseline[ranked_by]
         if constant is not None and not is_better(ranked_by, value, constant):
-            notes.insert(0, f"By {METRICS[ranked_by]}, even the best point {NOT_BEATEN}.")
+            unbeaten = f"even the best point does not beat {guess_of(baseline)}"
+            notes.insert(0, f"By {METRICS[ranked_by]}, {unbeaten}.")
     return Results(
         name=search.spec.name,
         grid=search.grid,

@@ -18,7 +18,7 @@ from hushfed.errors import DivergedError, RunError
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.privacy.claim import Claim
 from hushfed.runs.folder import RunFolder, digest
-from hushfed.runs.measures import METRICS, shortfall
+from hushfed.runs.measures import METRICS, baseline_figures, shortfall
 from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.runner import run_simulation
 from hushfed.simulation.setup import set_up
@@ -120,11 +120,10 @@ def score(
     if summary.stopped == "interrupted":
         raise RunError("A trial was told to stop. Continue with --resume.")
     quality, planned = summary.quality or {}, set(setup_notes(setup))
-    baseline = quality.get("baseline", {})
     metrics = {name: quality[name] for name in METRICS if name in quality}
     return Score(
         metrics=None if metrics["loss"] is None else metrics,
-        baseline={name: baseline[name] for name in METRICS if name in baseline},
+        baseline=baseline_figures(quality),
         notes=tuple(note for note in summary.notes if note not in (*planned, shortfall(quality))),
     )
 
