@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from privacy.specs import private_spec
-from privacy.watching import MECHANISMS
+from privacy.watching import HELPER, MECHANISMS
 from toys import Constant, senders
 
 import hushfed
@@ -64,6 +64,17 @@ def test_each_mechanism_passes_with_its_noise_and_fails_without(name, monkeypatc
     weaken_noise(monkeypatch, 0)
     monkeypatch.setattr(mechanism, "on_grid", lambda total, *_: total.double())
     monkeypatch.setattr(SecureSum, "noise_share", 0.0)
+    assert canaries(1.0, settings, clients=200, effort=0.02).lower_bound > 1.0
+
+
+@pytest.mark.parametrize("noise", ["independent", "blt"])
+def test_a_helper_that_adds_no_noise_is_flagged_though_the_coordinator_adds_its_own(
+    noise, monkeypatch
+):
+    settings = HELPER | {"training.rounds": 2, "training.cohort": 100, "privacy.noise": noise}
+    honest = canaries(1.0, settings, clients=200, effort=0.02)
+    assert honest.lower_bound < honest.claimed < honest.ceiling
+    monkeypatch.setattr("hushfed.secagg.helper._standard_normal", lambda size, _: np.zeros(size))
     assert canaries(1.0, settings, clients=200, effort=0.02).lower_bound > 1.0
 
 

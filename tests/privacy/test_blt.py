@@ -1,15 +1,18 @@
 import shutil
+from itertools import combinations
 
+import msgspec
 import numpy as np
 import pytest
 import torch
 from privacy.figures import BLT_CASES, BLT_COEFFICIENTS, BLT_IMPULSE_RESPONSE
 from privacy.specs import planned
 from privacy.watching import HUGE, Crash, Spy, gaussian_mu
+from scipy.linalg import toeplitz
 
 import hushfed
 from hushfed.privacy import mechanism
-from hushfed.privacy.blt import squared_sensitivity
+from hushfed.privacy.blt import REFERENCE, Blt, fitted, squared_sensitivity
 from hushfed.privacy.second_accountant import recount_known
 from hushfed.runs.ledger import read_chain
 
@@ -115,3 +118,44 @@ def test_without_its_checkpoint_a_run_cannot_know_its_cohorts_and_stops(monkeypa
     with pytest.raises(hushfed.RunError, match="checkpoint"):
         spy.run(monkeypatch, tmp_path, settings | {"training.rounds": 4}, [0.0] * 2, padding=1)
     assert len(spy.rounds) == 2
+
+
+def errors_at_one_epsilon(blt, rounds, separation, participations):
+    """The variance of each sum of releases, from the matrices written out."""
+    later = [np.dot(blt.scales, np.power(blt.decays, i)) for i in range(rounds - 1)]
+    matrix = np.tril(toeplitz([1.0, *later]))
+    variances = np.square(np.linalg.inv(matrix).cumsum(axis=0)).sum(axis=1)
+    shift = matrix[:, : separation * participations : separation].sum(axis=1)
+    return variances * (shift @ shift)
+
+
+@pytest.mark.parametrize("rounds", [2, 7, 60, 400])
+@pytest.mark.parametrize(("separation", "most"), [(1, 400), (1, 3), (4, 100), (20, 2), (400, 1)])
+@pytest.mark.parametrize("at_same_cost", [False, True])
+def test_a_fit_has_no_more_error_than_the_reference(rounds, separation, most, at_same_cost):
+    limits = rounds, separation, min(most, -(-rounds // separation))
+    found = fitted(*limits, at_same_cost)
+    after, before = (errors_at_one_epsilon(blt, *limits) for blt in (found, REFERENCE))
+    assert after.max() <= before.max() and after.mean() <= before.mean()
+    if limits[2] >= 15:
+        assert after.mean() < 0.92 * before.mean()
+    if at_same_cost:
+        assert squared_sensitivity(*limits, found) <= squared_sensitivity(*limits) * (1 + 1e-12)
+
+
+def test_no_allowed_choice_of_rounds_costs_more_than_a_fit_is_charged():
+    blt = fitted(12, 3, 3, False)
+    later = [np.dot(blt.scales, np.power(blt.decays, i)) for i in range(11)]
+    matrix = np.tril(toeplitz([1.0, *later]))
+    allowed = (list(c) for c in combinations(range(12), 3) if (np.diff(c) >= 3).all())
+    worst = max(np.square(matrix[:, chosen].sum(axis=1)).sum() for chosen in allowed)
+    assert worst == pytest.approx(squared_sensitivity(12, 3, 3, blt))
+    assert worst < 0.9 * squared_sensitivity(12, 3, 3)
+
+
+@pytest.mark.parametrize(
+    "blt", [[[0.5], [1.1]], [[1.01], [0.5]], [[0.5], [-0.1]], [[0.5, 0.5], [0.6, 0.6]], [[0.5], []]]
+)
+def test_parameters_for_which_the_sensitivity_is_not_proven_are_refused(blt):
+    with pytest.raises(msgspec.ValidationError):
+        msgspec.convert(dict(zip(("decays", "scales"), blt, strict=True)), Blt)

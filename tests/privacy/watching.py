@@ -28,6 +28,11 @@ HUGE, OVERFLOWING = 1e9, 3e38
 CONTROLLED = {"controller.max_cohort": 9, "privacy.epsilon": 30.0}
 BLT = {"privacy.noise": "blt", "privacy.min_separation": 2, "training.max_participations": 2}
 SECURE = {"training.sampling": "all", "secure_aggregation.max_dropout": 0.5}
+HELPER = {
+    "training.sampling": "check-in",
+    "secure_aggregation.protocol": "helper",
+    "privacy.trust": "distributed",
+}
 # For ten clients and a cohort of four.
 MECHANISMS = {
     "poisson": {},

@@ -37,7 +37,10 @@ def ablation_settings(least_batch: int) -> dict[Setting, tuple[str, ...]]:
 
 
 def own_setting(plan: Plan, sizes: Indices, least_batch: int) -> Setting:
-    """The spec's, for the median client and whole batches. DP-SGD's is that of the least client."""
+    """The spec's, for the median client and whole batches. DP-SGD's is that of the least client.
+
+    With a helper the cohort is one client, since the coordinator can invent the rest of a batch.
+    """
     spec, training = plan.spec, plan.spec.training
     by_example = spec.privacy and spec.privacy.is_within_clients
     planned = int(sizes.min()) if training.batch_size == "full" else training.min_examples
@@ -47,7 +50,7 @@ def own_setting(plan: Plan, sizes: Indices, least_batch: int) -> Setting:
         batch=batch,
         steps=rows // batch * training.local_epochs,
         epochs=training.local_epochs,
-        cohort=max(plan.group_size, 1) if spec.secure_aggregation else 1,
+        cohort=max(plan.group_size, 1) if spec.secure_aggregation and not spec.uses_helper else 1,
     )
 
 

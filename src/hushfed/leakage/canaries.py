@@ -18,9 +18,12 @@ from hushfed.learning.hooks import NO_HOOKS
 from hushfed.learning.inspection import inspect_model
 from hushfed.learning.learner import Learner
 from hushfed.learning.losses import make_loss
+from hushfed.privacy.events import Receipt
+from hushfed.privacy.sampling import Cohort
 from hushfed.privacy.second_accountant import gaussian_epsilon
 from hushfed.randomness import Words
-from hushfed.rounds.algorithm import PARAMS
+from hushfed.rounds.algorithm import PARAMS, Request
+from hushfed.rounds.fleet import Aggregate, Fleet
 from hushfed.rounds.plan import Plan
 from hushfed.runs.audit_record import Canaries
 from hushfed.simulation.runner import open_fleet
@@ -128,12 +131,30 @@ def _design(plan: Plan, by_rows: bool, effort: float) -> _Design:
     return _Design(canaries, max(controls, canaries), rounds, runs)
 
 
+class _Overheard:
+    """A fleet whose last sum is kept."""
+
+    last: Tensor
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self.roster = fleet, fleet.roster
+
+    def sum(self, request: Request, invited: Cohort, receipt: Receipt) -> Aggregate:
+        aggregate = self._fleet.sum(request, invited, receipt)
+        self.last = aggregate.total.total
+        return aggregate
+
+
 def _released(setup: LocalSetup, plan: Plan, rounds: int) -> Scores:
-    """The sum of one run's releases, each in units of its own clip."""
+    """The sum of one run's releases, each in units of its own clip.
+
+    With a helper's noise they are the sums as the coordinator sees them, before it adds its own.
+    """
     zeros = torch.zeros(setup.learner.layout.size)
     setup, total = replace(setup, plan=plan), np.zeros(len(zeros))
     state = setup.first_state(plan.population)
-    with open_fleet(setup, plan) as fleet:
+    with open_fleet(setup, plan) as opened:
+        fleet = _Overheard(opened)
         for _ in range(rounds):
             mechanism, state = (
                 state.mechanism,
@@ -141,9 +162,9 @@ def _released(setup: LocalSetup, plan: Plan, rounds: int) -> Scores:
             )
             if (after := next_state(setup, fleet, state)) is None:
                 break
-            total += after.params.numpy() * (
-                mechanism.sampler.cohort / (mechanism.clipper.clip or 1)
-            )
+            released = after.params * mechanism.sampler.cohort
+            seen = fleet.last if plan.spec.helper_adds_noise else released
+            total += seen.numpy() / (mechanism.clipper.clip or 1)
             state = after
     return total
 

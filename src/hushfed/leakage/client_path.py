@@ -73,7 +73,10 @@ class ClientPath:
         setup = with_rows(replace(self.setup, plan=plan), dataset, setting.client_rows)
         key, means, deviation = mechanism.randomness.key("audit"), [], 0.0
         if not mechanism.sends_counts:
-            deviation = mechanism.noise_on_sum(setting.cohort) * mechanism.clipper.sensitivity
+            # Not the noise that the coordinator adds itself.
+            multiplier = mechanism.shared_multiplier or mechanism.noise_on_sum(setting.cohort)
+            deviation = multiplier * mechanism.clipper.sensitivity
+        secure = secure and not plan.spec.uses_helper
         for trial, truth in enumerate(truths):
             # Each trial of each setting is a round of its own, and so has noise of its own.
             number = 1 + hash((trial, setting.batch, setting.steps, setting.cohort)) % 2**31
@@ -93,7 +96,7 @@ class ClientPath:
                 )
             total = summed.total
             if mechanism.shared_multiplier and not secure:
-                # The least noise that the clients' shares put on any sum that they unmask.
+                # A helper's noise, or the least that the clients' shares put on any sum.
                 total = add_noise(
                     total, deviation, mechanism.randomness.stream("audit-noise", number)
                 )

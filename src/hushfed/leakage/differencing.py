@@ -79,6 +79,8 @@ def _sum(setup: LocalSetup, plan: Plan, request: Request, group: Indices) -> Ten
     mechanism = plan.mechanism.at_charge(request.round)
     with open_fleet(replace(setup, plan=plan), plan) as fleet:
         total = fleet.sum(request, np.sort(group), receipt := Receipt(mechanism.event)).total
+    if plan.spec.helper_adds_noise:  # The coordinator would not add its own.
+        return total.total
     release, _ = mechanism.release(total, receipt)
     return total.total if release is None else release.mean * release.count
 

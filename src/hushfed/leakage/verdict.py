@@ -110,6 +110,10 @@ def _view(spec: Spec) -> str:
     privacy, hidden = spec.privacy, spec.secure_aggregation is not None
     seen = "each round's sum" if hidden else "each client's own update"
     what_if = " Smaller cohorts show what it would learn without secure aggregation." * hidden
+    if spec.uses_helper:
+        seen, what_if = "one client's update, if it invents the rest of a batch", ""
+    if spec.helper_adds_noise:
+        return f"The coordinator sees {seen}. The helper's noise is on it."
     if privacy is None:
         return f"The coordinator sees {seen}, and the spec has no [privacy].{what_if}"
     if privacy.trust != "central" or privacy.is_within_clients:

@@ -43,6 +43,8 @@ class Hiding(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     masks: bool  # False where a simulation skipped them.
     # Runs of format 1 store no such field. In them, a share of less than one client was none.
     rounds_down: bool = True
+    protocol: Literal["secagg+", "helper"] = "secagg+"
+    helper_noise: bool = False
 
     @staticmethod
     def of(spec: Spec, rounds_down: bool = False) -> "Hiding | None":
@@ -54,6 +56,8 @@ class Hiding(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             signed=options.signed,
             masks=options.masks,
             rounds_down=rounds_down,
+            protocol=options.protocol,
+            helper_noise=spec.helper_adds_noise,
         )
 
     @property
@@ -69,6 +73,9 @@ class Hiding(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def assumption(self) -> str:
+        if self.protocol == "helper":
+            invents = "" if self.helper_noise else ", and does not invent the rest of a batch"
+            return f"it does not collude with the helper{invents}"
         helped = f"is helped by {self.collusion}"
         if self.signed:
             return f"it {helped}, and the clients' identities are genuine"
@@ -94,21 +101,39 @@ class SecureFigures(Hiding, frozen=True, kw_only=True):
 
     @property
     def withstood(self) -> str:
+        if self.protocol == "helper":
+            invented = "and" if self.helper_noise else "but not"
+            return f"any dropout, {invented} a coordinator that invents the other clients"
         colluding, dropping = (f"{n:,}" if n else "none" for n in (self.corrupt, self.dropouts))
         return f"{colluding} colluding and {dropping} dropping out"
+
+    @property
+    def _singling_out(self) -> str:
+        if self.helper_noise:
+            return "If it invents the rest of a batch, the helper's noise still hides the client."
+        if self.protocol == "helper":
+            return (
+                "By inventing the rest of a batch it can read one client's upload, since the "
+                'helper adds noise only with privacy.trust = "distributed".'
+            )
+        return (
+            "It may still single a client out, by comparing sums or by the model that it "
+            "sends. Only noise that the clients add limits that."
+        )
 
     def sentences(self) -> Iterator[str]:
         if self.masks:
             yield f"The coordinator sees sums and no single update, as long as {self.assumption}."
-            yield (
-                "It may still single a client out, by comparing sums or by the model that it "
-                "sends. Only noise that the clients add limits that."
-            )
+            yield self._singling_out
         else:
             yield (
                 "The masks are skipped, so no update is hidden. Sums, aborts and bytes are those "
                 "of the real protocol."
             )
+        if self.protocol == "helper":
+            yield f"The helper answers each round once, for at least {self.clients:,} uploads."
+            yield "The coordinator cannot check that a client clipped."
+            return
         yield (
             f"In a group of {self.clients:,}, each client has {self.neighbours:,} neighbours and a "
             f"threshold of {self.threshold:,}, which withstands {self.withstood}."
@@ -406,4 +431,6 @@ def trust_of(spec: Spec) -> Trust:
 def claimed_min_cohort(spec: Spec) -> int:
     if trust_of(spec) != "central":  # Where clients add the noise, who answered is no secret.
         return 0
-    return max(spec.training.min_cohort, 2 if spec.secure_aggregation else 0)
+    return max(
+        spec.training.min_cohort, 2 if spec.secure_aggregation and not spec.uses_helper else 0
+    )

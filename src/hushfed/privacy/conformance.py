@@ -5,7 +5,7 @@ import math
 from hushfed.privacy.aborts import allows_for_aborts
 from hushfed.privacy.claim import Claim, Hiding, claimed_min_cohort, trust_of
 from hushfed.privacy.events import BltGaussian, ExampleGaussian, LocalGaussian, SkellamSum
-from hushfed.spec.schema import Privacy, Spec
+from hushfed.spec.schema import Spec
 from hushfed.spec.stages import allows_evaluation, stage_rounds, stage_spec
 
 
@@ -21,7 +21,7 @@ def follows_spec(claim: Claim, spec: Spec, format_1: bool = False) -> bool:
         and claim.min_cohort == claimed_min_cohort(spec)
         and privacy.noise_multiplier in (None, claim.event.multiplier)
         and (claim.filter is None) == (spec.controller is None)
-        and _is_the_mechanism(claim, privacy)
+        and _is_the_mechanism(claim, spec)
         and _are_the_steps(claim, spec)
         and _is_the_schedule(claim, spec)
         and has_the_stages(claim, spec)
@@ -31,13 +31,17 @@ def follows_spec(claim: Claim, spec: Spec, format_1: bool = False) -> bool:
     )
 
 
-def _is_the_mechanism(claim: Claim, privacy: Privacy) -> bool:
+def _is_the_mechanism(claim: Claim, spec: Spec) -> bool:
+    privacy = spec.privacy
+    assert privacy
     event, by_dp_sgd = claim.event, privacy.is_within_clients
     separation = event.separation if isinstance(event, BltGaussian) else None
     return (
         isinstance(event, ExampleGaussian) == by_dp_sgd
         and isinstance(event, LocalGaussian) == (privacy.trust == "local" and not by_dp_sgd)
-        and isinstance(event, SkellamSum) == (privacy.trust == "distributed" and not by_dp_sgd)
+        and isinstance(event, SkellamSum)
+        == (privacy.trust == "distributed" and not (by_dp_sgd or spec.uses_helper))
+        and (claim.blt is None or separation is not None)
         and separation == (privacy.min_separation if privacy.noise == "blt" else None)
     )
 
@@ -48,9 +52,8 @@ def has_the_stages(claim: Claim, spec: Spec) -> bool:
         return False
     for stage in claim.stages:
         own, alone = stage_spec(spec, stage.name, 1), claim.of_stage(stage)
-        assert own.privacy
         if not (
-            _is_the_mechanism(alone, own.privacy)
+            _is_the_mechanism(alone, own)
             and _are_the_steps(alone, own)
             and stage.event.sampling == own.training.sampling
             and (stage.held_out or stage.event.rate == claim.event.rate)

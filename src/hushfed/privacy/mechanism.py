@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hushfed.privacy import blt
+from hushfed.privacy.blt import REFERENCE, Blt
 from hushfed.privacy.claim import Claim, RenyiFilter
 from hushfed.privacy.events import (
     BltGaussian,
@@ -98,7 +98,7 @@ class Mechanism:
 
     @property
     def shared_multiplier(self) -> float:
-        """Of the noise that the clients of a secure sum add between them."""
+        """Of the noise that is in a secure sum before the coordinator sees it."""
         return 0.0
 
     @property
@@ -321,6 +321,7 @@ class CorrelatedGaussian(Mechanism):
 
     separation: int
     key: bytes
+    blt: Blt = REFERENCE
     position: int = 0  # The charges that the noise has been through, lost rounds included.
     # For each client, the first position that it may join.
     next_allowed: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
@@ -361,7 +362,8 @@ class CorrelatedGaussian(Mechanism):
         The run is still C·x + w with fresh w in every round, seen or not, but with some of the
         entries of C set to zero. None is negative, so the sensitivity cannot grow.
         """
-        now, decays = super().after_lost_rounds(lost), torch.tensor(blt.DECAYS, dtype=torch.float64)
+        now = super().after_lost_rounds(lost)
+        decays = torch.tensor(self.blt.decays, dtype=torch.float64)
         while now.position + 1 < now.round + lost:
             buffers = None if now.buffers is None else decays[:, None] * now.buffers
             now = replace(now.sample()[1], buffers=buffers)
@@ -389,7 +391,7 @@ class CorrelatedGaussian(Mechanism):
         )
 
     def _release(self, total: PartialSum, count: float, stream: Stream) -> tuple[Release, Self]:
-        decays, scales = torch.tensor([blt.DECAYS, blt.SCALES], dtype=torch.float64)
+        decays, scales = torch.tensor([self.blt.decays, self.blt.scales], dtype=torch.float64)
         size = len(total.total)
         buffers = decays.new_zeros(len(decays), size) if self.buffers is None else self.buffers
         # A shorter answer counts as padded with zeros, whose noised values are not released.
@@ -399,6 +401,32 @@ class CorrelatedGaussian(Mechanism):
         after = replace(self, buffers=torch.addcmul(noise, decays[:, None], buffers))
         noised = on_grid(total.total, noise[:size], self.multiplier * self._sensitivity)
         return self._mean(noised, count, count), after
+
+
+class _WithHelper(Mechanism):
+    """A helper's noise is in the secure sum already, and the coordinator adds as much again.
+
+    Each knows its own noise and not the other's, so a release costs what either noise alone does.
+    """
+
+    sends_counts: ClassVar[bool] = False
+
+    @property
+    def shared_multiplier(self) -> float:
+        return self.multiplier
+
+    def noise_on_sum(self, reports: float) -> float:
+        return math.sqrt(2) * self.multiplier
+
+
+class HelpedGaussian(_WithHelper, CentralGaussian):
+    @property
+    def _deviation(self) -> float:
+        return self.multiplier * self._sensitivity
+
+
+class HelpedCorrelatedGaussian(_WithHelper, CorrelatedGaussian):
+    """Each of the two keeps buffers of its own."""
 
 
 class LocalNoise(Mechanism):
@@ -519,11 +547,14 @@ def mechanism_of(spec: Spec, population: int, claim: Claim | None) -> Mechanism:
         return DpSgd(**common, unit_clip=clip, **_batches(spec, claim))
     if privacy.trust == "local":
         return LocalNoise(**common)
-    if privacy.trust == "distributed":
+    if privacy.trust == "distributed" and not spec.uses_helper:
         return DistributedSkellam(**common)
     if privacy.noise == "blt":
-        key = randomness.key("correlation")
-        return CorrelatedGaussian(**common, separation=privacy.min_separation, key=key)
+        kind = HelpedCorrelatedGaussian if spec.helper_adds_noise else CorrelatedGaussian
+        key, blt = randomness.key("correlation"), (claim and claim.blt) or REFERENCE
+        return kind(**common, separation=privacy.min_separation, key=key, blt=blt)
+    if spec.helper_adds_noise:
+        return HelpedGaussian(**common)
     common["answering"] = 1 if spec.checks_in else 1 - spec.population.expected_dropout
     if spec.controller is None:
         return CentralGaussian(**common)

@@ -101,15 +101,21 @@ class Statement(Struct, frozen=True, kw_only=True):
         hiding = self.secure_aggregation
         if self.trust == "local" or hiding is None:
             return ", with noise added locally, against anyone, the coordinator included"
-        shared = ", with noise that the clients share, against anyone who sees only the sums"
+        added = "that the clients share"
+        if hiding.helper_noise:
+            added = "that the helper and the coordinator each add in full"
+        shared = f", with noise {added}, against anyone who sees only the sums"
         if not hiding.masks:
             return f"{shared} (the masks are skipped, so not against the coordinator)"
-        return f"{shared}, the coordinator included as long as {hiding.assumption}"
+        invents = ", even if it invents every other client" if hiding.helper_noise else ""
+        return f"{shared}, the coordinator included as long as {hiding.assumption}{invents}"
 
     def _edges(self) -> Iterator[str]:
         if self.trust == "central":
             hidden = self.secure_aggregation and self.secure_aggregation.masks
             seen = "the exact sum of each round" if hidden else "each update"
+            if hidden and self.secure_aggregation and self.secure_aggregation.protocol == "helper":
+                seen += ", and one client's update if it invents the rest of a batch"
             yield f"There is no guarantee against the coordinator, which sees {seen}."
         elif self.unit == "example":
             yield (

@@ -9,10 +9,12 @@ import numpy as np
 from hushfed.privacy.events import Receipt
 from hushfed.privacy.sampling import Cohort
 from hushfed.rounds.algorithm import Request
+from hushfed.rounds.helper_sum import HelperSum
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_sum import SecureSum, secure_sum
 from hushfed.secagg.messages import Invite, PeerError
 from hushfed.secagg.outcome import Aborted, Outcome, Summed
+from hushfed.secagg.vectors import Vector
 from hushfed.updates.clipping import PartialSum, Uploads
 from hushfed.updates.robust import robust_sum
 
@@ -68,6 +70,13 @@ class Call(Protocol):
 
     def close(self) -> Attendance:
         """Whatever arrives later counts for nothing."""
+
+
+def aggregate_with_helper(
+    secure: HelperSum, total: Vector, count: int, attendance: Attendance
+) -> Aggregate:
+    """A full batch's unmasked sum. Such a round never fails: it stays open."""
+    return Aggregate(**vars(attendance), total=secure.decoded(total, count), summed=count)
 
 
 def aggregate(plan: Plan, request: Request, call: Call) -> Aggregate:

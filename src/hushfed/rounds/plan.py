@@ -25,11 +25,12 @@ from hushfed.privacy.claim import (
 )
 from hushfed.privacy.mechanism import Mechanism, mechanism_of
 from hushfed.randomness import Randomness
+from hushfed.secagg.helper import MOST_BATCH
 from hushfed.secagg.sizing import policy_of, size_group
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Spec
-from hushfed.spec.stages import StageName, stage_spec
+from hushfed.spec.stages import StageName, stage_rounds, stage_spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +105,10 @@ class Plan:
 def make_plan(spec: Spec, facts: Facts, inherited: Inherited | None = None) -> Plan:
     refuse(spec, facts)
     plan = Plan(spec=spec, population=spec.population.size or facts.clients or 0)
-    if spec.secure_aggregation:
+    if spec.uses_helper:
+        batches = [each.group_size for each in (plan, *map(plan.of_stage, stage_rounds(spec)))]
+        refuse(spec, replace(facts, batches_fit=2 <= min(batches) <= max(batches) <= MOST_BATCH))
+    elif spec.secure_aggregation:
         fits = size_group(plan.group_size, policy_of(spec, plan.population)) is not None
         refuse(spec, replace(facts, group_hides=fits))
     draft = plan.draft_claim(inherited)

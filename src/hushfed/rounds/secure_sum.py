@@ -9,16 +9,26 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hushfed.errors import ModelError
 from hushfed.privacy.claim import Hiding, SecureFigures
 from hushfed.privacy.events import LEAST_SKELLAM_STEPS
 from hushfed.rounds.algorithm import Request
 from hushfed.rounds.plan import Plan
-from hushfed.secagg.encoding import Encoding, PrecisionError, RangeError, clipped, unclipped
+from hushfed.secagg.encoding import (
+    Encoding,
+    PrecisionError,
+    RangeError,
+    clipped,
+    helper_bound,
+    unclipped,
+    within_bound,
+)
 from hushfed.secagg.group import SumConfig
+from hushfed.secagg.helper import MOST_WORDS, SEALED_SEED_BYTES
 from hushfed.secagg.local import client_traffic
 from hushfed.secagg.messages import KEY_BYTES, Invite, PeerError
 from hushfed.secagg.outcome import Summed
-from hushfed.secagg.sizing import most_clients, policy_of, size_group, worst_noise_surplus
+from hushfed.secagg.sizing import Sizing, most_clients, policy_of, size_group, worst_noise_surplus
 from hushfed.secagg.vectors import Vector
 from hushfed.spec.facts import Facts
 from hushfed.spec.rules import refuse
@@ -29,27 +39,30 @@ MOST_ROUNDING = 1.16  # How much longer than the clip any encoding's rounded vec
 
 
 @dataclass(frozen=True, kw_only=True)
-class SecureSum:
-    """One group's sum in one round. The coordinator and each client build their own."""
+class EncodedSum:
+    """What both protocols do before the masks go on, and after they come off."""
 
     plan: Plan
     clipper: Clipper
-    config: SumConfig
-    invite: Invite
+    round: int
     encoding: Encoding
     rotation: bytes
 
-    def vector(self, uploads: Uploads, place: int) -> Vector | None:
-        """One client's input to the protocol, with its share of any distributed noise.
+    @property
+    def noise_share(self) -> float:
+        """The variance that each client adds."""
+        return 0.0
 
-        None tells it to drop out, since zeros would count towards the floor and hide nobody.
-        Where noise is still to come, taking part must not depend on the update.
-        """
+    def zeros(self) -> Vector:
+        return self.encoding.shape.zeros()
+
+    def _encoded(self, uploads: Uploads, place: int) -> Vector | None:
+        """None for an answer that failed, unless noise is still to come."""
         may_drop_out = not self.plan.mechanism.public_divisor
         if may_drop_out and not uploads.counted[place]:
             return None
         member, weight = int(uploads.members[place]), float(uploads.weights[place])
-        stream = self.plan.mechanism.randomness.stream(f"rounding/{member}", self.config.round)
+        stream = self.plan.mechanism.randomness.stream(f"rounding/{member}", self.round)
         values = uploads.rows[place].numpy()
         if weight != 1:
             values = values * np.float64(weight)
@@ -68,9 +81,9 @@ class SecureSum:
         except RangeError:
             if math.isfinite(self.encoding.clip):
                 raise
-            return None if may_drop_out else self.config.shape.zeros()
+            return None if may_drop_out else self.zeros()
         if times > 1:
-            vector.words[:] *= vector.words.dtype.type(times % 2**self.config.shape.bits)
+            vector.words[:] *= vector.words.dtype.type(times % 2**self.encoding.shape.bits)
         return vector
 
     def _scalars(self, uploads: Uploads, place: int) -> list[float]:
@@ -82,22 +95,12 @@ class SecureSum:
             weight = float(uploads.counted[place])
         return [weight, uploads.counted[place], uploads.clipped[place], weight * share]
 
-    @property
-    def noise_share(self) -> float:
-        """The variance that each client adds, so that the fewest honest survivors add it all."""
-        if not (multiplier := self.plan.mechanism.shared_multiplier):
-            return 0.0
-        sizing = size_group(len(self.invite.members), self.config.policy)
-        assert sizing
-        # Any client may see the models, and it knows its own share.
-        return (multiplier * self.encoding.l2) ** 2 / (sizing.floor - max(sizing.corrupt, 1))
-
-    def decoded(self, summed: Summed) -> PartialSum:
-        values, scalars = self.encoding.decode(summed.total, rotation=self.rotation)
+    def _decoded(self, summed: Vector, count: int) -> PartialSum:
+        values, scalars = self.encoding.decode(summed, rotation=self.rotation)
         if self.encoding.conditional:
             # Rounding lengthens an update. Shrinking the sum by as much keeps the clip its bound.
             values *= self.encoding.scaled_clip / self.encoding.l2
-        total, scores, count = torch.from_numpy(values), None, len(summed.included)
+        total, scores = torch.from_numpy(values), None
         if self.clipper.score_share:
             total, scores = total[:-SCORES], total[-SCORES:] / self.clipper.score_scale
         weight, included, over, shares = scalars if len(scalars) else (count, count, 0, math.nan)
@@ -111,6 +114,35 @@ class SecureSum:
             squares=float(shares) * (self.clipper.clip or math.nan) ** 2,
             scores=scores,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecureSum(EncodedSum):
+    """One group's sum under SecAgg+. The coordinator and each client build their own."""
+
+    config: SumConfig
+    invite: Invite
+
+    @property
+    def noise_share(self) -> float:
+        """The variance that each client adds, so that the fewest honest survivors add it all."""
+        if not (multiplier := self.plan.mechanism.shared_multiplier):
+            return 0.0
+        sizing = size_group(len(self.invite.members), self.config.policy)
+        assert sizing
+        # Any client may see the models, and it knows its own share.
+        return (multiplier * self.encoding.l2) ** 2 / (sizing.floor - max(sizing.corrupt, 1))
+
+    def vector(self, uploads: Uploads, place: int) -> Vector | None:
+        """One client's input to the protocol, with its share of any distributed noise.
+
+        None tells it to drop out, since zeros would count towards the floor and hide nobody.
+        Where noise is still to come, taking part must not depend on the update.
+        """
+        return self._encoded(uploads, place)
+
+    def decoded(self, summed: Summed) -> PartialSum:
+        return self._decoded(summed.total, len(summed.included))
 
 
 def secure_sum(plan: Plan, request: Request, invite: Invite) -> SecureSum:
@@ -133,15 +165,19 @@ def secure_sum(plan: Plan, request: Request, invite: Invite) -> SecureSum:
         round=request.round,
         context=digest.digest(),
     )
-    rotation = hashlib.sha256(b"rotation" + request.key).digest()
     return SecureSum(
         plan=plan,
         clipper=clipper,
+        round=request.round,
         config=config,
         invite=invite,
         encoding=encoding,
-        rotation=rotation,
+        rotation=rotation_of(request),
     )
+
+
+def rotation_of(request: Request) -> bytes:
+    return hashlib.sha256(b"rotation" + request.key).digest()
 
 
 def encoding_of(plan: Plan, clipper: Clipper, parameters: int, group: int = 0) -> Encoding:
@@ -152,6 +188,14 @@ def encoding_of(plan: Plan, clipper: Clipper, parameters: int, group: int = 0) -
     if spec.training.sampling == "all":
         clients = max(clients, group)
     dimension = parameters + SCORES * bool(clipper.score_share)
+    if spec.uses_helper and dimension > MOST_WORDS:
+        raise ModelError(
+            f"An answer has {dimension:,} values, and a helper sums at most {MOST_WORDS:,}. "
+            "Freeze some of the model's layers."
+        )
+    if spec.helper_adds_noise:
+        bound = helper_bound(clients, mechanism.shared_multiplier)
+        return within_bound(dimension, clipper.sensitivity, clients, bound)
     heaviest = MOST_EXAMPLES if clipper.weighting == "examples" else 1.0
     # Where the coordinator is not trusted, nothing may travel without noise.
     bounds = (heaviest, 1.0, 1.0, heaviest) if mechanism.sends_counts else ()
@@ -185,10 +229,12 @@ def secure_figures(
 
     `rounds_down` is for a run that began in format 1, whose first rounds withstood less.
     """
-    if (hiding := Hiding.of(plan.spec)) is None:
+    if (hiding := Hiding.of(plan.spec, rounds_down)) is None:
         return None
-    policy = replace(policy_of(plan.spec, plan.population), rounds_down=rounds_down)
-    sizing = size_group(clients := plan.group_size, policy)
+    clients, policy = plan.group_size, policy_of(plan.spec, plan.population)
+    policy = replace(policy, rounds_down=rounds_down)
+    alone = Sizing(clients=clients, neighbours=0, threshold=clients, corrupt=0, floor=clients)
+    sizing = alone if plan.spec.uses_helper else size_group(clients, policy)
     assert sizing
     bits = step = sent = received = None
     if parameters is not None:
@@ -197,16 +243,15 @@ def secure_figures(
         except PrecisionError:
             refuse(plan.spec, Facts(words_fit=False, given_data=True, clients=plan.population))
             raise
-        config = SumConfig(policy=policy, shape=encoding.shape, run="", round=1, context=b"")
-        phases = client_traffic(config, Invite(0, tuple(range(clients)), bytes(KEY_BYTES))).values()
         bits, step = encoding.shape.bits, 1 / encoding.scale
-        sent, received = sum(p.up for p in phases), sum(p.down for p in phases)
+        sent, received = SEALED_SEED_BYTES + encoding.shape.size, 0
+        if not plan.spec.uses_helper:
+            config = SumConfig(policy=policy, shape=encoding.shape, run="", round=1, context=b"")
+            invite = Invite(0, tuple(range(clients)), bytes(KEY_BYTES))
+            phases = client_traffic(config, invite).values()
+            sent, received = sum(p.up for p in phases), sum(p.down for p in phases)
     return SecureFigures(
-        max_dropout=hiding.max_dropout,
-        max_corrupt=hiding.max_corrupt,
-        signed=hiding.signed,
-        masks=hiding.masks,
-        rounds_down=rounds_down,
+        **msgspec.structs.asdict(hiding),
         clients=clients,
         neighbours=sizing.neighbours,
         threshold=sizing.threshold,

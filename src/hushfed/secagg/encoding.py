@@ -258,9 +258,10 @@ def _fold(words: NDArray[Any]) -> NDArray[Any]:
 
 
 def _squared_norm(values: NDArray[Any]) -> float:
+    """Not by BLAS, whose threads cost more to wake than a stretch takes."""
     stretches = (values[at].astype(np.float64) for at in _stretches(len(values)))
     with np.errstate(over="ignore"):
-        return float(sum(stretch @ stretch for stretch in stretches))
+        return float(sum(np.einsum("i,i", stretch, stretch) for stretch in stretches))
 
 
 def _round(values: Floats, scale: float, stream: Stream, bits: int) -> NDArray[Any]:

@@ -256,7 +256,7 @@ def helper_noise(
         held = np.frombuffer(buffers, "<f8").reshape(len(stage.decays), -1)
         held = np.pad(held, ((0, 0), (0, max(words - held.shape[1], 0))))
         # xₜ = wₜ − Σⱼ ωⱼSⱼ, then Sⱼ ← θⱼSⱼ + xₜ.
-        noise = _standard_normal(held.shape[1], stream) - np.array(stage.scales) @ held
+        noise = _standard_normal(held.shape[1], stream) - np.einsum("j,ji", stage.scales, held)
         buffers = (np.array(stage.decays)[:, None] * held + noise).astype("<f8").tobytes()
     else:
         noise = _standard_normal(words, stream)

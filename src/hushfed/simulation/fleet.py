@@ -18,19 +18,22 @@ from hushfed.privacy.sampling import Cohort
 from hushfed.randomness import Randomness, client_words
 from hushfed.rounds.algorithm import PARAMS, Request
 from hushfed.rounds.client import ClientSide
-from hushfed.rounds.fleet import Aggregate, Attendance, aggregate
+from hushfed.rounds.fleet import Aggregate, Attendance, aggregate, aggregate_with_helper
+from hushfed.rounds.helper_sum import helper_sum
 from hushfed.rounds.round import RoundState
 from hushfed.rounds.secure_sum import SecureSum
 from hushfed.runs.checkpoint import Arrays, prefixed, under
 from hushfed.runs.ledger import Chain
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
+from hushfed.secagg.helper import SEALED_SEED_BYTES
 from hushfed.secagg.local import Drops, aggregate_locally, aggregate_unmasked
 from hushfed.secagg.messages import Phase
 from hushfed.secagg.outcome import Bytes, Outcome, Summed
 from hushfed.secagg.vectors import Vector
 from hushfed.simulation.arrivals import Arrivals
 from hushfed.simulation.extensions import with_extensions
+from hushfed.simulation.helper import SimulatedHelper
 from hushfed.simulation.population.figures import with_population
 from hushfed.simulation.population.totals import Totals
 from hushfed.simulation.population.turnout import DONE, DOWNLOAD, Clock, Turnout
@@ -56,6 +59,7 @@ class SimulatedFleet:
     ) -> None:
         self.setup, self.spec, self.sizes = setup, clock.spec, clock.sizes
         self.side, self.workers, self._clock, self._log = side, workers, clock, log
+        self._helper = SimulatedHelper(setup.plan)
         self._now, self._totals = clock.start, Totals.empty(setup.dataset.segments)
         self._arrivals = Arrivals.of(self.spec, len(self.sizes) if self.spec.checks_in else 0)
 
@@ -65,6 +69,7 @@ class SimulatedFleet:
 
     def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
         self.side.memory.restore(under(MEMORY, kept))
+        self._helper.restore(kept)
         self._arrivals.restore(kept)
         if "clock" in kept:
             self._now = float(kept["clock"][0])
@@ -90,7 +95,7 @@ class SimulatedFleet:
     def kept(self) -> Arrays:
         own = {"clock": np.array([self._now]), "totals": self._totals.sums}
         own |= self._arrivals.kept() if self.spec.checks_in else {}
-        return own | prefixed(MEMORY, self.side.memory.arrays())
+        return own | self._helper.kept() | prefixed(MEMORY, self.side.memory.arrays())
 
     def conclude(self, summary: Summary, state: RoundState) -> Summary:
         log, params = read_round_log(self._log) if self._log else [], state.server.get(PARAMS)
@@ -103,7 +108,13 @@ class SimulatedFleet:
             receipt.wait()
         if self.spec.checks_in:
             invited = self._arrivals.places(request.round)
-        return aggregate(self.setup.plan, request, self.call(request, invited))
+        plan, call = self.setup.plan, self.call(request, invited)
+        if not self.spec.uses_helper:
+            return aggregate(plan, request, call)
+        secure = helper_sum(plan, request)
+        total, count = self._helper.sum(secure, call.uploads())
+        sent = count * (SEALED_SEED_BYTES + secure.encoding.shape.size)
+        return aggregate_with_helper(secure, total, count, replace(call.close(), bytes_up=sent))
 
     def call(self, request: Request, invited: Cohort) -> "SimulatedCall":
         return SimulatedCall(
@@ -186,7 +197,7 @@ class SimulatedCall:
         norms = self._known.norms
         members = self._known.members if len(norms) else self.completing
         counted = np.isfinite(norms) if len(norms) else np.ones(len(members), bool)
-        if self.fleet.spec.secure_aggregation:
+        if self.fleet.spec.secure_aggregation and not self.fleet.spec.uses_helper:
             summed = [m for o in self.outcomes if isinstance(o, Summed) for m in o.included]
             counted &= np.isin(members, summed)
         return members[counted], norms[counted[: len(norms)]]

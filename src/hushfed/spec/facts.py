@@ -30,6 +30,7 @@ class Facts:
     filter_admits_a_round: bool = True
     abort_cost_fits: bool = True
     group_hides: bool = True
+    batches_fit: bool = True
     words_fit: bool = True
 
 

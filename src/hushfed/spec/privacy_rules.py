@@ -236,8 +236,9 @@ PRIVACY_RULES = (
             _is_blt(spec)
             and spec.privacy
             and (spec.privacy.trust != "central" or spec.privacy.is_within_clients)
+            and not spec.helper_adds_noise
         ),
-        why="Correlated noise is kept and added by the coordinator.",
+        why="Correlated noise is kept and added by the coordinator, and by any helper.",
         fix='Remove privacy.noise, or remove privacy.trust and a privacy.unit of "example" or '
         '"person-at-site".',
     ),
@@ -322,6 +323,45 @@ SECURE_RULES = (
         ),
         why="One client's share of the noise does not protect an update that is seen alone.",
         fix='Add [secure_aggregation], or set privacy.trust = "central" or "local".',
+    ),
+    Rule(
+        code="helper-needs-check-in",
+        applies=lambda spec, _: spec.uses_helper and not spec.checks_in,
+        why="A helper sums no fewer uploads than training.cohort, and only a check-in round stays "
+        "open until so many have come.",
+        fix='Set training.sampling = "check-in", or remove secure_aggregation.protocol.',
+    ),
+    Rule(
+        code="helper-takes-one-sum",
+        applies=lambda spec, _: (
+            spec.uses_helper
+            and spec.secure_aggregation
+            and (
+                spec.secure_aggregation.signed
+                or spec.aggregation.buckets
+                or spec.secure_aggregation.bits
+                not in (None, 32 if spec.has_bounded_uploads else 64)
+            )
+        ),
+        why="A helper answers each round with one sum, in words of the default width, and its "
+        "clients exchange no keys.",
+        fix="Remove secure_aggregation.signed, secure_aggregation.bits, aggregation.rule and "
+        "aggregation.buckets.",
+    ),
+    Rule(
+        code="helper-noise-is-for-one-device",
+        applies=lambda spec, _: (
+            spec.helper_adds_noise and spec.privacy and spec.privacy.unit in ("account", "person")
+        ),
+        why="The helper's noise gives ε against a coordinator who lies, and only the coordinator "
+        "keeps a second device of one {spec.privacy.unit} out of a round.",
+        fix='Set privacy.unit = "client", or privacy.trust = "central".',
+    ),
+    Rule(
+        code="batch-out-of-range",
+        applies=lambda _, facts: not facts.batches_fit,
+        why="A helper sums 2 to 1,000,000 uploads a round, also in the private evaluation.",
+        fix="Change training.cohort, raise data.holdout, or set privacy.evaluate = false.",
     ),
     Rule(
         code="group-cannot-hide",

@@ -160,6 +160,16 @@ class Spec(Section, frozen=True, kw_only=True):
         return self.training.sampling == "check-in"
 
     @property
+    def uses_helper(self) -> bool:
+        return self.secure_aggregation is not None and self.secure_aggregation.protocol == "helper"
+
+    @property
+    def helper_adds_noise(self) -> bool:
+        privacy = self.privacy
+        shared = privacy and privacy.trust == "distributed" and not privacy.is_within_clients
+        return bool(self.uses_helper and shared)
+
+    @property
     def task_is_statistics(self) -> bool:
         return self.data.task == "statistics"
 

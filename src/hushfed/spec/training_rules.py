@@ -58,7 +58,7 @@ TRAINING_RULES: tuple[Rule, ...] = (
     ),
     Rule(
         code="check-in-needs-one-message",
-        applies=lambda spec, _: spec.checks_in and spec.secure_aggregation,
+        applies=lambda spec, _: spec.checks_in and spec.secure_aggregation and not spec.uses_helper,
         why="SecAgg+ needs a whole cohort awake at once, and in check-in rounds each client comes "
         "and goes alone.",
         fix='Set secure_aggregation.protocol = "helper", or another training.sampling.',

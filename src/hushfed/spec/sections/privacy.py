@@ -42,8 +42,8 @@ class Privacy(Section, frozen=True, kw_only=True):
     """Takes credit for sampling. With `false`, ε also holds against those who know the cohorts."""
     trust: Literal["central", "distributed", "local"] = "central"
     """The coordinator adds the noise, so there is no guarantee against it. With `"distributed"`,
-    each client adds a share of it under [secure aggregation](secure-aggregation.md). With
-    `"local"`, each adds all of it.
+    each client adds a share of it under [secure aggregation](secure-aggregation.md), or a helper
+    and the coordinator each add all of it. With `"local"`, each client adds all of it.
     """
     unit: Unit | None = None
     """What ε protects: one `"client"`, all the clients of one `"account"` or `"person"`, one
@@ -91,6 +91,10 @@ class SecureAggregation(Section, frozen=True, kw_only=True):
     [Secure aggregation](secure-aggregation.md). Shares of a group are rounded down.
     """
 
+    protocol: Literal["secagg+", "helper"] = "secagg+"
+    """Or `"helper"`, for check-in rounds: one message from each client, and
+    [a second server](secure-aggregation.md#with-a-helper). The next three keys are SecAgg+'s.
+    """
     max_dropout: Share = 0.2
     """The share of a round's clients that may drop out before it is aborted."""
     max_corrupt: Share = 0.05
