@@ -18,6 +18,8 @@ from hushfed.data.own_rows import load_own
 from hushfed.data.schema import form_of
 from hushfed.data.unlabelled import read_inputs
 from hushfed.learning.forecaster import build_forecaster
+from hushfed.learning.scores import score_clients
+from hushfed.simulation.setup import set_up
 from hushfed.spec.sections.data import Window
 
 SATURDAY = datetime(2024, 1, 6)
@@ -102,12 +104,25 @@ def test_quality_and_baseline_are_in_the_targets_own_units():
     series = rows.filter(home="h3")["kwh"].to_numpy()
     windows = np.lib.stride_tricks.sliding_window_view(series, 78)[::7]
     quality = result.summary["quality"]
+    naive = np.c_[windows[:, 24:48], windows[:, 24:30]]
+    assert quality["baseline"]["mae"] == pytest.approx(np.abs(naive - windows[:, 48:]).mean(), 1e-5)
     x = load_dataset(load_spec("run/spec.toml")).test.x
     guessed = result.model(torch.from_numpy(x)).detach().numpy() * windows[:, :48].mean(1)[:, None]
     assert quality["mae"] == pytest.approx(np.abs(guessed - windows[:, 48:]).mean(), 1e-5)
     assert quality["loss"] == pytest.approx(quality["mae"], 1e-5)
     stored = load_spec("run/spec.toml").model
     assert (stored.kind, stored.loss) == ("forecast", "mae")
+
+
+def test_each_clients_error_is_in_the_targets_own_units():
+    setup = set_up(spec_of(homes(3, 200)), None, None)
+    dataset, learner = setup.dataset, setup.learner
+    scores = score_clients(
+        learner, learner.layout.read(learner.module), dataset.clients, encoding=dataset.encoding
+    )
+    x, y = rows_of(dataset.clients)
+    errors = np.abs(learner.module(torch.from_numpy(x)).detach().numpy() - y) * levels(x)
+    np.testing.assert_allclose(scores.absolute / scores.rows, errors.reshape(3, -1).mean(1), 1e-5)
 
 
 def test_the_draft_forecasts_each_homes_next_readings(cli):
@@ -119,6 +134,7 @@ def test_the_draft_forecasts_each_homes_next_readings(cli):
     assert load_spec("spec.toml").data.encoding.is_derived
     summary = cli("simulate", "spec.toml", "--out", "run", "--json").json
     assert summary["privacy"]["epsilon"] <= 3
+    assert summary["quality"]["mae"] < summary["quality"]["baseline"]["mae"]
     assert cli("predict", "run", "homes.csv", "--out", "next.csv").status == 0
     written = pl.read_csv("next.csv", try_parse_dates=True)
     assert written.columns == ["home", "at", "prediction"]

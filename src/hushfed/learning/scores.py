@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hushfed.data.clients import Array, Block, Indices
 from hushfed.data.fields import row_values
+from hushfed.data.forecast import levels
 from hushfed.data.scaling import centre_and_radius
 from hushfed.learning.inputs import FORWARD_VALUES, MOST_ROWS, logits_of
 from hushfed.learning.learner import Learner
@@ -52,8 +53,8 @@ def score_clients(
     A sequence is one row, whose values are the means over its positions.
     """
     _, radius = centre_and_radius((encoding or Encoding()).target_range)
-    degrees = [LOSS_DEGREES.get(learner.loss.name, 0), 0, 1, 2]
-    units = radius ** torch.tensor(degrees, dtype=torch.float64)
+    degrees = torch.tensor([LOSS_DEGREES.get(learner.loss.name, 0), 0, 1, 2], dtype=torch.float64)
+    by_level = encoding is not None and encoding.scale == "level"
     sums = np.zeros((len(block.sizes), 4))
     with torch.no_grad():
         for clients in _similar(block):
@@ -64,7 +65,8 @@ def score_clients(
                 values = _sequence_values(learner, own, x, y, sizes)
             else:
                 outputs, targets = _outputs(learner, own, x, real), learner.targets(y[real]).cpu()
-                values = _row_values(learner, outputs, targets, sizes) * units
+                unit = torch.from_numpy(levels(x[real])) if by_level else radius
+                values = _row_values(learner, outputs, targets, sizes) * unit**degrees
             if ceiling is not None:
                 limits = values.new_tensor([ceiling, 1, ceiling, ceiling])
                 values = values.nan_to_num(math.inf).clamp(min=0).minimum(limits)
