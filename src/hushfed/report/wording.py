@@ -78,7 +78,7 @@ def own_metrics(quality: Mapping[str, Any]) -> str:
 def noise_in_words(privacy: Statement) -> str:
     where = "each client's update" if privacy.trust == "local" else "each round's sum"
     where += ", in shares that the clients add" if privacy.trust == "distributed" else ""
-    where = "each local step's sum of gradients" if privacy.unit in WITHIN_CLIENTS else where
+    where = "each sum that a client takes" if privacy.unit in WITHIN_CLIENTS else where
     how = ", correlated between rounds" if privacy.noise == "blt" else ""
     later = " at first, then as scheduled" if privacy.changes == "schedule" else ""
     return f"{privacy.noise_multiplier:g} times the clip{later}, on {where}{how}"
