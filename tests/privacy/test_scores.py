@@ -33,6 +33,17 @@ def test_the_clients_scores_are_the_central_evaluations(hiding):
         assert summary["client_quality"][name] == pytest.approx(summary["quality"][name], abs=slack)
 
 
+def test_held_out_examples_that_score_each_round_do_not_score_the_final_model_too():
+    settings = PRIVATE | {"data.holdout": 0.5, "data.holdout_by": "rows", "privacy.unit": "example"}
+    settings |= {"training.batch_size": "full", "privacy.noise_multiplier": 1e-2}
+    (stage,) = simulate(settings)["privacy"]["stages"]
+    assert stage["name"] == "evaluate"
+
+    assert not simulate(settings | OWN_ROWS)["privacy"]["stages"]
+    with pytest.raises(hushfed.SpecError, match="evaluation-needs-held-out-units"):
+        simulate(settings | OWN_ROWS | {"privacy.evaluate": True})
+
+
 def with_scores(spy):
     """The noised sum of one round, with the scores at a third of the clip."""
     (seen,) = spy.rounds

@@ -55,6 +55,8 @@ def allows_evaluation(spec: Spec) -> bool:
     assert privacy
     if not data.holdout or data.holdout_by != ("rows" if privacy.is_within_clients else "clients"):
         return False  # No whole unit is held out.
+    if spec.evaluation:
+        return False  # The held-out units spend their ε on each round's scores.
     if spec.task_is_statistics or training.algorithm or spec.model.has_own_loss:
         return False  # The outputs are not known to be logits or amounts.
     if spec.personalisation or spec.controller:
