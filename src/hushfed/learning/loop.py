@@ -95,7 +95,7 @@ class LoopEngine:
             with self._seeded(own.module, seed):
                 with own.dropout if watches else nullcontext():
                     output = learner.forward(own.module, x[0])
-                loss = learner.loss.mean(output, learner.targets(y[0]))
+                loss = learner.loss.fused_mean(output, learner.targets(y[0]))
                 if not loss.requires_grad:
                     continue
                 gradients = self._gradients(loss, weights)

@@ -58,6 +58,14 @@ class Loss:
     def mean(self, output: Any, target: Tensor) -> Tensor:
         return self.function(self.shaped(output, target), target).mean()
 
+    def fused_mean(self, output: Any, target: Tensor) -> Tensor:
+        """`mean` in one of torch's calls where there is one, which shows on a small model."""
+        if self.function is _cross_entropy and output.ndim == 2:
+            return cross_entropy(output, target)
+        if self.function is _BUILT_IN["mse"] and output.shape == target.shape:
+            return nn.functional.mse_loss(output, target)
+        return self.mean(output, target)
+
     def of_output(self, output: Any, target: Tensor) -> Tensor:
         """`mean`, for whatever the model returns."""
         return self.mean(output if self.takes_whole else logits_of(output), target)
