@@ -219,3 +219,16 @@ def test_pictures_and_signals_are_drawn(shape, mark, tmp_path, monkeypatch):
     assert {r["prior"] for r in results(summary)} == {"none", "smooth", "learnt"}
     assert (tmp_path / "audit-private.html").read_text().count(mark) == 4
     assert "<img" not in (tmp_path / "audit.html").read_text()
+
+
+def test_with_a_helper_one_client_is_attacked_and_only_the_helpers_noise_hides_it():
+    settings = PRIVATE | {"training.sampling": "check-in", "training.cohort": 20}
+    settings |= {"secure_aggregation.protocol": "helper", "training.batch_size": 1}
+    data = hushfed.Federation.from_tensors(**blobs(60, 1, 10))
+    bare, noised = (
+        audit(settings | {"privacy.trust": trust}, data=data)
+        for trust in ("central", "distributed")
+    )
+    assert bare["own"]["cohort"] == noised["own"]["cohort"] == 1
+    assert bare["verdict"] == "leaks" != noised["verdict"]
+    assert "invents the rest of a batch" in " ".join(bare["findings"] + bare["notes"])

@@ -78,6 +78,15 @@ def test_a_helper_that_adds_no_noise_is_flagged_though_the_coordinator_adds_its_
     assert canaries(1.0, settings, clients=200, effort=0.02).lower_bound > 1.0
 
 
+def test_two_sums_with_a_helper_differ_by_a_client_unless_it_adds_noise():
+    settings = HELPER | {"seed": 0, "training.cohort": 4, "privacy.noise_multiplier": None}
+    spec = private_spec(settings | {"privacy.epsilon": 1.0}, width=200)
+    updates = np.random.default_rng(0).normal(size=(12, 200))
+    setup = set_up(spec, Constant(200), senders(updates, 2))
+    quiet, noised = audit_differences(setup, setup.first_state().params)
+    assert quiet.score > 0.999 and abs(noised.score) < 0.15
+
+
 def test_pure_noise_raises_at_most_one_false_alarm_in_twenty():
     rng = np.random.default_rng(0)
     bounds = [lower_bound(*rng.normal(size=(2, 500)), 1e-5) for _ in range(400)]

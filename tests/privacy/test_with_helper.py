@@ -18,7 +18,7 @@ import hushfed
 from hushfed.deployment.helper.state import HelperState
 from hushfed.privacy.claim import Claim
 from hushfed.privacy.statement import Statement
-from hushfed.rounds.helper_sum import helper_terms, stage_terms
+from hushfed.rounds.helper_sum import helper_terms
 from hushfed.rounds.plan import make_plan
 from hushfed.runs.summary import read_summary
 from hushfed.secagg.helper import batch_of, masked_upload, unmasked_sum
@@ -165,7 +165,7 @@ def test_the_helper_answers_no_round_that_the_budget_does_not_pay_for():
         "aggregation": {"clip": 1.0},
         "privacy": {"delta": 1e-5, "noise_multiplier": 5.0, "epsilon": 2.6},
     }
-    stage = stage_terms(make_plan(hushfed.load_spec(spec, HELPER), Facts()))
+    (stage,) = helper_terms(make_plan(hushfed.load_spec(spec, HELPER), Facts()), "a run").stages
     assert (stage.rounds, stage.batch, stage.multiplier, stage.rehearsal_key) == (10, 10, 5.0, b"")
 
 
@@ -178,4 +178,5 @@ def test_the_report_says_what_a_coordinator_that_invents_clients_learns(settings
     page = (tmp_path / "report.html").read_text()
     assert "does not collude with the helper" in page
     assert ("does not invent the rest of a batch" in page) == (settings == MASKS_ONLY)
-    assert "<th>threshold</th>" not in page
+    assert ("again from the coordinator" in page) == (settings == HELPER)
+    assert not any(words in page for words in ("neighbour", "share of the noise", "in shares"))

@@ -63,9 +63,10 @@ MECHANISMS = [
 ]
 
 OWN_ROWS = {"data.holdout": 0.3, "data.holdout_by": "rows", "model.hidden": [3]}
-PRIVATE = NOISE | CLIPS[0] | {"privacy.amplification": False}
+PRIVATE = NOISE | CLIPS[0] | {"privacy.amplification": False, "privacy.unit": "client"}
 BOUNDED = CLIPS[0] | {"aggregation.weighting": "equal"}
 SECURE = {"secure_aggregation.max_dropout": 0.2}
+HELPER = {"secure_aggregation.protocol": "helper"}
 # Most of these refuse some of the others, so that draws at random would seldom be accepted.
 EXTRAS = [
     [
@@ -90,7 +91,10 @@ EXTRAS = [
     [{"gossip.graph": "random"}],
     [{"evaluation": {}}],
     [{"early_stopping.watch": "test"}, {"early_stopping.watch": "clients", "evaluation": {}}],
-    [{"training.sampling": "fixed", "training.cohort": 9}],
+    [
+        {"training.sampling": "fixed", "training.cohort": 9},
+        {"training.sampling": "check-in", "training.cohort": 9} | HELPER,
+    ],
     [{"population.dropout": 0.1}],
     [{"training.proximal": 0.1, "run.engine": "batched"}, {"run.engine": "factored"}],
 ]

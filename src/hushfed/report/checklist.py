@@ -7,7 +7,7 @@ from hushfed.report import audit_wording, commands
 from hushfed.report.commands import STAND_IN, again
 from hushfed.report.evidence import Evidence
 from hushfed.report.promises import BELIED, REFUTED
-from hushfed.report.wording import TRUSTS, count
+from hushfed.report.wording import count, trust_in_words
 from hushfed.runs.audit_record import MOST_EFFORT
 from hushfed.runs.comparison_record import CENTRALIZED, IID, SPEC
 
@@ -101,7 +101,7 @@ def _boundary(run: Evidence) -> Item:
         return Item(title, " ".join(text for text, _ in found), again(run, "bounded", settings))
     trusted = ", and must be trusted" if stated.trust == "central" else ""
     operator = " The simulation's operator held all the data." if run.setting == "simulated" else ""
-    return Item(title, f"{TRUSTS[stated.trust].capitalize()}{trusted}.{operator}")
+    return Item(title, f"{trust_in_words(stated).capitalize()}{trusted}.{operator}")
 
 
 def _authorization(run: Evidence) -> Item:

@@ -75,9 +75,21 @@ def own_metrics(quality: Mapping[str, Any]) -> str:
     return "".join(f", {name} {figure('', quality[name])}" for name in own if name not in METRICS)
 
 
+def _has_helper_noise(privacy: Statement) -> bool:
+    return privacy.secure_aggregation is not None and privacy.secure_aggregation.helper_noise
+
+
+def trust_in_words(privacy: Statement) -> str:
+    if _has_helper_noise(privacy):
+        return "the helper and the coordinator each add the whole noise"
+    return TRUSTS[privacy.trust]
+
+
 def noise_in_words(privacy: Statement) -> str:
     where = "each client's update" if privacy.trust == "local" else "each round's sum"
-    where += ", in shares that the clients add" if privacy.trust == "distributed" else ""
+    if privacy.trust == "distributed":
+        twice = ", from the helper and again from the coordinator"
+        where += twice if _has_helper_noise(privacy) else ", in shares that the clients add"
     where = "each sum that a client takes" if privacy.unit in WITHIN_CLIENTS else where
     how = ", correlated between rounds" if privacy.noise == "blt" else ""
     later = " at first, then as scheduled" if privacy.changes == "schedule" else ""

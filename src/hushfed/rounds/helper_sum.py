@@ -47,16 +47,18 @@ def helper_sum(plan: Plan, request: Request) -> HelperSum:
 
 
 def helper_terms(plan: Plan, run: str) -> HelperTerms:
-    """The run's own rounds come first, then its stages. No two runs may share the name."""
+    """The run's own rounds come first, then its stages. No two runs may share the name.
+
+    They end with the budget: correlated noise tells more of a client with each later round.
+    """
     plans = (plan, *map(plan.of_stage, stage_rounds(plan.spec)))
-    stages = tuple(map(stage_terms, plans))
+    stages = tuple(stage_terms(p, p.affordable(p.spec.training.rounds)) for p in plans)
     return HelperTerms(run=hashlib.sha256(run.encode()).digest(), stages=stages)
 
 
-def stage_terms(plan: Plan) -> StageTerms:
-    """It ends with the budget: correlated noise tells more of a client with each later round."""
+def stage_terms(plan: Plan, rounds: int) -> StageTerms:
     spec, mechanism = plan.spec, plan.mechanism
-    rounds, batch = plan.affordable(spec.training.rounds), mechanism.sampler.cohort
+    batch = mechanism.sampler.cohort
     if not (multiplier := mechanism.shared_multiplier):
         shape = encoding_of(plan, mechanism.clipper, 1).shape
         return StageTerms(rounds=rounds, batch=batch, bits=shape.bits, scalars=shape.scalars)

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from msgspec.structs import replace
 
 from hushfed.rounds.helper_sum import HelperSum, stage_terms
 from hushfed.rounds.plan import Plan
@@ -55,7 +54,7 @@ class SimulatedHelper:
     @cached_property
     def _stage(self) -> StageTerms:
         """A simulation may be resumed with more rounds, so none is its last."""
-        return replace(stage_terms(self._plan), rounds=2**32 - 1)
+        return stage_terms(self._plan, rounds=2**32 - 1)
 
     def _masked_sum(self, secure: HelperSum, vectors: Iterable[Vector]) -> tuple[Vector, int]:
         helper = Helper(X25519PrivateKey.generate())
