@@ -43,17 +43,19 @@ class Methods:
     scaled: Arrays | None = None  # The scale stage's last state, once it has run.
 
     def scale_stage(self) -> OnTables:
-        return OnTables(lambda _: self._scaling, {})
+        return OnTables(lambda _: self._scaling, {}, stands_for=self._stands_for)
 
     def own_rounds(self) -> OnTables:
         """Of a run that boosts trees or gives statistics."""
         if self.plan.spec.task_is_statistics:
-            return OnTables(self._statistics, {name: self._state[name] for name in LOCATED})
+            located = {name: self._state[name] for name in LOCATED}
+            return OnTables(self._statistics, located, stands_for=self._stands_for)
         scale = self._scaling.scale(self._state)
         planned = settings.boosting_settings(self.plan.spec, self._training_power())
         return OnTables(
             lambda given: Boosting(given, Settings.of(given["settings"])),
             scale | {"settings": planned.as_array()},
+            stands_for=self._stands_for,
         )
 
     def evaluation_stage(self, server: State | None = None, scale: Scale = ()) -> OnTables:
@@ -129,6 +131,12 @@ class Methods:
     def _encoding(self) -> Encoding:
         return self.plan.spec.data.encoding or Encoding()
 
+    @property
+    def _stands_for(self) -> float:
+        """Without privacy a site gives one mean, which is as exact as its many rows make it."""
+        spec = self.plan.spec
+        return 1.0 if spec.privacy else settings.units_each(spec, self.plan.population)
+
     @cached_property
     def _scaling(self) -> Scaling:
         return Scaling(settings.zoom_of(self.plan.spec, self.plan.population))
@@ -176,7 +184,7 @@ class Methods:
     def _expected(self, clients: int) -> float:
         """The units that a figure is about. How many are inside the clients is not known."""
         privacy = self.plan.spec.privacy
-        return 1.0 if privacy and privacy.is_within_clients else clients
+        return 1.0 if privacy and privacy.is_within_clients else clients * self._stands_for
 
     def _target(self, given: Arrays) -> ColumnScale:
         if self.plan.spec.reads_cells:

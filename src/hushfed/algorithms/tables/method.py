@@ -71,6 +71,7 @@ class OnTables(Algorithm):
     make: Callable[[Arrays], Method]
     given: Arrays
     read: Reader = cells_of
+    stands_for: float = 1.0  # The units that one answer counts as.
     _made: dict[int, Method] = field(default_factory=dict, compare=False)
 
     def start(self) -> State:
@@ -82,7 +83,7 @@ class OnTables(Algorithm):
         return Query(asked.length, _tensors(asked.arrays, given), asked.clip, torch.float64)
 
     def update(self, state: State, release: Release) -> State:
-        (own, given), count = split(state), release.count
+        (own, given), count = split(state), release.count * self.stands_for
         deviation = max(release.deviation * count, LEAST_DEVIATION)
         noised = NoisedSum(release.mean.double().numpy() * count, deviation, count, release.round)
         return _tensors(self._method(given).update(own, noised), given)

@@ -33,7 +33,7 @@ def power_of(spec: Spec, population: float) -> float:
     cohort = min(training.cohort or population, population)
     cohort = population if training.sampling == "all" else cohort
     if privacy is None:
-        return UNNOISED_MU * min(population, cohort * NOMINAL_ROUNDS)
+        return UNNOISED_MU * min(population, cohort * NOMINAL_ROUNDS) * units_each(spec, population)
     central = privacy.trust == "central" and not privacy.is_within_clients
     if privacy.noise_multiplier:
         mu, clients = math.sqrt(NOMINAL_ROUNDS) / privacy.noise_multiplier, cohort
@@ -46,8 +46,13 @@ def power_of(spec: Spec, population: float) -> float:
         mu /= 2 if central and training.sampling == "fixed" else 1
     clients *= 1 if spec.checks_in else max(1 - spec.population.expected_dropout, 0.01)
     if privacy.is_within_clients:  # Each client adds the whole noise.
-        return mu * math.sqrt(clients) * training.min_examples
+        return mu * math.sqrt(clients) * units_each(spec, population)
     return mu * (math.sqrt(clients) / 2 if privacy.trust == "local" else clients)
+
+
+def units_each(spec: Spec, population: float) -> float:
+    """The persons or examples at the mean client, as far as they are public."""
+    return max((spec.population.units or 0) / population, spec.training.min_examples)
 
 
 def evaluation_power(spec: Spec, population: float) -> float:
@@ -77,6 +82,7 @@ def settled(spec: Spec, facts: Facts) -> Spec:
     if spec.works_on_cells:  # Each query has a clip of its own, and each unit counts once.
         inside = spec.privacy and spec.privacy.is_within_clients
         chosen |= {"aggregation.weighting": "examples" if inside else "equal"}
+        chosen |= {"training.batch_size": "full"} if inside else {}
         chosen |= {"aggregation.clip": 1.0} if spec.privacy else {}
     for key in chosen.keys() & set(spec.automatic or ()):
         table, name = key.split(".")
@@ -167,8 +173,10 @@ def _network(spec: Spec, power: float) -> dict[str, object]:
         return {}
     encoding = spec.data.encoding or Encoding()
     columns = max(len(encoding.columns), 1)
-    clip = math.sqrt(columns) * (1 if encoding.classes else 1.5)  # Of a gradient.
-    step = (0.1 if spec.model.kind == "linear" else 0.3) * power * 0.2 / NOMINAL_ROUNDS / clip
+    # Of a gradient. A tighter clip biases the model against rare classes and large amounts.
+    clip = math.sqrt(columns) * (1.5 if encoding.classes else 3.5)
+    rounds = NOMINAL_ROUNDS if "training.rounds" in (spec.automatic or ()) else training.rounds
+    step = 0.02 * power / rounds / clip
     step = min(step, 1.0 if encoding.classes else 0.25)
     local = (training.lr or 1.0) * training.local_epochs
     chosen: dict[str, object] = {

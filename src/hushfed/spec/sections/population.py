@@ -103,8 +103,8 @@ class Device(Section, frozen=True, kw_only=True):
 
 
 class Population(Section, frozen=True, kw_only=True):
-    """All keys but `size` and `dropout` belong to the simulated [population](populations.md). They
-    never lower ε, and have no effect under `serve`.
+    """All keys but `size`, `units` and `dropout` belong to the simulated
+    [population](populations.md). They never lower ε, and have no effect under `serve`.
     """
 
     size: Count | None = None
@@ -112,6 +112,12 @@ class Population(Section, frozen=True, kw_only=True):
     size is outside the guarantee.
 
     Default: counted in the data
+    """
+    units: Count | None = None
+    """Where the clients hold many persons or examples each: about how many of those train in all.
+    It is public, guides the [automatic settings](tables.md#the-auto-rule), and does not change ε.
+
+    Default: `size` times `training.min_examples`
     """
     dropout: Chance | None = None
     """The chance that an invited client's update never arrives. It does not lower ε.
