@@ -16,10 +16,10 @@ import polars as pl
 import hushfed
 from benchmarks.machine import cpu_model
 from benchmarks.workloads import WORKLOADS
-from hushfed.leakage.unrecorded import next_state
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.simulation.runner import open_fleet
 from hushfed.simulation.setup import set_up
+from hushfed.simulation.unrecorded import next_state
 
 ROUNDS = 500
 WORKLOAD = WORKLOADS["tiny-clients"]

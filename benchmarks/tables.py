@@ -32,9 +32,9 @@ ONE_CORE = ("--set", "run.threads=1")
 
 
 def command(*words: object) -> dict[str, Any]:
-    with contextlib.redirect_stdout(io.StringIO()) as out:
-        with contextlib.redirect_stderr(io.StringIO()):
-            status = cli.run([*map(str, words), "--json"])
+    out = io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(io.StringIO()):
+        status = cli.run([*map(str, words), "--json"])
     if status:
         raise SystemExit(out.getvalue())
     return dict(json.loads(out.getvalue()))

@@ -18,7 +18,8 @@ def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
     spec, population = plan.spec, plan.mechanism.sampler.population
     yield from _without_effect(spec)
     weighted = spec.aggregation.weighting != "equal" and not plan.mechanism.public_divisor
-    if spec.secure_aggregation and weighted:
+    counts_are_public = spec.privacy and spec.privacy.is_within_clients and spec.works_on_cells
+    if spec.secure_aggregation and weighted and not counts_are_public:
         yield (
             "Each secure sum includes its clients' total weight, and totals over different "
             'clients give their sizes away. aggregation.weighting = "equal" sends none.'
@@ -53,7 +54,7 @@ def _too_few_units(spec: Spec, population: int) -> Iterator[str]:
     if spec.boosts_trees and power < LEAST_POWER:
         result = "the model will be no better than a constant guess"
     local = privacy.trust == "local" and not privacy.is_within_clients
-    inside = " at each client (training.min_examples)" if privacy.is_within_clients else ""
+    inside = " (population.units)" if privacy.is_within_clients else ""
     ways = [
         f"Gather {rounded_up(short**2 if local else short, 2)} times as many units{inside}",
         "raise privacy.epsilon" if privacy.epsilon else "lower privacy.noise_multiplier",
@@ -104,5 +105,5 @@ def _without_effect(spec: Spec) -> Iterator[str]:
         yield 'aggregation.initial_clip and clip_quantile need aggregation.clip = "adaptive".'
     if spec.run.address and spec.run.backend != "ray":
         yield 'run.address has no effect without run.backend = "ray".'
-    if spec.model.hidden and (spec.model.factory or spec.model.kind == "linear"):
+    if spec.model.hidden and (spec.model.factory or spec.model.kind in ("linear", "trees")):
         yield 'model.hidden has no effect without model.kind = "mlp" or "cnn".'

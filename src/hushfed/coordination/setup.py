@@ -34,6 +34,8 @@ from hushfed.data.fields import row_shape
 from hushfed.data.lazy import is_lazy
 from hushfed.data.standard_form import (
     Scale,
+    StandardClients,
+    as_ranges,
     encoding_of_outputs,
     scale_from_ranges,
     standard_block,
@@ -200,7 +202,20 @@ class LocalSetup(Setup):
     def fed_clients(self) -> data.Clients:
         """As `client_side` takes them."""
         clients = self.dataset.clients
-        return clients if self.plan.spec.reads_cells else self.choice.feeding(clients)
+        as_cells = self.plan.spec.works_on_cells or self.interface.scale
+        return clients if as_cells else self.choice.feeding(clients)
+
+    def on_scaled_rows(self, scale: Scale) -> Self:
+        """The same network and plan, on rows that are scaled beforehand, as if by ranges."""
+        dataset, cells = self.dataset, self.dataset.encoding
+        scaled = replace_field(
+            dataset,
+            options=replace(dataset.options, encoding=as_ranges(cells, scale)),
+            clients=StandardClients(dataset.clients, cells, scale),
+            test=dataset.test and standard_test(dataset.test, cells, scale),
+        )
+        interface = replace(self.interface, scale=())
+        return replace_field(self, dataset=scaled, test=scaled.test, interface=interface)
 
     def in_stage(self, stage: Stage, own_rows: bool = False) -> Self:
         """With the units that the stage asks. A real client's `own_rows` are all on one side."""

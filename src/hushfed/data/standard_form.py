@@ -50,6 +50,18 @@ def encoding_of_outputs(spec: Spec, scale: Scale) -> Encoding:
     return replace_key(encoding, target_range=scale[-1].as_range if scale else None)
 
 
+def as_ranges(encoding: Encoding, scale: Scale) -> Encoding:
+    """The encoding that describes scaled rows. Their values may lie beyond its ranges."""
+    *columns, target = (column.as_range for column in scale)
+    return replace_key(
+        encoding,
+        scale="ranges",
+        numeric=(),
+        ranges=dict(zip(encoding.columns, columns, strict=False)),
+        target_range=None if encoding.classes else target,
+    )
+
+
 def standard_inputs(cells: Array, encoding: Encoding, scale: Scale) -> Array:
     """The numeric columns, a flag for each optional one, and then the categories one-hot.
 

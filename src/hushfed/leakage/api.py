@@ -16,7 +16,7 @@ from hushfed.data.federation import Federation
 from hushfed.errors import InputError
 from hushfed.leakage import verdict
 from hushfed.leakage.campaign import Tell, attack_updates
-from hushfed.leakage.canaries import audit_canaries
+from hushfed.leakage.canaries import audit_canaries, audit_held_out_canaries
 from hushfed.leakage.differencing import audit_differences
 from hushfed.leakage.gallery import private_page
 from hushfed.leakage.membership import audit_membership
@@ -122,7 +122,11 @@ def audit_into(
         release=release,
     )
     if folder:
-        files, private = AuditFiles(folder.path), private_page(spec, outcome.kind, outcome.exhibits)
+        shown = msgspec.structs.replace(spec, data=target.path.dataset.options)
+        files, private = (
+            AuditFiles(folder.path),
+            private_page(shown, outcome.kind, outcome.exhibits),
+        )
         write_record(files.record, record)
         write_atomically(files.page, audit_page(record).encode())
         write_atomically(files.private_page, private.encode(), secret=True)
@@ -146,12 +150,18 @@ def audit_release(
     """`trained` is a checkpoint's weights and rounds."""
     claim, notes = setup.plan.claim, []
     params = trained[0] if trained else setup.learner.layout.read(setup.learner.module)
-    own = setup.plan.spec.training.algorithm
+    spec = setup.plan.spec
+    own = not spec.trains_by_fedavg
     differences = () if own else audit_differences(setup, params)
     membership = None if own else audit_membership(setup, trained, effort)
     if differences and claim and claim.trust == "central":
         notes.append("The coordinator has the sums before its own noise, so it sees them without.")
-    if own:
+    if spec.works_on_cells:
+        notes.append(
+            "Membership and the difference of two sums are tested on networks alone, so only the "
+            "clip and the noise are tested here."
+        )
+    elif own:
         notes.append("With an algorithm of your own, only the clip and the noise are tested.")
     elif membership is None:
         notes.append("There are too few clients to test membership on.")
@@ -159,6 +169,7 @@ def audit_release(
         notes.append("No ε is claimed, so there is none for canaries to test.")
     return ReleaseAudit(
         canaries=audit_canaries(setup, effort),
+        held_out_canaries=audit_held_out_canaries(setup, effort),
         membership=membership,
         differencing=differences,
         notes=tuple(notes),

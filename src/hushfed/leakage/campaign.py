@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from msgspec.structs import replace as replace_field
 from torch import Tensor
 
+from hushfed.data.standard_form import REACH
 from hushfed.errors import first_line
 from hushfed.leakage import closed_form, inference, scoring
 from hushfed.leakage.ablations import FEWEST_TRIALS, Budget, ablation_settings, own_setting
@@ -38,6 +39,7 @@ class Outcome:
     exhibits: list[Exhibit] = field(default_factory=list)
     kind: Kind = "table"
     obstacle: str | None = None  # Why no row can be searched for.
+    applies: bool = True  # Whether the run has a network to attack.
     pooled: bool = False
     strangers: bool = False
     too_large: list[Setting] = field(default_factory=list)
@@ -51,6 +53,10 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
     clients, eligible = path.dataset.clients, spec.training.min_examples
     own = own_setting(path.plan, clients.sizes[clients.sizes >= eligible], least)
     outcome = Outcome(own=replace_field(own, noise=spec.privacy is not None))
+    if spec.works_on_cells:
+        outcome.obstacle = "its attacks are for a network's updates, not for counts and sums"
+        outcome.applies = False
+        return outcome
     if spec.training.algorithm:
         outcome.obstacle = "its attacks are for FedAvg's updates, not for your algorithm's answers"
         return outcome
@@ -64,6 +70,7 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
     torch.default_generator.manual_seed(int(randomness.generator("attack").integers(2**63)))
     outcome.kind, outcome.victims = kind_of(spec, x.shape[1:]), len(victims.members)
     box = PIXELS if x.dtype == np.uint8 else ENCODED if spec.data.features else None
+    box = (-REACH, REACH) if spec.reads_cells else box
     attacker = Attacker.of(learner, spec.training, learner.inputs(x), learner.targets(y), box)
     try:
         unrolled = UnrolledTraining.of(attacker)

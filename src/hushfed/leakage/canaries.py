@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv
 from torch import Tensor, nn
 
+from hushfed.algorithms.tables.answers import Answers, Arrays, Units, cells
+from hushfed.algorithms.tables.method import NoisedSum, OnTables, Question
 from hushfed.coordination.setup import LocalSetup
-from hushfed.data.clients import Block, Groups
+from hushfed.data.clients import Array, Block, Groups
 from hushfed.data.dataset import Dataset
-from hushfed.leakage.unrecorded import next_state, seeds, undisturbed
 from hushfed.learning.choice import Choice
 from hushfed.learning.hooks import NO_HOOKS
 from hushfed.learning.inspection import inspect_model
@@ -27,6 +28,7 @@ from hushfed.rounds.fleet import Aggregate, Fleet
 from hushfed.rounds.plan import Plan
 from hushfed.runs.audit_record import Canaries
 from hushfed.simulation.runner import open_fleet
+from hushfed.simulation.unrecorded import next_state, seeds, undisturbed
 from hushfed.spec.schema import Aggregation, Data, Server, Training
 from hushfed.updates.updates import Updates
 
@@ -45,22 +47,35 @@ class _Design:
 
 
 def audit_canaries(setup: LocalSetup, effort: float) -> Canaries | None:
+    """Of the units that train. The same canaries go through any scale stage first."""
     if (claim := setup.plan.claim) is None:
         return None
-    mechanism = (plan := _bare(setup.plan)).mechanism
+    plans = [setup.plan, *([setup.plan.of_stage("scale")] if claim.stage("scale") else [])]
+    return _audit(setup, plans, effort)
+
+
+def audit_held_out_canaries(setup: LocalSetup, effort: float) -> Canaries | None:
+    """Of the units that take part in the private evaluation alone."""
+    claim = setup.plan.claim
+    if not (claim and claim.stage("evaluate")):
+        return None
+    return _audit(setup, [setup.plan.of_stage("evaluate")], effort / 4)
+
+
+def _audit(setup: LocalSetup, plans: list[Plan], effort: float) -> Canaries:
+    """The first plan's claim covers the others, which run in full."""
+    (plan, *stages), claim = map(_bare, plans), plans[0].claim
+    assert claim
+    mechanism = plan.mechanism
     by_rows = (
         mechanism.noises_uploads and not mechanism.dp_sgd
     ) or plan.spec.secure_aggregation is not None
     design = _design(plan, by_rows, effort)
-    width = design.canaries + design.controls
-    setup = with_canaries(replace(setup, plan=plan), design.canaries, width, by_rows)
-    runs = np.stack(
-        [
-            _released(setup, replace(plan, spec=replace_key(plan.spec, seed=seed)), design.rounds)
-            for seed in seeds(plan.spec.seed, design.runs)
-        ]
-    )
-    present, absent = runs[:, : design.canaries].ravel(), runs[:, design.canaries :].ravel()
+    parts = [_scores(setup, plan, design, by_rows)]
+    for stage in stages:
+        whole = replace(design, rounds=stage.spec.training.rounds)
+        parts.append(_scores(setup, stage, whole, by_rows))
+    present, absent = _combined(parts) if stages else parts[0]
     return Canaries(
         claimed=replace_key(claim, inherited=None).epsilon(design.rounds),
         rounds=design.rounds,
@@ -70,6 +85,29 @@ def audit_canaries(setup: LocalSetup, effort: float) -> Canaries | None:
         canaries=len(present),
         controls=len(absent),
     )
+
+
+def _scores(setup: LocalSetup, plan: Plan, design: _Design, by_rows: bool) -> tuple[Scores, Scores]:
+    """Of the canaries, and of the controls."""
+    width = design.canaries + design.controls
+    setup = with_canaries(replace(setup, plan=plan), design.canaries, width, by_rows)
+    runs = np.stack(
+        [
+            _released(setup, replace(plan, spec=replace_key(plan.spec, seed=seed)), design.rounds)
+            for seed in seeds(plan.spec.seed, design.runs)
+        ]
+    )
+    return runs[:, : design.canaries].ravel(), runs[:, design.canaries :].ravel()
+
+
+def _combined(parts: list[tuple[Scores, Scores]]) -> tuple[Scores, Scores]:
+    """Each part counts by its shift over its variance, in the trials that give no bound."""
+    weights = []
+    for present, absent in parts:
+        shift = max(present[::2].mean() - absent[::2].mean(), 1e-12)
+        weights.append(shift / max(absent[::2].var(), (shift / MOST_SHIFT) ** 2))
+    present, absent = (np.average(side, 0, weights) for side in zip(*parts, strict=True))
+    return present, absent
 
 
 def _bare(plan: Plan) -> Plan:
@@ -124,10 +162,13 @@ def _design(plan: Plan, by_rows: bool, effort: float) -> _Design:
     elif by_rows:
         canaries, passes = min(canaries, CANARIES // 10), mechanism.sampler.cohort
         overhead += UPLOAD * passes
+    most = CONTROLS * min(effort, 10)
+    if mechanism.dp_sgd and plan.spec.reads_cells:  # There each unit's answer takes its length.
+        canaries, most, overhead = CANARIES // 20, 4 * CANARIES, overhead + 5 * ROUND
     least = overhead + 2 * canaries * passes
     rounds = max(min(int(half / least), plan.affordable(plan.spec.training.rounds)), 1)
     runs = max(min(int(half / least / rounds), -(-CANARIES // canaries)), 2)
-    controls = int(min(half / passes / rounds, CONTROLS * min(effort, 10)) / runs)
+    controls = int(min(half / passes / rounds, most) / runs)
     return _Design(canaries, max(controls, canaries), rounds, runs)
 
 
@@ -170,6 +211,7 @@ def _released(setup: LocalSetup, plan: Plan, rounds: int) -> Scores:
 
 
 PUSH = 30  # In clips, so that a missing clip shows.
+QUERY_CLIP = 3.0
 ROW_VALUES = 1 << 21
 
 
@@ -210,6 +252,31 @@ class _CanaryEngine:
         return _Spikes(torch.from_numpy(places[:, 0]), torch.from_numpy(values[:, 0]), len(params))
 
 
+@dataclass(frozen=True)
+class _CanaryQuery:
+    """In place of a method on tables, with a clip of its own as those have."""
+
+    width: int
+
+    def start(self) -> Arrays:
+        return {PARAMS: np.zeros(self.width, np.float32)}
+
+    def query(self, state: Arrays) -> Question:
+        return Question({}, self.width, QUERY_CLIP)
+
+    def answer(self, query: Question, block: Units) -> Answers:
+        places, values = block.values[:, :1].astype(int), block.values[:, 1:] * QUERY_CLIP
+        return Answers(block.members, cells(places, 1.0, self.width), values)
+
+    def update(self, state: Arrays, release: NoisedSum) -> Arrays:
+        return {PARAMS: release.total / release.cohort}
+
+
+def _place_and_push(_: Arrays, block: Block) -> tuple[Array, Array]:
+    rows = block.groups.rows()
+    return np.c_[block.x[rows], block.y[rows]], np.full(len(rows), -1)
+
+
 def with_canaries(setup: LocalSetup, canaries: int, width: int, by_rows: bool) -> LocalSetup:
     """Canary i owns weight i of `width`, and the rest of the population sends zeros.
 
@@ -227,12 +294,15 @@ def with_canaries(setup: LocalSetup, canaries: int, width: int, by_rows: bool) -
     engine = _CanaryEngine(
         learner, plan.spec.training, max(ROW_VALUES // width, 1) if by_rows else len(rows)
     )
+    on_tables = OnTables(lambda _: _CanaryQuery(width), {}, _place_and_push)
     dataset = Dataset(options=Data(), clients=clients, test=None, notes=())
     return replace(
         setup,
         code={},
         hooks=NO_HOOKS,
         server_optimizer=None,
+        interface=replace_key(setup.interface, scale=()),
+        staged=on_tables if plan.spec.works_on_cells else None,
         dataset=dataset,
         learner=learner,
         choice=Choice(engine, "canaries"),

@@ -8,7 +8,6 @@ from torch import Tensor, cosine_similarity
 
 from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Indices
-from hushfed.leakage.unrecorded import undisturbed
 from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.events import Receipt
 from hushfed.randomness import Randomness
@@ -16,6 +15,7 @@ from hushfed.rounds.algorithm import Request
 from hushfed.rounds.plan import Plan
 from hushfed.runs.audit_record import Difference
 from hushfed.simulation.runner import open_fleet
+from hushfed.simulation.unrecorded import undisturbed
 from hushfed.spec.schema import SecureAggregation
 
 COHORT, TRIALS = 8, 5

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Array, Block, Clients, Groups, Indices
-from hushfed.leakage.unrecorded import next_state, undisturbed
 from hushfed.learning.metrics import area_under_curve
 from hushfed.learning.scores import score_clients
 from hushfed.randomness import Randomness
 from hushfed.runs.audit_record import Membership
 from hushfed.simulation.runner import open_fleet
+from hushfed.simulation.unrecorded import next_state, undisturbed
 
 FEWEST, MOST = 3, 1_000  # Clients on each side.
 LEFT_OUT = 1 / 3

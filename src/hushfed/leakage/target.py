@@ -23,6 +23,7 @@ from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
 from hushfed.simulation.setup import set_up
+from hushfed.simulation.unrecorded import scale_of
 from hushfed.spec.loading import dump_spec
 from hushfed.spec.schema import Spec
 
@@ -48,11 +49,12 @@ def audited(
     """An audit that `joins` the run's own report must be of the run's own spec and data."""
     setup = set_up(spec, module, data, run if joins else None, hooks)
     spec, plan = setup.plan.spec, setup.plan
-    if not (spec.trains_by_fedavg or spec.training.algorithm):
-        raise SpecError(
-            "The audit attacks the updates of FedAvg, and this spec has another algorithm. "
-            "Audit a spec that trains a network by FedAvg."
-        )
+    fingerprint, interface = run and fingerprint_of(*populated(setup)), setup.interface
+    if interface.scale:  # The attacks are on the rows as the network takes them.
+        scale = read_model_record(run.model).interface.scale if run and run.model.exists() else ()
+        fits = len(scale) == len(interface.scale)
+        interface = replace_key(interface, scale=scale if fits else scale_of(setup))
+        setup = setup.on_scaled_rows(interface.scale)
     learner = replace(setup.learner, module=copy.deepcopy(setup.learner.module))
     whole = replace(learner, layout=setup.choice.engine.learner.layout)
     if run is None:
@@ -63,7 +65,7 @@ def audited(
     changes = _changed_keys(stored, spec)
     # A real coordinator had no rows, so any that the audit is given are stand-ins.
     deployed = run.summary.exists() and read_summary(run.summary).deployment is not None
-    if position and not deployed and position.data_fingerprint != fingerprint_of(*populated(setup)):
+    if position and not deployed and position.data_fingerprint != fingerprint:
         changes.append("the rows")
     if joins and changes:
         raise SpecError(
@@ -71,7 +73,7 @@ def audited(
             "does not belong in its report. Choose another --out, and name the run as --run."
         )
     rounds = max((entry.rounds for entry in chain.entries if isinstance(entry, Sealed)), default=0)
-    if spec.training.algorithm:  # Only its mechanism is audited, which needs no weights.
+    if not spec.trains_by_fedavg:  # Only its mechanism is audited, which needs no weights.
         if not changes and chain.opened.claim:
             setup = replace(setup, plan=plan.continuing(chain.opened.claim))
         own_hash = spec_hash(run.spec.read_bytes()) if joins else _hash(spec)
@@ -92,7 +94,7 @@ def audited(
             spec=stored,
         )
         require_same_encoding(start, named)
-        load_weights(start, learner.module, setup.interface, named)
+        load_weights(start, learner.module, interface, named)
     elif position is None:
         raise InputError(f"The run in {run.path} has no weights yet. Continue it with --resume.")
     if position and (position.round > rounds or not run.model.exists()):

@@ -30,6 +30,8 @@ def control_passed(outcome: Outcome) -> bool:
 
 def verdict(outcome: Outcome) -> Verdict:
     own = _at(outcome, outcome.own)
+    if not outcome.applies:
+        return "untested"
     if not control_passed(outcome):
         return "inconclusive"
     # A cohort's labels, mean target or average row is nobody's own.
@@ -52,6 +54,11 @@ def findings(spec: Spec, outcome: Outcome) -> Iterator[str]:
             f"guess has {control.prior_only:.2f}.{'' if passed else ' Try a higher --effort.'}"
         )
     yield _view(spec)
+    if spec.works_on_cells or spec.scaling:
+        yield (
+            "The run asks for histograms. Whoever sees one client's answer without noise can read "
+            "off the bins that its values lie in, with no search."
+        )
     if told := _in_words(_at(outcome, own)):
         noised = "the spec's noise" if noise else "no noise"
         yield f"At the spec's own settings ({words.setting(own)}, {noised}), {told}."

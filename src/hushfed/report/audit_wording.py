@@ -6,7 +6,7 @@ from hushfed.runs.audit_record import Audit, Result, Setting
 VERDICTS = {
     "leaks": "Leaks: at this spec's own settings, the coordinator learns about a client's rows.",
     "degraded": "Degraded: at this spec's own settings, these attacks did not beat a guess.",
-    "untested": "Untested: this spec's own settings are too large for an attack at this effort.",
+    "untested": "Untested: no search for a client's rows was made at this spec's own settings.",
     "inconclusive": "Inconclusive: the attack failed its control, so its low scores mean nothing.",
 }
 ABLATIONS = {"batch": "batch size", "steps": "local steps", "cohort": "clients in the sum"}

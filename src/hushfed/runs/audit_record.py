@@ -70,10 +70,12 @@ class ReleaseAudit(Struct, frozen=True, kw_only=True):
     membership: Membership | None
     differencing: tuple[Difference, ...]
     notes: tuple[str, ...]
+    held_out_canaries: Canaries | None = None  # In the private evaluation.
 
     @property
     def refutes_claim(self) -> bool:
-        return self.canaries is not None and self.canaries.lower_bound > self.canaries.claimed
+        sides = self.canaries, self.held_out_canaries
+        return any(side and side.lower_bound > side.claimed for side in sides)
 
     def findings(self) -> Iterator[str]:
         for found in self.differencing:
@@ -87,6 +89,8 @@ class ReleaseAudit(Struct, frozen=True, kw_only=True):
             yield self.membership.finding()
         if self.canaries:
             yield from self.canaries.findings()
+        if self.held_out_canaries:
+            yield f"In the private evaluation: {' '.join(self.held_out_canaries.findings())}"
         yield from self.notes
 
 

@@ -1,30 +1,55 @@
 """The runs that a spec is set beside. None of them is private, or charged to anything."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace as replace_field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from msgspec.structs import replace
+from torch import Tensor, nn
 
+from hushfed.algorithms.tables.trees import Trees, outputs_of
 from hushfed.coordination.setup import LocalSetup
-from hushfed.data.clients import Block, Groups, HeldOut
+from hushfed.data.clients import Array, Block, Codes, Groups, HeldOut
 from hushfed.data.dataset import Dataset
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.randomness import Randomness
 from hushfed.report.wording import METRICS
+from hushfed.runs.folder import RunFolder
 from hushfed.simulation.population.quality import sample_of, trained_alone, whole_learner
-from hushfed.spec.schema import Server, Spec, Training
+from hushfed.simulation.runner import run_simulation
+from hushfed.simulation.unrecorded import scale_of
+from hushfed.spec.schema import Model, Server, Spec, Training
 from hushfed.spec.sections.training import MAX_ROUNDS
+from hushfed.studies.trials import set_up_on
 
 MOST_ALONE = 1_000
 MOST_ALONE_ON_SHARED_TEST = 20
 FEWEST_EPOCHS_ALONE = 10
+FEWEST_ROWS_ALONE = 30  # For trees.
+
+
+def without_scaling(setup: LocalSetup) -> LocalSetup:
+    """A network's baselines all take the rows as the spec's own scale stage leaves them."""
+    if not setup.interface.scale:
+        return setup
+    scaled = setup.on_scaled_rows(scale_of(setup))
+    spec = replace(setup.plan.spec, data=scaled.dataset.options, scaling=None)
+    return replace_field(scaled, plan=replace_field(setup.plan, spec=spec))
 
 
 def non_private(setup: LocalSetup) -> tuple[Spec, Dataset]:
     """The same rounds, cohorts and weights, with no clip and no noise."""
     spec = setup.plan.spec
+    if spec.boosts_trees and spec.privacy and spec.privacy.is_within_clients:
+        # Each unit still counts once, and not each site.
+        dataset, units = setup.dataset, _everyone(setup.dataset)
+        rows, persons = units.groups.rows(), dataset.persons
+        sizes = persons.sizes[persons.of_client.rows()] if persons else np.ones_like(rows)
+        units = Block(units.x, units.y, Groups.consecutive(sizes, rows))
+        return _pooled_trees(setup, units, dataset.test)
     schedule = spec.schedule if spec.schedule and spec.schedule.cohort else None
     baseline = replace(
         spec,
@@ -52,6 +77,8 @@ def centralized(setup: LocalSetup, test: HeldOut) -> tuple[Spec, Dataset]:
     A falling rate then stands in for the averaging that calms a federation's small batches.
     """
     spec, block = setup.plan.spec, _everyone(setup.dataset)
+    if spec.boosts_trees:
+        return _pooled_trees(setup, _row_by_row(block), test)
     training, server = replace(_local(spec), rounds=_rounds(setup)), spec.server
     if training.batch_size != "full":
         training = replace(training, rounds=min(epochs(setup), MAX_ROUNDS), local_epochs=1)
@@ -77,14 +104,13 @@ def alone(setup: LocalSetup, test: HeldOut) -> list[Quality]:
     """Of each client's own model: on its own held-out rows where it has some, else on all."""
     spec, dataset, own = setup.plan.spec, setup.dataset, setup.dataset.own_test_rows
     chosen = sample_of(setup, len(dataset.clients.sizes))
+    if spec.boosts_trees:
+        chosen = chosen[dataset.clients.sizes[chosen] >= FEWEST_ROWS_ALONE]
     chosen = (
         chosen[own.sizes[chosen] > 0][:MOST_ALONE] if own else chosen[:MOST_ALONE_ON_SHARED_TEST]
     )
-    training = replace(_local(spec), local_epochs=max(epochs(setup), FEWEST_EPOCHS_ALONE))
-    learner = whole_learner(setup)
-    first = learner.layout.read(setup.learner.module)
-    found = []
-    for place, params in trained_alone(setup, training, first, dataset.clients.select(chosen)):
+    learner, found = whole_learner(setup), []
+    for place, params in _models_alone(setup, dataset.clients.select(chosen)):
         tested = test
         if own:
             rows = own.select(chosen[place : place + 1]).rows()
@@ -93,6 +119,50 @@ def alone(setup: LocalSetup, test: HeldOut) -> list[Quality]:
             )
         found.append(evaluate(learner, params, tested, dataset.encoding, by_segment=True))
     return found
+
+
+def _models_alone(setup: LocalSetup, clients: Block) -> Iterator[tuple[int, Tensor | nn.Module]]:
+    spec = setup.plan.spec
+    if not spec.boosts_trees:
+        training = replace(_local(spec), local_epochs=max(epochs(setup), FEWEST_EPOCHS_ALONE))
+        first = whole_learner(setup).layout.read(setup.learner.module)
+        yield from trained_alone(setup, training, first, clients)
+        return
+    for place in range(min(len(clients.sizes), MOST_ALONE_ON_SHARED_TEST)):
+        rows = _row_by_row(clients.select(slice(place, place + 1)))
+        own = set_up_on(*_pooled_trees(setup, rows, None))
+        with TemporaryDirectory(prefix="hushfed-") as path:
+            module, summary = run_simulation(own, RunFolder(Path(path)), resume=False)
+        if summary.stopped == "interrupted":
+            raise KeyboardInterrupt
+        yield place, module
+
+
+def _pooled_trees(setup: LocalSetup, units: Block, test: HeldOut | None) -> tuple[Spec, Dataset]:
+    """What `auto` fits without privacy, where each of these units counts once."""
+    spec = setup.plan.spec
+    baseline = Spec(
+        seed=spec.seed,
+        automatic=("training.rounds", "aggregation.weighting"),
+        data=spec.data,
+        model=Model(kind="auto"),
+        run=replace(spec.run, backend="local", address=None),
+    )
+    return baseline, Dataset(options=setup.dataset.options, clients=units, test=test, notes=())
+
+
+def _row_by_row(block: Block) -> Block:
+    rows = block.groups.rows()
+    return Block(block.x, block.y, Groups(rows, np.ones_like(rows)))
+
+
+def trees_by_client(model: Trees, dataset: Dataset) -> Array | None:
+    """The accuracy or mean absolute error of each client that has test rows."""
+    if (test := dataset.test) is None or test.client is None:
+        return None
+    outputs, owners = outputs_of(model.arrays, test.x), Codes.of(test.client).codes
+    values = outputs.argmax(1) == test.y if outputs.shape[1] > 1 else abs(outputs[:, 0] - test.y)
+    return np.asarray(np.bincount(owners, values) / np.bincount(owners))
 
 
 def pooled_quality(parts: Sequence[Quality]) -> Quality:

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from hushfed.algorithms.tables.trees import Trees
 from hushfed.coordination.setup import LocalSetup, in_own_units
 from hushfed.data.clients import Array, HeldOut
 from hushfed.data.dataset import Dataset, load_dataset
@@ -25,6 +26,7 @@ from hushfed.runs.checkpoint import read_checkpoint
 from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE, SPEC, Comparison
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.measures import baseline_figures, shortfall
+from hushfed.runs.model_file import read_model_record
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
@@ -40,7 +42,7 @@ from hushfed.studies.comparison import Outcome, gather, write_comparison
 from hushfed.studies.folder import CompareFolder
 from hushfed.studies.grid import Grid, Settings, label, points_of
 from hushfed.studies.planning import Refusals
-from hushfed.studies.trials import set_up_on
+from hushfed.studies.trials import require_a_model, set_up_on
 
 FEDERATED = ("bytes_up", "disagreement")
 
@@ -55,15 +57,15 @@ class Contest:
 
     def set_up(self, spec: Spec, seed: int) -> LocalSetup:
         """A seed makes it a rehearsal. Specs that read the data alike share one copy."""
-        spec = replace(spec, seed=seed)
+        require_a_model(spec := replace(spec, seed=seed))
         if broken(spec, Facts(), SOURCE_RULES):
             refuse(spec, Facts())
         if spec.data.path is None:
             raise DataError(
                 "The spec names no data, so there is nothing to compare. Set data.path."
             )
-        unit = spec.privacy and spec.privacy.unit in (*OWNERS, AT_SITE) and spec.privacy.unit
-        key = msgspec.json.encode((seed, spec.data, spec.model.loss, unit or None))
+        unit = (spec.privacy and spec.privacy.unit in (*OWNERS, AT_SITE) and spec.privacy.unit) or 0
+        key = msgspec.json.encode((seed, spec.data, spec.model.loss, spec.reads_cells, unit))
         if key not in self.loaded:
             self.loaded[key] = load_dataset(in_own_units(spec))
         if self.loaded[key].test is None:
@@ -152,22 +154,23 @@ def _run(contest: Contest, say: Callable[[str], None]) -> Comparison:
 def _one_seed(contest: Contest, seed: int) -> Iterator[tuple[str, Outcome]]:
     (_, spec), *variations = contest.variations
     setup, least = contest.set_up(spec, seed), spec.population.min_segment
-    dataset = populated(setup)[0].dataset
+    plain = baselines.without_scaling(setup)
+    dataset = populated(plain)[0].dataset
     assert dataset.test
     test = merged_test(dataset.test, small_segments(spec, dataset))
 
-    central, fit = _baseline(*baselines.centralized(setup, test), None, least)
+    central, fit = _baseline(*baselines.centralized(plain, test), None, least)
     # Chosen by a third model, so that neither side of the privacy cost regresses to the mean.
     unusual = None if fit is None else worst_of(fit, setup.learner.headline, least)
     own, _ = outcome_of(setup, unusual, least)
     yield SPEC, own
     if spec.privacy:
-        yield NON_PRIVATE, _baseline(*baselines.non_private(setup), unusual, least)[0]
+        yield NON_PRIVATE, _baseline(*baselines.non_private(plain), unusual, least)[0]
     yield IID, replace_field(_baseline(*baselines.shuffled(setup), None, least)[0], epsilon=None)
     figures = {name: value for name, value in central.figures.items() if name not in FEDERATED}
     notes = central.notes if central.failure else ()
     yield CENTRALIZED, replace_field(central, figures=figures, notes=notes)
-    yield ALONE, outcome_alone(setup, test)
+    yield ALONE, outcome_alone(plain, test)
     for values, varied in variations:
         found = own if varied == spec else outcome_of(contest.set_up(varied, seed), None, least)[0]
         yield label(values), found
@@ -192,14 +195,19 @@ def outcome_of(
     setup = replace_field(setup, plan=replace_field(setup.plan, spec=quiet))
     try:
         with TemporaryDirectory(prefix="hushfed-") as path:
-            module, summary = run_simulation(setup, RunFolder(Path(path)), resume=False)
+            module, summary = run_simulation(setup, folder := RunFolder(Path(path)), resume=False)
+            scale = read_model_record(folder.model).interface.scale if spec.reads_cells else ()
     except DivergedError as error:
         return Outcome(failure="diverged", notes=(str(error),)), None
     if summary.stopped == "interrupted":
         raise KeyboardInterrupt
     quality, population = summary.quality or {}, summary.population or {}
     learner = setup.learner.on(spec.run.device)
-    fit = quality_by_client(learner, learner.layout.read(module), setup.dataset)
+    dataset = (setup.on_scaled_rows(scale) if scale else setup).dataset
+    if isinstance(module, Trees):
+        fit = baselines.trees_by_client(module, dataset)
+    else:
+        fit = quality_by_client(learner, learner.layout.read(module), dataset)
     figures = {name: quality[name] for name in METRICS if name in quality} | {
         "bytes_up": summary.cost.bytes_up,
         "disagreement": population.get("disagreement"),
@@ -230,7 +238,10 @@ def outcome_of(
 
 def outcome_alone(setup: LocalSetup, test: HeldOut) -> Outcome:
     if not (parts := baselines.alone(setup, test)):
-        return Outcome(failure="not run", notes=("No client that may train has held-out rows.",))
+        needs = "held-out rows"
+        if setup.plan.spec.boosts_trees:
+            needs = f"the {baselines.FEWEST_ROWS_ALONE} rows that trees need, and rows to test on"
+        return Outcome(failure="not run", notes=(f"No client that may train has {needs}.",))
     figures, metric = baselines.pooled_quality(parts), setup.learner.headline
     by_segment: dict[str, list[Quality]] = {}
     for part in parts:

@@ -17,7 +17,7 @@ from hushfed.spec.loading import SpecSource, load_spec
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
 from hushfed.spec.schema import Spec
 from hushfed.studies.grid import Grid, Settings, label, points_of
-from hushfed.studies.trials import Terms, Trial, for_a_fold, set_up_on
+from hushfed.studies.trials import Terms, Trial, for_a_fold, require_a_model, set_up_on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +79,7 @@ def plan_search(
     for number, values in enumerate(settings):
         with refusals.of(number):
             spec = with_unit(load_spec(path, {**overrides, **values}), format_1=format_1)
+            require_a_model(spec)
             if broken(spec, Facts(), SOURCE_RULES):
                 refuse(spec, Facts())
             specs[number] = spec

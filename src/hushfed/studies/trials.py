@@ -14,7 +14,7 @@ from hushfed.coordination.progress import Observer
 from hushfed.coordination.setup import LocalSetup
 from hushfed.data.dataset import Dataset
 from hushfed.data.folds import Folds
-from hushfed.errors import DivergedError, RunError
+from hushfed.errors import DivergedError, RunError, SpecError
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.privacy.claim import Claim
 from hushfed.runs.folder import RunFolder, digest
@@ -67,6 +67,7 @@ def for_a_fold(spec: Spec, units: int, folds: int) -> Spec:
         return count and max(count * fewer // size, 1)
 
     training, schedule, controller = spec.training, spec.schedule, spec.controller
+    inside = spec.population.units and scaled(spec.population.units)
     cohort = training.cohort and scaled(training.cohort)
     if schedule and schedule.cohort:
         schedule = replace(schedule, cohort=tuple(map(scaled, schedule.cohort)))
@@ -75,13 +76,21 @@ def for_a_fold(spec: Spec, units: int, folds: int) -> Spec:
         controller = replace(controller, max_cohort=most)
     return replace(
         spec,
-        population=replace(spec.population, size=fewer, drift_steps=None),
+        population=replace(spec.population, size=fewer, units=inside, drift_steps=None),
         training=replace(training, cohort=cohort, min_cohort=scaled(training.min_cohort)),
         schedule=schedule,
         privacy=spec.privacy and replace(spec.privacy, evaluate=False),  # The fold scores it.
         controller=controller,
         run=replace(spec.run, backend="local", address=None, evaluate_every=training.rounds),
     )
+
+
+def require_a_model(spec: Spec) -> None:
+    if spec.task_is_statistics:
+        raise SpecError(
+            "A run of statistics has no model to score, so there is nothing to search or compare. "
+            "Use `hushfed simulate`, whose figures come with their intervals."
+        )
 
 
 def set_up_on(spec: Spec, dataset: Dataset) -> LocalSetup:
