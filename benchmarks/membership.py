@@ -8,7 +8,6 @@ It exits with 1 if the attack does better than ε allows.
 import argparse
 import math
 import sys
-from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -25,8 +24,6 @@ from hushfed.simulation.setup import set_up
 from hushfed.spec.schema import Spec
 
 CONFIDENCE = 0.95
-EVERYONE = {"training.cohort": None, "training.sampling": "all", "population.drift_steps": None}
-QUIET = {"population.devices": None, "run.threads": 1, "run.evaluate_every": 1000}
 # The same clip and divisor as under [privacy], with next to no noise.
 NOISELESS = {"seed": 0, "privacy.epsilon": None, "privacy.noise_multiplier": 0.001}
 
@@ -52,11 +49,10 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=60, help="on each of the two tables")
     runs = parser.parse_args().runs
     torch.set_num_threads(1)
-    demo = Path(str(files("hushfed") / "demo"))
-    present = hushfed.load_spec(demo / "doctor-visits.toml", EVERYONE | QUIET)
-    assert present.privacy and present.privacy.epsilon
+    present = hushfed.load_spec(Path(__file__).with_suffix(".toml"))
+    assert present.privacy and present.privacy.epsilon and present.data.path
     with TemporaryDirectory() as folder:
-        table = pl.read_csv(demo / "doctor-visits.csv", infer_schema=False)
+        table = pl.read_csv(present.data.path, infer_schema=False)
         table.filter(pl.col("person") != table["person"][0]).write_csv(f"{folder}/fewer.csv")
         absent = hushfed.load_spec(present, {"data.path": f"{folder}/fewer.csv"})
 

@@ -78,18 +78,14 @@ def test_the_readme(follow):
 
 
 def test_the_tutorial(follow):
-    outputs, names = follow("docs/tutorial.md")
-    draft, private = (
-        json.loads(Path("runs", run, "summary.json").read_text()) for run in ("draft", "private")
-    )
-    for summary in (draft, private):
-        assert summary["quality"]["accuracy"] == pytest.approx(0.70, abs=0.03)
-    assert (private["clients"]["training"], private["notes"]) == (5104, [])
-    for figure in ("2.878", "0.018", "13.0"):
-        assert figure in outputs["hushfed plan private.toml"]
-        assert figure in text_of("docs/tutorial.md")
+    outputs, _ = follow("docs/tutorial.md")
+    summary = json.loads(Path("runs/model/summary.json").read_text())
+    assert summary["quality"]["auc"] == pytest.approx(0.78, abs=0.03)
+    assert (summary["privacy"]["rehearsal"], summary["notes"]) == (False, [])
     assert outputs["hushfed verify public"].startswith("Verified")
-    assert names["weights"]
+    assert json.loads(Path("public/published.json").read_text())["private_quality"]["auc"]
+    assert json.loads(Path("runs/columns/statistics.json").read_text())["columns"]["age"]["mean"]
+    assert len(Path("predictions.csv").read_text().splitlines()) == 14_267
 
 
 def test_the_concepts(follow):

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
+import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -39,52 +40,62 @@ def split(source: Path, out: Path) -> list[str]:
     return names
 
 
+def output_of(folder: Path, *arguments: str) -> str:
+    done = subprocess.run([*HUSHFED, *arguments], cwd=folder, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit(done.stdout or done.returncode)
+    return done.stdout
+
+
+def federate(out: Path, sites: list[str], task: str) -> None:
+    """Serve TASK.toml from a folder with no patient in it, then verify and publish the run."""
+    coordinator, hospitals = out / "coordinator", out / task
+    hospitals.mkdir()
+    spec = Path(shutil.copy(Path(__file__).with_name(f"{task}.toml"), coordinator))
+    epsilon = tomllib.loads(spec.read_text())["privacy"]["epsilon"]
+
+    # The operator invites the hospitals, and they send each other their identities.
+    for site in sites:
+        invite = str(hospitals / f"{site}.invite")
+        output_of(coordinator, "enrol", task, "--client", site, "--out", invite)
+    identities = (output_of(hospitals, "join", f"{site}.invite", "--identity") for site in sites)
+    (hospitals / "peers.txt").write_text("".join(identities))
+
+    limits = [f"--max-epsilon={epsilon}", "--require-secure-aggregation", "--require-own-noise"]
+    with ExitStack() as stack:
+        serve = [*HUSHFED, "serve", spec.name, "--out", task, "--port", "0"]
+        processes = [subprocess.Popen(serve, cwd=coordinator)]
+        for site in sites:
+            join = ["join", f"{site}.invite", "--data", f"../sites/{site}.csv", "--peers=peers.txt"]
+            log = stack.enter_context((hospitals / f"{site}.log").open("w"))
+            command = [*HUSHFED, *join, "--yes", *limits]
+            processes.append(subprocess.Popen(command, cwd=hospitals, stdout=log, stderr=log))
+        for process in processes:
+            stack.callback(process.kill)
+        while (statuses := {process.poll() for process in processes}) != {0}:
+            if statuses - {0, None}:
+                sys.exit(f"A process failed. The hospitals' logs are in {hospitals}.")
+            time.sleep(0.2)
+
+    receipts = [f"--receipt={hospitals / site}.invite.state/receipt.json" for site in sites]
+    print(output_of(coordinator, "verify", task, *receipts), end="")
+    print(output_of(coordinator, "publish", task, "--out", str(out / "public" / task)), end="")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("table", type=Path)
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
-    parser.add_argument("--rehearsal", action="store_true", help="repeat `hushfed simulate`")
     asked = parser.parse_args()
-    if (out := asked.out).exists():
+    if (out := asked.out.absolute()).exists():
         parser.error(f"{out} exists already")
     try:
         sites = split(asked.table, out)
     except HushfedError as error:
         parser.error(str(error))
-    shutil.copy(Path(__file__).with_name("hospitals.toml"), out)
-
-    def output_of(*arguments: str) -> str:
-        done = subprocess.run([*HUSHFED, *arguments], cwd=out, stdout=subprocess.PIPE, text=True)
-        if done.returncode:
-            sys.exit(done.stdout or done.returncode)
-        return done.stdout
-
-    # The operator invites the hospitals, and they send each other their identities.
-    for site in sites:
-        output_of("enrol", "run", "--client", site, "--out", f"{site}.invite")
-    identities = (output_of("join", f"{site}.invite", "--identity") for site in sites)
-    (out / "peers.txt").write_text("".join(identities))
-
-    serve = ["serve", "hospitals.toml", "--out", "run", "--port", "0"]
-    limits = ["--max-epsilon", "4", "--require-secure-aggregation", "--require-own-noise"]
-    if asked.rehearsal:
-        serve, limits = [*serve, "--rehearsal"], ["--accept-rehearsal"]
-    with ExitStack() as stack:
-        processes = [subprocess.Popen([*HUSHFED, *serve], cwd=out)]
-        for site in sites:
-            join = ["join", f"{site}.invite", "--data", f"sites/{site}.csv", "--peers", "peers.txt"]
-            log = stack.enter_context((out / f"{site}.log").open("w"))
-            command = [*HUSHFED, *join, "--yes", *limits]
-            processes.append(subprocess.Popen(command, cwd=out, stdout=log, stderr=log))
-        for process in processes:
-            stack.callback(process.kill)
-        while (statuses := {process.poll() for process in processes}) != {0}:
-            if statuses - {0, None}:
-                sys.exit(f"A process failed. The hospitals' logs are in {out}.")
-            time.sleep(0.2)
-
-    receipts = [f"--receipt={site}.invite.state/receipt.json" for site in sites]
-    print(output_of("verify", "run", *receipts), end="")
+    (out / "coordinator").mkdir()
+    for task in ("statistics", "model"):
+        federate(out, sites, task)
 
 
 if __name__ == "__main__":

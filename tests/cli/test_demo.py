@@ -1,5 +1,8 @@
 import shutil
+from importlib.resources import files
 from pathlib import Path
+
+import hushfed
 
 
 def test_the_demo_learns_within_its_budget_and_its_spec_can_be_copied(cli, tmp_path):
@@ -8,7 +11,8 @@ def test_the_demo_learns_within_its_budget_and_its_spec_can_be_copied(cli, tmp_p
     privacy, quality = summary["privacy"], summary["quality"]
     assert done.status == 0
     assert (privacy["epsilon"] <= 1, privacy["delta"], privacy["rehearsal"]) == (True, 1e-5, False)
-    assert min(quality["accuracy"], summary["non_private"]["quality"]["accuracy"]) >= 0.7
+    assert min(quality["auc"], summary["non_private"]["quality"]["auc"]) >= 0.76
+    assert summary["private_quality"]["auc"]["low"] > 0.5
     assert summary["non_private"]["privacy"] is None
     assert len(quality["segments"]) == 6
     assert summary["notes"] == []
@@ -22,6 +26,17 @@ def test_the_demo_learns_within_its_budget_and_its_spec_can_be_copied(cli, tmp_p
 
     again = cli("demo", "--out", tmp_path / "demo")
     assert (again.status, "--resume" in again.err) == (2, True)
+
+
+def test_the_demos_spec_is_the_draft_of_the_command_that_it_names(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(files("hushfed") / "demo", tmp_path / "demo"))
+    text = Path("doctor-visits.toml").read_text()
+    [command] = [line for line in text.splitlines() if line.startswith("# hushfed init")]
+    assert cli(*command.split()[2:], "--out", "draft.toml").status == 0
+
+    added = ("purpose", "authorization", "population.min_segment", "population.devices")
+    undone = dict.fromkeys(added) | {"data.encoding.source": "data"}
+    assert hushfed.load_spec("doctor-visits.toml", undone) == hushfed.load_spec("draft.toml")
 
 
 def test_the_demo_ends_by_saying_where_its_report_is(cli, tmp_path):
