@@ -96,8 +96,9 @@ class Spy:
             return released, following
 
         def collecting(fleet, request, invited, collect=SimulatedFleet.call):
-            self.cohorts.append(invited.tolist())
-            return collect(fleet, request, invited)
+            call = collect(fleet, request, invited)
+            self.cohorts.append(call.invited.tolist())
+            return call
 
         patch.setattr(Mechanism, "release", watching)
         patch.setattr(SimulatedFleet, "call", collecting)

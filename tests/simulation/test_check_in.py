@@ -11,8 +11,9 @@ from visits import spec_for, visits
 
 import hushfed
 from hushfed.rounds.fleet import RoundLeftOpen
-from hushfed.simulation.arrivals import Arrivals
 from hushfed.simulation.fleet import SimulatedFleet
+from hushfed.simulation.population.arrivals import Arrivals
+from hushfed.simulation.population.turnout import Clock
 
 SPEC = {
     "training": {"sampling": "check-in", "cohort": 5, "rounds": 6, "max_participations": 2},
@@ -28,8 +29,8 @@ def run(out, settings=None):
 
 
 def test_no_unit_gets_more_than_its_turns():
-    arrivals = Arrivals.of(hushfed.load_spec(SPEC), 20)
-    taken = np.array([np.isin(np.arange(20), arrivals.places(n)) for n in range(1, 7)])
+    arrivals = Arrivals(Clock(hushfed.load_spec(SPEC), np.ones(20), np.ones(20), None, 0, 0))
+    taken = np.array([np.isin(range(20), arrivals.fill(n, 0.0).completing) for n in range(1, 7)])
 
     assert (taken.sum(1) == 5).all()
     assert taken.sum(0).max() == 2

@@ -8,6 +8,12 @@ TRIGGERS = {
     "dealt-devices-need-a-seed": PRIVATE
     | TIMED
     | {"population.devices.all.spread": 0.5, "population.deadline": 5.0},
+    "check-in-devices-follow-rows": PRIVATE
+    | {
+        "training.sampling": "check-in",
+        "training.cohort": 5,
+        "population.devices.old.availability": 0.5,
+    },
     "absences-break-amplification": PRIVATE
     | {"training.cohort": 19, "training.min_cohort": 1, "population.devices.all.availability": 0.9},
     "clock-couples-clients": PRIVATE | TIMED | {"population.devices.all.availability": [1.0, 0.5]},

@@ -58,6 +58,13 @@ class Statement(Struct, frozen=True, kw_only=True):
     def sentences(self) -> list[str]:
         """The first states the guarantee whole: unit, adjacency, trust and observer."""
         lines = [*self._guarantee(), *self._edges(), *(stage.sentence for stage in self.stages)]
+        if self.sampling == "check-in":
+            rounds = f"{self.participations:,} round{'s' * (self.participations != 1)}"
+            lines.append(
+                "In check-in rounds, who takes part and when is treated as public, and sampling "
+                f"earns no credit. ε is for taking part in up to {rounds}, and assumes that the "
+                "data has no say in who gets a place."
+            )
         if self.epsilon_inherited is not None:
             parent = rounded_up(self.epsilon_inherited)
             lines.append(

@@ -154,6 +154,12 @@ def _turnout(run: Evidence) -> Iterator[Tile]:
     if (bias := run.population.get("bias")) is not None:
         note = "Of the included updates should have come from other segments, going by their sizes."
         yield Tile("Participation bias", f"{bias:.1%}", note)
+    if turns := run.population.get("turns"):
+        note = (
+            f"Of the turns in check-in rounds. A unit had {turns['mean']:.3g} on average and at "
+            f"most {turns['most']:,}, and {turns['never']:,} of {turns['units']:,} had none."
+        )
+        yield Tile("The busiest tenth", f"{turns['busiest_tenth']:.0%}", note)
     if clock := run.population.get("clock"):
         lost = ", ".join(f"{n:,} {CAUSES[cause]}" for cause, n in clock["lost"].items() if n)
         note = f"{lost or 'Every invited client answered in time'}, as modelled."
@@ -163,6 +169,9 @@ def _turnout(run: Evidence) -> Iterator[Tile]:
         yield Tile("Enrolled", f"{sum(members.values()):,}", f"{note}.")
     aborted, rounds = run.summary.rounds.aborted, len(run.log)
     yield Tile("Aborted rounds", f"{aborted:,}", f"Of {count(rounds, 'round')}.")
+    if skipped := run.summary.rounds.skipped:
+        note = "Each was far longer than the clip and the noise allow, and was not used."
+        yield Tile("Skipped sums", f"{skipped:,}", note)
 
 
 def _latency(run: Evidence) -> Tile:

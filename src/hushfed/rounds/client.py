@@ -16,7 +16,7 @@ from hushfed.data.units import Persons, largest_first, units_inside
 from hushfed.privacy.mechanism import DpSgd, Mechanism
 from hushfed.rounds.algorithm import BLOCK_VALUES, Algorithm, ClientWork, Request
 from hushfed.rounds.memory import Memory
-from hushfed.updates.clipping import Clipper, PartialSum, Uploads
+from hushfed.updates.clipping import SCORES, Clipper, PartialSum, Uploads
 from hushfed.updates.updates import DenseUpdates, Updates
 
 # For each member, how the request's model does on its held-out rows: a line of norm at most 1.
@@ -50,6 +50,14 @@ class ClientSide:
         clipped = mechanism.clipper.uploads(members, *self.work.updates(request, clients, members))
         scored = replace(clipped, scores=self.scorer(request, members) if self.scorer else None)
         return mechanism.client_noise(scored, request.round)
+
+    def zeros(self, request: Request, members: Indices) -> Uploads:
+        """What leaves clients that hold a place in a check-in round and have no answer."""
+        mechanism, query = self.mechanism.with_clip(request.query.clip), request.query
+        nothing = DenseUpdates(torch.zeros(len(members), query.length, dtype=query.dtype))
+        uploads = mechanism.clipper.uploads(members, nothing, np.zeros_like(members))
+        scores = torch.zeros(len(members), SCORES, dtype=torch.float64) if self.scorer else None
+        return mechanism.client_noise(replace(uploads, scores=scores), request.round)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ Stopped = Literal["rounds", "budget", "interrupted", "early"]
 class Rounds(Struct, frozen=True, kw_only=True):
     completed: int
     aborted: int
+    skipped: int = 0  # Of the completed. Their sum was far too long, and was not used.
 
 
 class Cost(Struct, frozen=True, kw_only=True):

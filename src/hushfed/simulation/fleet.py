@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from threading import Event
 from typing import Protocol
 
 import numpy as np
+from msgspec.structs import replace as replace_field
 
 from hushfed.coordination.setup import LocalSetup, Stage
 from hushfed.data.clients import Array, Indices
 from hushfed.privacy.events import Receipt
 from hushfed.privacy.sampling import Cohort
 from hushfed.randomness import Randomness, client_words
-from hushfed.rounds.algorithm import PARAMS, Request
+from hushfed.rounds.algorithm import BLOCK_VALUES, PARAMS, Request
 from hushfed.rounds.client import ClientSide
 from hushfed.rounds.fleet import Aggregate, Attendance, aggregate, aggregate_with_helper
 from hushfed.rounds.helper_sum import helper_sum
@@ -31,9 +33,9 @@ from hushfed.secagg.local import Drops, aggregate_locally, aggregate_unmasked
 from hushfed.secagg.messages import Phase
 from hushfed.secagg.outcome import Bytes, Outcome, Summed
 from hushfed.secagg.vectors import Vector
-from hushfed.simulation.arrivals import Arrivals
 from hushfed.simulation.extensions import with_extensions
 from hushfed.simulation.helper import SimulatedHelper
+from hushfed.simulation.population.arrivals import Arrivals
 from hushfed.simulation.population.figures import with_population
 from hushfed.simulation.population.totals import Totals
 from hushfed.simulation.population.turnout import DONE, DOWNLOAD, Clock, Turnout
@@ -61,7 +63,7 @@ class SimulatedFleet:
         self.side, self.workers, self._clock, self._log = side, workers, clock, log
         self._helper = SimulatedHelper(setup.plan)
         self._now, self._totals = clock.start, Totals.empty(setup.dataset.segments)
-        self._arrivals = Arrivals.of(self.spec, len(self.sizes) if self.spec.checks_in else 0)
+        self._arrivals = Arrivals(clock)
 
     @property
     def roster(self) -> int:
@@ -101,13 +103,15 @@ class SimulatedFleet:
         log, params = read_round_log(self._log) if self._log else [], state.server.get(PARAMS)
         params = None if self.spec.reads_cells else params  # Its test rows are not scaled.
         summary = with_population(summary, self.setup, params, self._totals, log)
+        if turns := self._arrivals.figures():
+            summary = replace_field(
+                summary, population={**(summary.population or {}), "turns": turns}
+            )
         return with_extensions(summary, self.setup, self.side.memory, state)
 
     def sum(self, request: Request, invited: Cohort, receipt: Receipt) -> Aggregate:
         if not self.workers.in_process:
             receipt.wait()
-        if self.spec.checks_in:
-            invited = self._arrivals.places(request.round)
         plan, call = self.setup.plan, self.call(request, invited)
         if not self.spec.uses_helper:
             return aggregate(plan, request, call)
@@ -117,9 +121,11 @@ class SimulatedFleet:
         return aggregate_with_helper(secure, total, count, replace(call.close(), bytes_up=sent))
 
     def call(self, request: Request, invited: Cohort) -> "SimulatedCall":
-        return SimulatedCall(
-            self, request, invited, self._clock.turnout(request.round, invited, self._now)
-        )
+        if self.spec.checks_in:
+            turnout = self._arrivals.fill(request.round, self._now)
+            return SimulatedCall(self, request, turnout.participating, turnout)
+        turnout = self._clock.turnout(request.round, invited, self._now)
+        return SimulatedCall(self, request, invited, turnout)
 
     def close(self, call: "SimulatedCall") -> Attendance:
         """Enter the round in the totals, and move the clock on."""
@@ -177,13 +183,16 @@ class SimulatedCall:
         return self.turnout.completing
 
     def plain_sum(self) -> PartialSum:
-        total = self.fleet.workers.sum(self.request, self._blocks(self.completing))
+        total = self.fleet.workers.sum(self.request, self._blocks(self.turnout.answering))
         if len(total.norms):
             self._known.add(total.members, total.norms)
-        return total
+        if not len(self.turnout.idle):
+            return total
+        zeros = (uploads.partial_sum() for uploads in self._zeros())
+        return PartialSum.of(self.request.query.length, chain([total], zeros))
 
     def uploads(self) -> Iterator[Uploads]:
-        return self._uploads_of(self.completing)
+        return chain(self._uploads_of(self.turnout.answering), self._zeros())
 
     def secure_sums(self, sums: Sequence[SecureSum]) -> list[Outcome]:
         self.outcomes.extend(hidden_sums(sums, self._uploads_of, self._drops()))
@@ -195,7 +204,7 @@ class SimulatedCall:
     def included(self) -> tuple[Indices, Array]:
         """The clients whose updates counted, and their norms where those are known."""
         norms = self._known.norms
-        members = self._known.members if len(norms) else self.completing
+        members = self._known.members if len(norms) else self.turnout.answering
         counted = np.isfinite(norms) if len(norms) else np.ones(len(members), bool)
         if self.fleet.spec.secure_aggregation and not self.fleet.spec.uses_helper:
             summed = [m for o in self.outcomes if isinstance(o, Summed) for m in o.included]
@@ -210,6 +219,11 @@ class SimulatedCall:
             if uploads.norms is not None:
                 self._known.add(uploads.members, uploads.norms)
             yield uploads
+
+    def _zeros(self) -> Iterator[Uploads]:
+        idle, size = self.turnout.idle, max(BLOCK_VALUES // self.request.query.length, 1)
+        for start in range(0, len(idle), size):
+            yield self.fleet.side.zeros(self.request, idle[start : start + size])
 
     def _drops(self) -> Drops:
         """A modelled device exchanges its keys and shares between the download and training."""

@@ -1,7 +1,7 @@
 """What a run would do and cost, without training."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from torch import nn
 
-from hushfed.algorithms.tables.settings import settled
+from hushfed.algorithms.tables.settings import SLACK, settled
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import LocalSetup
 from hushfed.coordination.warm_start import plan_from
@@ -140,12 +140,27 @@ def _forecast(plan: Plan, setup: LocalSetup | None, notes: Iterable[str]) -> For
         noise=_noise_level(plan, setup.answer_length) if setup else None,
         turnout=turnout,
         cost=planned_cost(plan, setup, rounds, hidden, turnout),
-        notes=(*notes, *modelled),
+        notes=(*notes, *modelled, *_unlimited_turns(plan, rounds)),
     )
 
 
+def _unlimited_turns(plan: Plan, rounds: int) -> Iterator[str]:
+    """Without a limit, check-in rounds pay for a unit that joins as many as it may."""
+    spec, claim = plan.spec, plan.claim
+    if not (claim and spec.checks_in) or spec.training.max_participations:
+        return
+    most = claim.participations(rounds, None)
+    if (fair := math.ceil(rounds * plan.mechanism.sampler.rate * SLACK)) < most:
+        gain = "the noise" if spec.privacy and spec.privacy.noise_multiplier is None else "ε"
+        yield (
+            f"ε allows for a unit in {most:,} rounds, and the average unit joins "
+            f"{rounds * plan.mechanism.sampler.rate:.3g}. Setting training.max_participations = "
+            f"{fair:,} would cut {gain}, and rounds may then take longer to fill."
+        )
+
+
 def _noise_level(plan: Plan, parameters: int) -> NoiseLevel | None:
-    mechanism, answering = plan.mechanism, 1 - plan.spec.population.expected_dropout
+    mechanism, answering = plan.mechanism, _answering(plan.spec)
     if not (mechanism.public_divisor and answering):
         return None
     # The noise on the sum has this norm, in clips; under local trust, each client's noise has.
@@ -174,7 +189,7 @@ def planned_cost(
     )
     joined = min(joined, spec.training.max_participations or rounds)
     sent = round(((setup and setup.clients.eligible) or plan.population) * joined)
-    received = round(sent * (1 - spec.population.expected_dropout))
+    received = round(sent * _answering(spec))
     if setup is None:
         return PlannedCost(client_updates=received)
     up, down = client_traffic(setup)
@@ -187,6 +202,11 @@ def planned_cost(
     return PlannedCost(
         client_updates=received, bytes_up=up, bytes_down=down, bytes_of_data=_data_bytes(setup)
     )
+
+
+def _answering(spec: Spec) -> float:
+    """The share of a cohort that is expected to answer. A check-in round waits until all have."""
+    return 1.0 if spec.checks_in else 1 - spec.population.expected_dropout
 
 
 def _data_bytes(setup: LocalSetup) -> int:

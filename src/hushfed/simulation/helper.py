@@ -62,20 +62,13 @@ class SimulatedHelper:
         key = helper.key.public_key().public_bytes_raw()
         round_ = secure.round_in(terms, None, secure.round, bytes(32))
         total, seeds = secure.zeros(), []
-
-        def send(vector: Vector) -> None:
+        for vector in vectors:
             upload = masked_upload(round_, vector, key)
             total.add(round_.shape.read(memoryview(upload)[SEALED_SEED_BYTES:]))
             seeds.append(upload[:SEALED_SEED_BYTES])
-
-        for vector in vectors:
-            send(vector)
-        count = len(seeds)
-        for _ in range(round_.agreed.batch - count):  # A client with too few rows sends zeros.
-            send(secure.zeros())
         batch = Batch(round=round_, seeds=b"".join(seeds))
         masks, after = helper.answer(batch, None, Progress(secure.round - 1, buffers=self._buffers))
         assert isinstance(masks, Masks)
         total.add(round_.shape.read(masks.total))
         self._buffers = after.buffers
-        return total, count
+        return total, len(seeds)

@@ -22,7 +22,12 @@ from hushfed.simulation.extensions import simulated_side
 from hushfed.simulation.fleet import SimulatedFleet, Workers
 from hushfed.simulation.gossip import Network, gossip_round
 from hushfed.simulation.notes import setup_notes
-from hushfed.simulation.population.outlook import device_notes, fingerprint_of, populated
+from hushfed.simulation.population.outlook import (
+    clock_outlook,
+    device_notes,
+    fingerprint_of,
+    populated,
+)
 from hushfed.simulation.population.turnout import Clock
 from hushfed.simulation.threads import thread_workers
 from hushfed.spec.extras import require_extra
@@ -33,6 +38,8 @@ def run_simulation(
     setup: LocalSetup, folder: RunFolder, resume: bool, observe: Observer | None = None
 ) -> tuple[nn.Module, Summary]:
     setup, clock = populated(setup)
+    if clock.spec.checks_in:  # Rounds that cannot fill are refused before any is charged.
+        clock_outlook(setup, clock, setup.plan.affordable(clock.spec.training.rounds))
     notes = (*setup_notes(setup), *device_notes(clock))
     setup = replace(setup, data_fingerprint=fingerprint_of(setup, clock), notes=notes)
     opening = partial(_fleet, setup, clock, folder.rounds)

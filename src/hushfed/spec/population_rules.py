@@ -56,12 +56,30 @@ POPULATION_RULES: tuple[Rule, ...] = (
             and spec.privacy
             and not spec.privacy.is_within_clients
             and spec.seed is None
+            and not spec.checks_in  # There ε is for a fixed roster.
             and any(spec.population.stated("share", "spread"))
             and _turns_away(spec.population)
         ),
         why="A share or a spread deals devices by each client's place among all, so one more "
         "client changes which others answer, which ε does not allow for.",
         fix="Set seed, which makes the run a rehearsal, or describe devices by data.segment or "
+        "population.trace.",
+    ),
+    Rule(
+        code="check-in-devices-follow-rows",
+        applies=lambda spec, facts: (
+            not facts.serving
+            and spec.checks_in
+            and spec.privacy
+            and spec.seed is None
+            and any(
+                name != EVERYONE and device.share is None
+                for name, device in (spec.population.devices or {}).items()
+            )
+        ),
+        why="A unit's segment is read from its rows. With devices by segment, its rows would "
+        "decide whether it takes another unit's place, which ε does not allow for.",
+        fix="Set seed, which makes the run a rehearsal, or describe devices by share or "
         "population.trace.",
     ),
     Rule(
@@ -84,6 +102,7 @@ POPULATION_RULES: tuple[Rule, ...] = (
             and spec.privacy
             and spec.privacy.trust != "local"
             and not spec.privacy.is_within_clients
+            and not spec.checks_in  # Training takes no time on that clock.
             and _clock_couples(spec.population)
         ),
         why="One slow client would delay the later rounds to a time of day when other clients "
@@ -96,11 +115,16 @@ POPULATION_RULES: tuple[Rule, ...] = (
             not facts.serving
             and spec.privacy
             and (
-                (spec.privacy.trust, spec.privacy.unit or "client") == ("local", "client")
+                (
+                    (spec.privacy.trust, spec.privacy.unit or "client") == ("local", "client")
+                    and not spec.checks_in  # There it sends zeros, with its noise.
+                )
                 or spec.privacy.unit == "person-at-site"
             )
             and (spec.population.trace or spec.population.stated("examples_per_second"))
-            and (spec.population.deadline or _clock_couples(spec.population))
+            and (
+                spec.population.deadline or (_clock_couples(spec.population) and not spec.checks_in)
+            )
         ),
         why="A client that is late for having many rows tells the coordinator so, unnoised.",
         fix='Remove population.trace and examples_per_second, or set privacy.trust = "central" '

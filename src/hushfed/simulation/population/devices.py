@@ -45,14 +45,26 @@ class Trace:
     def traced(self) -> int:
         return int(np.count_nonzero(np.diff(self.edges)))
 
-    def at(self, clients: Indices, seconds: float) -> dict[str, Array]:
+    def at(self, clients: Indices, seconds: float | Indices) -> dict[str, Array]:
+        begin, end, rows = self._latest(clients, seconds)
+        rows = np.where((rows < begin) | (rows >= end), end - 1, rows)
+        return {name: np.where(begin < end, v[rows], np.nan) for name, v in self.figures.items()}
+
+    def next_change(self, clients: Indices, seconds: Indices) -> Indices:
+        """The second of each client's next row, or of the trace's end."""
+        _, end, rows = self._latest(clients, seconds)
+        following = self.starts.take(rows + 1, mode="clip") - clients * self.period
+        following = np.where(rows + 1 < end, following, self.period)
+        return np.asarray(seconds - seconds % self.period + following)
+
+    def _latest(self, clients: Indices, seconds: float | Indices) -> tuple[Indices, ...]:
+        """Each client's first row, the end of its rows, and the last row that has begun."""
         begin, end = self.edges[clients], self.edges[clients + 1]
-        now, rows = clients * self.period + int(seconds % self.period), begin - 1
+        now, rows = clients * self.period + np.asarray(seconds % self.period, np.int64), begin - 1
         # A bisection within each client's own rows, which lie together in the cache.
         for bit in reversed(range(int((end - begin).max(initial=0)).bit_length())):
             rows += (self.starts.take(rows + (1 << bit), mode="clip") <= now) << bit
-        rows = np.where((rows < begin) | (rows >= end), end - 1, rows)
-        return {name: np.where(begin < end, v[rows], np.nan) for name, v in self.figures.items()}
+        return begin, end, rows
 
     def fingerprint(self, start: int) -> int:
         return checksum(self.starts, *self.figures.values(), start=start)
@@ -135,6 +147,32 @@ class Devices:
         day = seconds % 86_400
         now = [[v[int(day * len(v) // 86_400)] for v in kind.values()] for kind in self.kinds]
         figures = dict(zip(PERFECT, np.array(now).T.take(self.kind_of[clients], 1), strict=True))
+        return self._with_own(figures, clients, seconds)
+
+    @property
+    def period(self) -> int:
+        """The seconds after which every figure comes again."""
+        return self.trace.period if self.trace else DAY
+
+    def each_at(self, clients: Indices, seconds: Indices) -> tuple[Figures, Indices]:
+        """Each client's figures at a second of its own, and the second until which they hold."""
+        figures = {name: np.empty(len(clients)) for name in PERFECT}
+        day, ends = seconds % DAY, np.full(len(clients), DAY)
+        for place, kind in enumerate(self.kinds):
+            who = np.flatnonzero(self.kind_of[clients] % len(self.kinds) == place)
+            for name, values in kind.items():
+                if len(values) == 1:
+                    figures[name][who] = values[0]
+                    continue
+                part = day[who] * len(values) // DAY
+                figures[name][who] = np.array(values)[part]
+                ends[who] = np.minimum(ends[who], -(-(part + 1) * DAY // len(values)))
+        until = seconds - day + ends
+        if self.trace:
+            until = np.minimum(until, self.trace.next_change(clients, seconds))
+        return self._with_own(figures, clients, seconds), until
+
+    def _with_own(self, figures: Figures, clients: Indices, seconds: float | Indices) -> Figures:
         if self.luck is not None:
             factors = np.exp(figures["spread"] * self.luck[:, clients])
             for rate, factor in zip(RATES, factors[[1, 0, 1]], strict=True):

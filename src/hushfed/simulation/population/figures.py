@@ -57,10 +57,16 @@ def clock_figures(log: Sequence[Mapping[str, Any]]) -> Plain | None:
         "round_seconds": marks,
         "hours": log[-1]["hour"] - log[0]["hour"] + seconds[-1] / 3600,
         "lost": {cause: sum(line[cause] for line in log) for cause in LOSSES},
-    }
+    } | ({"overran": n} if (n := sum(line.get("overran", 0) for line in log)) else {})
 
 
 def bias_notes(population: Plain) -> Iterator[str]:
+    if overran := (population["clock"] or {}).get("overran"):
+        yield (
+            f"In {overran:,} places the training would not end by population.deadline, so zeros "
+            "were sent. A real device would lose its place for having many rows, which ε does not "
+            "allow for. Raise the deadline far above any training time."
+        )
     short = [item for item in population["segments"].items() if item[1]["under_represented"]]
     short.sort(key=lambda item: item[1]["included_share"] - item[1]["population_share"])
     for name, own in short[:MOST_NAMED]:

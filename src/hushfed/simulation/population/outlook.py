@@ -10,6 +10,7 @@ from hushfed.coordination.setup import LocalSetup
 from hushfed.randomness import Randomness
 from hushfed.rounds.secure_sum import secure_figures
 from hushfed.simulation.notes import client_traffic
+from hushfed.simulation.population.arrivals import Arrivals
 from hushfed.simulation.population.devices import load_devices
 from hushfed.simulation.population.figures import bias_notes, clock_figures
 from hushfed.simulation.population.segments import small_segments, with_dealt_segments
@@ -50,7 +51,7 @@ def device_notes(clock: Clock) -> Iterator[str]:
     def known(*keys: str) -> bool:
         return bool(population.stated(*keys) or (trace and trace.figures.keys() & keys))
 
-    if population.deadline and not known(*RATES):
+    if population.deadline and not (known(*RATES) or clock.spec.checks_in):
         yield "population.deadline cuts nobody, since no device has a speed or a bandwidth."
     if population.min_battery and not known("battery"):
         yield "population.min_battery has no effect, since no device has a battery level."
@@ -65,22 +66,31 @@ def outlook(setup: LocalSetup, rounds: int) -> tuple[Plain | None, list[str]]:
 
     A long run is judged by its first rounds.
     """
-    setup, clock = populated(setup)
-    if clock.devices is None:
+    return clock_outlook(*populated(setup), rounds)
+
+
+def clock_outlook(setup: LocalSetup, clock: Clock, rounds: int) -> tuple[Plain | None, list[str]]:
+    """It refuses check-in rounds that the population cannot fill."""
+    if clock.devices is None and not clock.spec.checks_in:
         return None, list(device_notes(clock))
     spec, totals, now = clock.spec, Totals.empty(setup.dataset.segments), clock.start
     clock = replace(clock, spec=replace_key(spec, seed=spec.setup_seed))
+    log, downloads, uploads, arrivals = [], 0.0, 0.0, Arrivals(clock)
     invitations = np.zeros(len(clock.sizes), np.int32)
-    log, downloads, uploads = [], 0.0, 0.0
-    most = max(1, MOST_INVITATIONS // setup.plan.mechanism.at_charge(rounds).sampler.cohort)
+    cohort = setup.plan.mechanism.at_charge(rounds).sampler.cohort
+    most = max(1, MOST_INVITATIONS // (len(clock.sizes) if spec.checks_in else cohort))
     for number in range(1, min(rounds, MOST_ROUNDS, most) + 1):
-        stream = Randomness(spec.setup_seed).stream("cohort", number)
-        invited = setup.plan.mechanism.at_charge(number).sampler.draw(len(clock.sizes), stream)
-        invited = invited[invitations[invited] < (spec.training.max_participations or rounds)]
-        invitations[invited] += 1
-        turnout = clock.turnout(number, invited, now)
+        if spec.checks_in:
+            turnout = arrivals.fill(number, now)
+            invited = turnout.participating
+        else:
+            stream = Randomness(spec.setup_seed).stream("cohort", number)
+            invited = setup.plan.mechanism.at_charge(number).sampler.draw(len(clock.sizes), stream)
+            invited = invited[invitations[invited] < (spec.training.max_participations or rounds)]
+            invitations[invited] += 1
+            turnout = clock.turnout(number, invited, now)
         aborted = len(turnout.completing) < spec.training.min_cohort
-        included = invited[:0] if aborted else turnout.completing
+        included = invited[:0] if aborted else turnout.answering
         totals = totals.after(invited, turnout, included, np.empty(0), None)
         log.append(turnout.details(now))
         now = clock.after(now, turnout)
@@ -88,6 +98,7 @@ def outlook(setup: LocalSetup, rounds: int) -> tuple[Plain | None, list[str]]:
     merged = small_segments(spec, setup.dataset)
     figures = totals.merged(merged).figures(clock.sizes, clips=False) | {
         "clock": clock_figures(log),
+        "turns": arrivals.figures(),
         "rounds": len(log),
         "bytes_down": round(downloads * clock.down),
         "bytes_up": round(uploads * clock.up),

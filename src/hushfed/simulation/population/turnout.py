@@ -1,6 +1,6 @@
 """One round on the simulated clock: who takes part, how far each gets, and what that costs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -33,16 +33,30 @@ class Turnout:
     downloads: float  # One that was broken off counts in part.
     uploads: float
     modelled: Modelled | None = None
+    idle: Indices = field(default_factory=lambda: np.arange(0))  # They complete by sending zeros.
+    overran: int = 0  # Those of them whose training would not have ended by the deadline.
 
     @cached_property
     def completing(self) -> Indices:
         return np.asarray(self.participating[self.reached == DONE])
 
+    @cached_property
+    def answering(self) -> Indices:
+        """Those who complete with an answer of their own."""
+        return np.setdiff1d(self.completing, self.idle) if len(self.idle) else self.completing
+
     def details(self, began: float) -> dict[str, float]:
         """For the round's line in the log."""
         if (modelled := self.modelled) is None:
             return {}
-        return {"hour": began / 3600, "round_seconds": modelled.seconds, **modelled.losses}
+        times = {"hour": began / 3600, "round_seconds": modelled.seconds}
+        return times | modelled.losses | ({"overran": self.overran} if self.overran else {})
+
+
+def energy(figures: Figures, seconds: Array) -> Array:
+    """Each client's watt-hours, from the seconds that it spent on each stage."""
+    watts = [figures[name] for name in ("radio_watts", "compute_watts", "radio_watts")]
+    return np.asarray((seconds * watts).sum(0) / 3600)
 
 
 @dataclass(frozen=True)
@@ -67,28 +81,17 @@ class Clock:
                 downloads=len(participating),
                 uploads=int(np.count_nonzero(~silent)),
             )
-        figures, draws = self.devices.at(invited, now), self._draws(number, invited)
+        figures, draws = self.devices.at(invited, now), self.draws("devices", number, invited)
         online = draws["availability"] <= figures["availability"]
         takes_part = online & enough & self._eligible(figures, draws)
         participating = invited[takes_part]
 
-        def by_stage(values: Figures, names: tuple[str, ...]) -> Array:
-            return np.array([values[name][takes_part] for name in names])
-
-        # Each of these has a line a stage, and a column a participating client.
-        work = np.empty((3, len(participating)))
-        work[DOWNLOAD], work[UPLOAD] = self.down * 8e-6, self.up * 8e-6
-        work[TRAINING] = self.sizes[participating] * self.spec.training.local_epochs
-        needed = work / by_stage(figures, RATES)
-        leaves = by_stage(draws, DROPOUTS) <= by_stage(figures, DROPOUTS)
-        done = np.where(leaves[:DONE], 0.5, 1.0)
-        done[UPLOAD, self._silent(number, participating)] = 0
-        done[1:] *= np.minimum.accumulate(done[:-1]) == 1
-        done, late, seconds = self._closed(needed, done)
-
-        reached, spent = (done == 1).sum(0), needed * done
-        watts = by_stage(figures, ("radio_watts", "compute_watts", "radio_watts"))
-        watt_hours = (watts * spent).sum(0) / 3600
+        figures, draws = ({n: v[takes_part] for n, v in each.items()} for each in (figures, draws))
+        needed = self.seconds_needed(participating, figures)
+        done, late, seconds = self.closed(
+            needed, self.staying(self._silent(number, participating), figures, draws)
+        )
+        reached, watt_hours = (done == 1).sum(0), energy(figures, needed * done)
         left = np.bincount(reached[~late], minlength=DONE)[:DONE]
         losses = [(~online).sum(), online.sum() - len(participating), *left, late.sum()]
         return Turnout(
@@ -100,10 +103,24 @@ class Clock:
                 seconds=seconds,
                 losses=dict(zip(LOSSES, map(int, losses), strict=True)),
                 watt_hours=watt_hours,
-                battery_shares=watt_hours / figures["battery_wh"][takes_part],
-                miss_unmasking=leaves[DONE],
+                battery_shares=watt_hours / figures["battery_wh"],
+                miss_unmasking=draws["dropout_unmasking"] <= figures["dropout_unmasking"],
             ),
         )
+
+    def seconds_needed(self, clients: Indices, figures: Figures) -> Array:
+        """A line for each of download, training and upload, and a column a client."""
+        work = np.empty((3, len(clients)))
+        work[DOWNLOAD], work[UPLOAD] = self.down * 8e-6, self.up * 8e-6
+        work[TRAINING] = self.sizes[clients] * self.spec.training.local_epochs
+        return work / [figures[name] for name in RATES]
+
+    def staying(self, silent: Array, figures: Figures, draws: Figures) -> Array:
+        """Likewise, the share of each stage that a client does before it drops out."""
+        done = np.where([draws[name] <= figures[name] for name in DROPOUTS[:DONE]], 0.5, 1.0)
+        done[UPLOAD, silent] = 0
+        done[1:] *= np.minimum.accumulate(done[:-1]) == 1
+        return done
 
     @property
     def start(self) -> float:
@@ -114,7 +131,7 @@ class Clock:
         seconds = turnout.modelled.seconds if turnout.modelled else 0.0
         return now + max(seconds, self.spec.population.least_interval)
 
-    def _closed(self, needed: Array, done: Array) -> tuple[Array, Array, float]:
+    def closed(self, needed: Array, done: Array) -> tuple[Array, Array, float]:
         """The share of each stage that is done when the round closes, who is late, and when."""
         deadline, ends = self.spec.population.deadline, np.cumsum(needed * done, 0)
         last = float(ends[UPLOAD].max(initial=0))
@@ -135,9 +152,9 @@ class Clock:
             eligible &= draws[condition] <= figures[condition]
         return eligible
 
-    def _draws(self, number: int, clients: Indices) -> Figures:
+    def draws(self, purpose: str, number: int, clients: Indices) -> Figures:
         counters = clients * len(DRAWS) + np.arange(len(DRAWS))[:, None]
-        words = client_words(Randomness(self.spec.seed).key("devices", number), counters.ravel())
+        words = client_words(Randomness(self.spec.seed).key(purpose, number), counters.ravel())
         return dict(zip(DRAWS, unit_interval(words).reshape(counters.shape), strict=True))
 
     def _silent(self, number: int, clients: Indices) -> Array:

@@ -16,13 +16,26 @@ def population_lines(population: Mapping[str, Any] | None) -> Iterator[tuple[str
         rounds = f" in {count(population['rounds'], 'round')}" if "rounds" in population else ""
         yield "Turnout", f"{funnel}{rounds}; lost: {lost or 'none'}"
         times = ", ".join(f"{p} {figure('', s)} s" for p, s in clock["round_seconds"].items())
-        yield "Clock", f"a round takes {times}; {figure('', clock['hours'])} simulated hours in all"
+        takes = "fills in" if population.get("turns") else "takes"
+        yield (
+            "Clock",
+            f"a round {takes} {times}; {figure('', clock['hours'])} simulated hours in all",
+        )
         if energy := population["modelled_watt_hours"]:
             share = population["modelled_battery_share"]
             battery = f"; {100 * share:.2g}% of a battery for each round joined" if share else ""
             yield "Energy", f"{figure('', energy)} Wh in all{battery} (modelled, not measured)"
         if (bias := population["bias"]) is not None:
             yield "Bias", f"{bias:.1%} of the included updates should have come from other segments"
+    if turns := population.get("turns"):
+        yield (
+            "Turns",
+            (
+                f"the busiest tenth of the units had {turns['busiest_tenth']:.0%} of the turns; "
+                f"a unit had {turns['mean']:.3g} on average and at most {turns['most']:,}, and "
+                f"{turns['never']:,} of {turns['units']:,} had none"
+            ),
+        )
     if (worst := population.get("worst_tenth")) and worst["of"] > 1:
         clients = f"{worst['clients']:,} of {count(worst['of'], 'tested client')}"
         yield "Worst", f"{headline_quality(worst)} for the worst {clients}"
