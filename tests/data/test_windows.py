@@ -40,6 +40,14 @@ def numbers(block, client):
     return x.tolist()
 
 
+def test_no_window_holds_the_readings_of_two_persons():
+    moved_in = (pl.col("id") == "b") | (pl.col("t") == 8)  # The middle of none of a's windows.
+    frame = readings(a=range(9), b=range(9)).with_columns(who=moved_in.cast(pl.Int32))
+    spec = load_spec(spec_of(person="who"), {"privacy": {"epsilon": 1.0, "delta": 1e-5}})
+    with pytest.raises(DataError, match="'a' has rows of the persons '0' and '1'"):
+        load_dataset(spec, Federation.from_frame(frame))
+
+
 def test_no_window_crosses_a_gap_a_repeated_time_or_a_client():
     frame = readings(a=[0, 10, 21, 30, 50, 60, 70], b=[80, 90, 100, 110, 120], c=[1, 2, 2, 3])
     dataset = windows(frame)

@@ -188,6 +188,10 @@ def _owners(
             f'privacy.unit = "{unit}" needs real clients, and the {unit} behind each. Set '
             f"data.client and data.{unit} (for arrays, add ones named client and {unit})."
         )
+    if isinstance(source, WindowSource):  # A window holds more readings than its middle one.
+        readings = source._readings
+        if meters := readings.client():
+            _owners(readings, meters, Groups.by_code(meters.codes, len(meters.names)), unit, notes)
     return owner_of_each(groups, client, owners, unit), owners.names
 
 
