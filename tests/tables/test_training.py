@@ -10,6 +10,8 @@ from torch import nn
 from visits import spec_for, visits
 
 import hushfed
+from hushfed.coordination.progress import Figures
+from hushfed.simulation.setup import set_up
 
 FRESH = visits(2000, seed=9)
 
@@ -116,3 +118,9 @@ def test_a_child_keeps_its_parents_scale(tmp_path):
     assert [stage["name"] for stage in child.summary["privacy"]["stages"]] == ["evaluate"]
     assert child.summary["quality"]["rmse"] < 0.6 * np.std(table["cost"].to_numpy())
     assert hushfed.verify(tmp_path / "child").ok
+
+
+def test_the_progress_counts_the_scale_before_the_first_round(tmp_path):
+    spec = spec_for(tmp_path, visits(300), "cost", {"model.kind": "linear", "training.rounds": 2})
+    setup = set_up(spec, None, None)
+    assert Figures(setup).progress(setup.first_state(), 2).epsilon == setup.plan.claim.epsilon(1)

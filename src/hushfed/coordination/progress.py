@@ -67,7 +67,9 @@ class Figures:
     def progress(
         self, state: RoundState, last_round: int, line: dict[str, object] | None = None
     ) -> Progress:
-        charges = _next_mark(state.round, last_round) + state.mechanism.lost
+        # The scale stage is spent before round 1, and is priced with it.
+        number = state.round or int(self._plan.spec.scaling is not None)
+        charges = _next_mark(number, last_round) + state.mechanism.lost
         return Progress(
             round=state.round,
             planned=last_round,
