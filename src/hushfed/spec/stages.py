@@ -78,7 +78,8 @@ STAGE_RULES: tuple[Rule, ...] = (
         ),
         why="privacy.evaluate scores one model, with one label or amount a row, on whole units "
         "that data.holdout sets aside. It does not go with a loss or algorithm of your own, "
-        "[personalisation], [controller], fixed cohorts, or secret ones under secure aggregation.",
+        "[evaluation], [personalisation], [controller], fixed cohorts, or secret ones under secure "
+        "aggregation.",
         fix='Set data.holdout, by "clients" (by "rows" for units inside clients), or remove '
         "privacy.evaluate.",
     ),
