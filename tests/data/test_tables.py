@@ -114,7 +114,7 @@ CLASSES = {"task": "classification"}
         ("id,y\na,1\n", {}, "no feature columns"),
         ("id,x,x,y\na,1,2,3\n", {}, "2 columns named 'x'"),
         ("id,x,y\na,1,2,3\n", {}, "row 1 has more fields"),
-        ("id,x,y\na,1,2\n,1,2\n", {}, "'id' in row 2 is empty"),
+        ("id,x,y\na,1,2\n,1,2\n,1,2\n", {}, "'id' in row 2 is empty"),
         ("id,x,y\na,1,2\na,2,2\na,3 kg,2\n", {}, "'x' in row 3 is '3 kg', not a number"),
         ('id,x,y\na,"1,234",2\n', {}, "data.decimal"),
         ("id,x,y\na,1,2\na,1,inf\n", CLASSES, "'y' in row 2 is infinite"),

@@ -30,6 +30,8 @@ from hushfed.cli import (
 from hushfed.cli.output import BAD_INPUT, FAILED, INTERRUPTED, fail, printable
 from hushfed.errors import HushfedError, InputError, first_line
 
+BROKEN_PIPE = 141  # As a shell reports SIGPIPE.
+
 app = typer.Typer(
     help="Privacy-preserving federated learning on PyTorch.\n\nStart with: hushfed demo --out demo",
     pretty_exceptions_enable=False,
@@ -90,13 +92,18 @@ def run(arguments: list[str]) -> int:
         # Not app(), which turns Ctrl-C into a silent exit, with no JSON.
         program = typer.main.get_command(app)
         with program.make_context("hushfed", list(arguments) or ["--help"]) as context:
-            return program.invoke(context) or 0
+            status = program.invoke(context) or 0
+            sys.stdout.flush()
+            return status
     except typer.Exit as done:
         return done.exit_code
     except typer.TyperException as error:
         return fail(_misuse(error), BAD_INPUT, as_json)
     except HushfedError as error:
         return fail(str(error), BAD_INPUT if isinstance(error, InputError) else FAILED, as_json)
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
     except OSError as error:
         return fail(f"{error}. Check the path, its permissions and the disk.", FAILED, as_json)
     except (KeyboardInterrupt, typer.Abort):

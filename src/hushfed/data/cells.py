@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from hushfed.data.labels import folded
@@ -58,6 +59,24 @@ def header_merit(fields: Sequence[str], wanted: set[str]) -> tuple[int, int]:
     return found, MAX_COLUMNS if found == len(wanted) > 2 else sum(map(bool, fields))
 
 
+def require_header(table: RawTable) -> None:
+    """A row of data that is taken for the header would put one person's values into the spec."""
+    fields = pl.Series([header.strip() for header in table.headers], dtype=pl.String)
+    numbers = fields.str.replace(",", ".").cast(pl.Float64, strict=False).fill_nan(None)
+    if not numbers.count():
+        return
+    rows = np.array(table.frame.head(HEADER_SEARCH_LINES).collect().fill_null("").rows(), dtype=str)
+    same = np.char.strip(rows.reshape(-1, len(fields))) == fields.to_numpy().astype(str)
+    words = (numbers.is_null() & (fields != "")).to_numpy()
+    recurs = same[~same.all(axis=1)][:, words].any()
+    numbered = (numbers.drop_nulls().diff().drop_nulls() > 0).all() and (numbers % 1 == 0).all()
+    if recurs or not (words.any() or numbered):
+        raise DataError(
+            f"{table.name} seems to have no header: its first row looks like the others. Add one, "
+            'or name the columns in order, as in --set \'data.columns=["id", "age", "died"]\'.'
+        )
+
+
 def check_width(name: str, columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise DataError(
@@ -67,8 +86,11 @@ def check_width(name: str, columns: int) -> None:
 
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?")
+ERROR_CELLS = ("#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!")
 # Among numbers these mean missing too; among labels they can be real.
-MISSING_NUMBER = ("none", "-", "--", "–", "—", ".")
+MISSING_NUMBER = ("none", "-", "--", "–", "—", ".", *ERROR_CELLS)
+BOUND, CURRENCY = r"^(?:[<>]=?|[≤≥])\s*", r"\s*([$€£¥₹])\s*"
+CODE_LIKE = r"^[A-Za-z]{1,3}-?\d[\w.]*$"  # As V57 or E11.9.
 
 NEGATIVE = r"^(?:\((\d[\d.,'\s]*)\)|(\d[\d.,'\s]*)-)$"  # As in accounts: (0.3) or 0.3-.
 NUMBER_LIKE = r"^[(+\-−]?\s*[$€£]?\s*[+\-−]?[\d.,]*\d[\d.,]*\s*[%$€£)]?$"
@@ -89,6 +111,11 @@ def as_number(text: pl.Expr, decimal: str) -> pl.Expr:
         fits = ~text.str.contains(".", literal=True) | text.str.contains("[eE]")
         text = pl.when(fits).then(text.str.replace(",", "."))
     return text.cast(pl.Float64, strict=False)
+
+
+def unmarked(text: pl.Expr) -> pl.Expr:
+    """A bound such as > 89 counts as its value, and an amount loses its currency sign."""
+    return text.str.replace(BOUND, "").str.replace(CURRENCY, "")
 
 
 def as_plain_number(text: pl.Expr, decimal: str) -> pl.Expr:

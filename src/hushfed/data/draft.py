@@ -16,6 +16,7 @@ from hushfed.data.dataset import Dataset, load_dataset
 from hushfed.data.default_unit import with_unit
 from hushfed.data.draft_columns import (
     choose_features,
+    choose_readings,
     guessed_task,
     persons_at_clients,
     units_by_label,
@@ -56,6 +57,9 @@ COMMENTS = {
     "data.task": '"classification", "regression" or "statistics"',
     "data.holdout": "About this share is set aside for testing.",
     "data.decimal": "The decimal mark of the data.",
+    "data.marked": "A bound such as > 89 counts as its number, and a currency sign is left out.",
+    "data.categorical": "These hold codes, also where a cell is a number.",
+    "data.wide": "Each column beside the time is one client's readings.",
     "data.totals": 'Whether to "drop" or "keep" each row that is called Total, Sum or Average.',
     "data.time_format": "The order of day and month in the data.",
     "data.window.length": "The past readings that a forecast or an estimate rests on.",
@@ -166,11 +170,22 @@ def draft_spec(
 
 def _describe_table(draft: Draft, path: Path) -> Table:
     table, data = open_table(path, draft.spec.data), draft.raw["data"]
+    if _is_wide(table):
+        data |= {"wide": True, "client": table.options.client or "meter"}
+        draft.notes.append(
+            f"No column is called {table.options.target!r}, so each one beside the time counts as "
+            "one client's readings. If that is wrong, check --target."
+        )
+        table = open_table(path, draft.spec.data)
+    if readings := choose_readings(table, draft.notes):
+        data |= readings
+        table = open_table(path, draft.spec.data)
     options = table.options
     if options.client is None and options.partition is None:
         raise DataError(
             "Say which column names each row's client, with --client; or make clients up, "
-            "with --set data.partition.clients=10."
+            "with --set data.partition.clients=10. If each client has a column, give --time, and "
+            "as --target a new name for their readings."
         )
     if options.target is None and options.task != "statistics":
         raise DataError(
@@ -206,6 +221,17 @@ def _describe_table(draft: Draft, path: Path) -> Table:
     if "privacy" in draft.raw and options.person and options.client:
         _choose_unit(draft, *persons_at_clients(table, options.client, options.person))
     return table
+
+
+def _is_wide(table: Table) -> bool:
+    """Whether it has a time, and otherwise only numbers under names that were not asked for."""
+    options, times = table.options, set(map(header_key, table.options.time_columns))
+    if not (times and options.target) or options.wide is not None or table.by_file:
+        return False
+    if table.has(options.target) or (options.client and table.has(options.client)):
+        return False
+    others = [name for name in table.headers if name and header_key(name) not in times]
+    return len(others) > 1 and all(table.kind(name) in ("number", "empty") for name in others)
 
 
 def _describe_forecast(draft: Draft, path: Path, horizon: int) -> None:

@@ -4,17 +4,19 @@ No choice of a feature depends on a number's size, so a column may be scaled or 
 """
 
 import re
+from collections import defaultdict
 
 import numpy as np
 import polars as pl
 
 from hushfed.data import labels
-from hushfed.data.cells import header_key
+from hushfed.data.cells import BOUND, CODE_LIKE, CURRENCY, NUMBER_LIKE, header_key, unmarked
 from hushfed.data.table import Table
 from hushfed.spec.schema import Label, Task
 
 MOST_GUESSED_CLASSES = 10
 FEW_VALUES = 50
+FEW_GRADES = 20
 COUNT_NAME = re.compile(r"\b(count|visits|days|number of)\b|^(n|num) ")
 ID_NAME = re.compile(
     r"\b(id|uid|mrn)$|^id\b|^(row|rownames|index|unnamed \d+)$"
@@ -38,12 +40,54 @@ def choose_features(table: Table, notes: list[str]) -> list[str]:
     return features
 
 
+def choose_readings(table: Table, notes: list[str]) -> dict[str, list[str]]:
+    """`data.marked` and `data.categorical`, for columns that are not plain numbers or text."""
+    options, found = table.options, defaultdict[str, list[str]](list)
+    taken = {
+        header_key(role)
+        for role in (*options.id_columns, *options.time_columns, "")
+        if role is not None
+    }
+    for column in [*options.features, options.target or ""] if options.features else table.headers:
+        if header_key(column) in taken or not table.is_text(column):
+            continue
+        if (kind := table.kind(column)) not in ("text", "mixed"):
+            continue
+        others = table.non_numbers(column)
+        numbers = table.series(table.number(column)).drop_nulls()
+        if _are_marks(others, numbers):
+            found["marked"].append(column)
+            notes.append(f"In {column!r}, a cell such as {others[0]!r} counts as its number.")
+        elif kind == "mixed" and not table.holds_labels(column) and _are_codes(others, numbers):
+            found["categorical"].append(column)
+            notes.append(f"{column!r} has codes such as {others[0]!r}, and counts as a category.")
+    return {key: found[key] for key in found if getattr(options, key) is None}
+
+
+def _are_marks(others: pl.Series, numbers: pl.Series) -> bool:
+    """Bounds without more plain numbers beside them are labels, as are <30 and >30."""
+    bare = pl.select(unmarked(pl.lit(others))).to_series()
+    if not ((bare != others).all() and bare.str.contains(NUMBER_LIKE).all()):
+        return False
+    bounds = others.filter(others.str.contains(BOUND)).n_unique()
+    amounts = numbers.n_unique() + others.n_unique() - bounds
+    return others.str.extract(CURRENCY).drop_nulls().n_unique() <= 1 and amounts > bounds
+
+
+def _are_codes(others: pl.Series, numbers: pl.Series) -> bool:
+    """As among diagnoses or grades. A stray word among measurements makes no category."""
+    if others.str.contains(CODE_LIKE).all():
+        return True
+    few = numbers.n_unique() <= FEW_GRADES and (numbers % 1 == 0).all()
+    return few and others.str.contains(r"^\d*[A-Za-z]{1,2}\+?$|^\d+\+$").all()
+
+
 def guessed_task(table: Table, target: str) -> Task | None:
     """For whole numbers, which could be classes or amounts. None where there is no doubt."""
     if table.kind(target) != "number" or table.holds_labels(target):
         return None
     counts = table.collect(
-        table.frame.group_by(value=table.number(target)).len().drop_nulls().sort("value")
+        table.select(value=table.number(target)).group_by("value").len().drop_nulls().sort("value")
     )
     values, shares = counts["value"], counts["len"] / counts["len"].sum()
     if values.is_in([0.0, 1.0]).all() or (values != values.round()).any():
@@ -59,7 +103,7 @@ def guessed_task(table: Table, target: str) -> Task | None:
 def units_by_label(table: Table, cells: pl.Expr, unit: str | None) -> dict[Label, int]:
     """How many units have each label. Without a `unit` column, each row is one."""
     whose = table.raw(unit) if unit else pl.col("row")
-    pairs = table.collect(table.frame.select(value=cells, unit=whose).drop_nulls("value").unique())
+    pairs = table.collect(table.select(value=cells, unit=whose).drop_nulls("value").unique())
     found = pairs["value"].unique()
     listed = labels.distinct(found)
     places = pl.Series(labels.positions(found, listed), dtype=pl.Int32)
@@ -70,7 +114,7 @@ def units_by_label(table: Table, cells: pl.Expr, unit: str | None) -> dict[Label
 
 def persons_at_clients(table: Table, client: str, person: str) -> tuple[pl.Series, bool]:
     """How many persons each client holds, and whether any person is at several."""
-    pairs = table.collect(table.frame.select(at=table.raw(client), who=table.raw(person)).unique())
+    pairs = table.collect(table.select(at=table.raw(client), who=table.raw(person)).unique())
     return pairs["at"].unique_counts(), pairs["who"].is_duplicated().any()
 
 

@@ -23,7 +23,8 @@ CACHED_CELLS = 1 << 18  # Scaling makes several passes, which are cheap while in
 Misfits = defaultdict[str, Counter[str]]  # For each way not to fit, a count by column.
 OUT_OF_RANGE = "values outside their range count as its nearest end"
 NOT_A_NUMBER_FIX = (
-    "Mend it, list it in data.missing, or list the column's values in data.encoding.categories."
+    "Mend it or list it in data.missing; or list the column in data.marked if it has bounds or "
+    "currency signs, or in data.categorical if it has codes."
 )
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from hushfed.errors import DataError
 
 TEXT, PARQUET, WORKBOOKS = (".csv", ".tsv", ".txt"), (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls")
-TABLES = (*TEXT, *PARQUET, *WORKBOOKS)
+STATISTICAL = (".dta", ".sav", ".zsav", ".sas7bdat", ".xpt")
+TABLES = (*TEXT, *PARQUET, *WORKBOOKS, *STATISTICAL)
 KINDS = "a .csv, .tsv, .xlsx, .parquet or .npz file"
 MAX_FILES = 100_000
 # How one file is spelled. Other files of the same run may be spelled otherwise.
@@ -16,6 +17,8 @@ READING_KEYS = (
     "data.sheet",
     "data.time_format",
     "data.totals",
+    "data.columns",
+    "data.marked",
 )
 
 

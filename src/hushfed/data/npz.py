@@ -15,6 +15,7 @@ from hushfed.data.disk import Descriptor, DiskRows
 from hushfed.data.fields import packed
 from hushfed.errors import DataError, first_line
 
+MAX_ROWS = 200_000_000
 ROLES = ("x", "y", "client", "segment", "time", "person", "account")
 # By role. Each is an `Array`, except that x may be `DiskRows`.
 Arrays = dict[str, Any]
@@ -29,6 +30,7 @@ def read_npz(path: Path) -> tuple[Arrays, Arrays]:
     named: dict[str, Arrays] = {"train": {}, "test": {}}  # From "x.name" and "x_test.name".
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            _check_rows(path, archive)
             for member in archive.infolist():
                 array, _, key = member.filename.removesuffix(".npy").partition(".")
                 role, _, part = array.partition("_")
@@ -74,6 +76,18 @@ def read_headers(path: Path) -> dict[str, Header]:
     except UNREADABLE as error:
         raise DataError(f"Cannot read {path} ({first_line(error)}). Save it again.") from None
     return ({"x": ((0,), np.dtype(sorted(named.values())))} if named else {}) | headers
+
+
+def _check_rows(path: Path, archive: zipfile.ZipFile) -> None:
+    """A small archive can unpack to any size, and each row costs memory even where x is on disk."""
+    for name in archive.namelist():
+        if name.partition(".")[0].partition("_")[0] in ROLES:
+            with archive.open(name) as content:
+                if (rows := math.prod(_header(content)[0][:1])) > MAX_ROWS:
+                    raise DataError(
+                        f"{path.name} has {rows:,} rows, over the limit of {MAX_ROWS:,}. "
+                        "Give a sample, or load each client with Federation.from_callable."
+                    )
 
 
 def _header(content: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -22,16 +22,19 @@ from hushfed.data.cells import (
     exact_text,
     header_key,
     header_merit,
+    require_header,
 )
-from hushfed.data.files import PARQUET, TEXT, WORKBOOKS, client_ids, files_in, name_of
+from hushfed.data.files import PARQUET, STATISTICAL, TEXT, WORKBOOKS, client_ids, files_in, name_of
 from hushfed.errors import DataError, first_line, suggestion
+from hushfed.spec.extras import require_extra
 from hushfed.spec.schema import Data
 
 SEPARATORS = (",", "\t", ";", "|")
 MAX_TEXT_BYTES = 2 * 1024**3
 
 
-def read_delimited(path: Path, wanted: set[str], charset: str | None) -> RawTable:
+def read_delimited(path: Path, wanted: set[str], options: Data) -> RawTable:
+    charset, named = options.charset, options.columns
     check_size(path, [path])
     try:
         text = path.read_text(encoding=charset or "utf-8").removeprefix("\ufeff")
@@ -44,9 +47,18 @@ def read_delimited(path: Path, wanted: set[str], charset: str | None) -> RawTabl
         raise DataError(f'data.charset = {charset!r} is unknown. Try "cp1252".') from None
     lines = text.split("\n", HEADER_SEARCH_LINES)
     del text
-    end, separator, headers = max(
-        _readings(lines[:HEADER_SEARCH_LINES]), key=lambda found: header_merit(found[2], wanted)
-    )
+    if re.match(r"100\W+NEM1[23]\b", lines[0]):
+        raise DataError(
+            f"{path.name} has the NEM12 or NEM13 layout of Australian meter data, which hushfed "
+            "does not read. Convert it to a table with a row for each reading."
+        )
+    readings = list(_readings(lines[:HEADER_SEARCH_LINES]))
+    end, separator, headers = max(readings, key=lambda found: header_merit(found[2], wanted))
+    if named:
+        separator = next((mark for _, mark, fields in readings if len(fields) == len(named)), "")
+        if not separator:
+            raise _miscounted(path.name, named, len(headers))
+        end, headers = 0, list(named)
     if not any(headers):
         raise DataError(f"{path} is empty. Give a table with a header and rows.")
     check_width(path.name, len(headers))
@@ -54,7 +66,13 @@ def read_delimited(path: Path, wanted: set[str], charset: str | None) -> RawTabl
     names = [str(i) for i in range(len(headers) + 1)]
     content = "\n".join([separator.join(names), *lines[end:]]).encode()
     del lines
-    frame = pl.read_csv(content, separator=separator, infer_schema=False)
+    try:
+        frame = pl.read_csv(content, separator=separator, infer_schema=False)
+    except pl.exceptions.ComputeError:
+        raise DataError(
+            f"{path.name} is not one table: a row has more fields than the header, or its quotes "
+            "do not come in pairs. Save it with one header, and a row of those fields a record."
+        ) from None
     if (extra := (frame[names[-1]].str.strip_chars() != "").arg_true()).len():
         raise DataError(
             f"{path.name}: row {extra[0] + 1:,} has more fields than the header. "
@@ -62,6 +80,12 @@ def read_delimited(path: Path, wanted: set[str], charset: str | None) -> RawTabl
         )
     part = Part(path.name, may_group_with_points=separator == ";")
     return RawTable(path.name, tuple(headers), frame.drop(names[-1]).lazy(), (part,), by_hand=True)
+
+
+def _miscounted(name: str, named: Sequence[str], found: int) -> DataError:
+    return DataError(
+        f"data.columns has {len(named):,} names, and {name} has {found:,} columns. Name each."
+    )
 
 
 def check_size(path: Path, files: Iterable[Path]) -> None:
@@ -82,14 +106,18 @@ def _readings(lines: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
 
 MAX_UNPACKED_BYTES = 1024**3
 MAX_CELLS = 50_000_000
+MAX_SHARED_TEXT = 256 * 1024**2
+SHORT_TEXT = 32  # With its tags. A cell's own markup is about as long.
+SHARED_STRING = re.compile(rb"<(?:\w+:)?si\b[^>]*+(?:(?<=/)>|>.*?</(?:\w+:)?si>)", re.DOTALL)
+SHARED_CELL = re.compile(rb"""t=["']s["'][^>]{0,99}>\s*<(?:\w+:)?v>(\d{1,9})<""")
 LAST_CELL = re.compile(rb'dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"')
 
 
-def read_workbook(path: Path, wanted: set[str], sheet: str | None) -> RawTable:
+def read_workbook(path: Path, wanted: set[str], options: Data) -> RawTable:
     try:
         _check_size(path)
         book = fastexcel.read_excel(path)
-        name, row, text = _choose_sheet(path, book, wanted, sheet)
+        name, row, text = _choose_sheet(path, book, wanted, options.sheet)
         # As text a number keeps nine decimals, and looks like text of the same digits.
         values, truths = (
             book.load_sheet(name, header_row=None, dtypes=kind).to_polars()
@@ -101,12 +129,15 @@ def read_workbook(path: Path, wanted: set[str], sheet: str | None) -> RawTable:
             "again as .xlsx without a password, or as CSV."
         ) from None
     check_width(path.name, text.width)
+    headers = options.columns or tuple(header or "" for header in text.row(row))
+    if len(headers) != text.width:
+        raise _miscounted(path.name, headers, text.width)
+    row = -1 if options.columns else row
     columns = {
         str(i): _cells(*(cells[row + 1 :] for cells in column))
         for i, column in enumerate(zip(text, values, truths, strict=True))
     }
     label = path.name if len(book.sheet_names) == 1 else f"{path.name} ({name})"
-    headers = tuple(header or "" for header in text.row(row))
     parts = (Part(label, may_group_with_points=True),)
     return RawTable(label, headers, pl.LazyFrame(columns), parts, by_hand=True)
 
@@ -153,7 +184,7 @@ def _cells(text: pl.Series, values: pl.Series, truths: pl.Series) -> pl.Series:
 
 def _check_size(path: Path) -> None:
     """The reader keeps every cell up to the last, so a small file can need much memory."""
-    size, cells = path.stat().st_size, 0
+    size, cells, text = path.stat().st_size, 0, 0
     if path.suffix.lower() != ".xls" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
@@ -162,11 +193,54 @@ def _check_size(path: Path) -> None:
                     if last := LAST_CELL.search(content.read(4096)):
                         width = sum((c - 64) * 26**i for i, c in enumerate(last[1][::-1]))
                         cells += width * int(last[2])
-    if size > MAX_UNPACKED_BYTES or cells > MAX_CELLS:
+            text = _shared_text(archive) if size <= MAX_UNPACKED_BYTES else 0
+    if size > MAX_UNPACKED_BYTES or cells > MAX_CELLS or text > MAX_SHARED_TEXT:
         raise DataError(
-            f"{path} is over the limit for workbooks: 1 GiB unpacked, and {MAX_CELLS:,} cells, "
-            "empty ones included. Save its table as CSV."
+            f"{path} is over the limit for workbooks: 1 GiB unpacked, 256 MiB of text, and "
+            f"{MAX_CELLS:,} cells, empty ones included. Save its table as CSV."
         )
+
+
+def _shared_text(archive: zipfile.ZipFile) -> int:
+    """A workbook stores each text once, and the reader copies it into every cell that has it."""
+    names = archive.namelist()
+    stored = b"".join(archive.read(name) for name in names if "sharedstrings" in name.lower())
+    lengths = np.array([0, *map(len, SHARED_STRING.findall(stored))])
+    if lengths.max() <= SHORT_TEXT:
+        return 0
+    total = 0
+    for name in (n for n in names if n.startswith("xl/worksheets/")):
+        with archive.open(name) as content:
+            while total <= MAX_SHARED_TEXT and (chunk := content.read(1 << 22)):
+                places = np.array(SHARED_CELL.findall(chunk), dtype="S9").astype(np.int64)
+                total += int(lengths.take(places + 1, mode="clip").sum())
+    return total
+
+
+def read_statistical(path: Path) -> RawTable:
+    """A file of Stata, SPSS or SAS. A value that has a label is read as that label."""
+    require_extra("stata", f"Reading {path.name}", "pyreadstat")
+    import pyreadstat
+
+    kind = {".zsav": "sav", ".xpt": "xport"}.get(suffix := path.suffix.lower(), suffix[1:])
+    try:
+        frame, about = getattr(pyreadstat, f"read_{kind}")(str(path), output_format="polars")
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError):
+        raise DataError(
+            f"{path} is not a {suffix} file that hushfed can read. Check that it is whole, or "
+            "export it as CSV."
+        ) from None
+    for column, names in about.variable_value_labels.items():
+        cells = pl.col(column)
+        if frame[column].dtype.is_numeric():
+            cells = cells.cast(pl.Float64)
+            names = {
+                float(value): name for value, name in names.items() if not isinstance(value, str)
+            }
+        plain = exact_text(cells) if frame[column].dtype.is_numeric() else cells
+        named = cells.replace_strict(names, default=plain, return_dtype=pl.String)
+        frame = frame.with_columns(named) if names else frame
+    return RawTable.of(path.name, frame.lazy())
 
 
 FIX = "Give a polars or pandas data frame."
@@ -292,9 +366,11 @@ def _column(slot: int, dtype: pl.DataType, as_text: bool) -> pl.Expr:
 
 
 def read_table(path: Path, options: Data) -> RawTable:
-    features = options.stated_features
+    features = None if options.wide else options.stated_features
     named = (*options.id_columns, *options.time_columns, options.target, *(features or ()))
-    wanted = {header_key(name) for name in named if name}
+    wanted = {
+        header_key(name) for name in (options.time_columns if options.wide else named) if name
+    }
     if not path.is_dir():
         return _read_file(path, wanted, options)
     files, notes = files_in(path)
@@ -304,20 +380,42 @@ def read_table(path: Path, options: Data) -> RawTable:
 
 
 def _read_file(path: Path, wanted: set[str], options: Data) -> RawTable:
+    table = _by_suffix(path, wanted, options)
+    if table.by_hand and not options.columns:
+        require_header(table)
+    return _stacked(table, options) if options.wide else table
+
+
+def _by_suffix(path: Path, wanted: set[str], options: Data) -> RawTable:
     suffix = path.suffix.lower()
     try:
         if suffix in TEXT:
-            return read_delimited(path, wanted, options.charset)
+            return read_delimited(path, wanted, options)
         if suffix in PARQUET:
             return RawTable.of(path.name, pl.scan_parquet(path.absolute(), glob=False))
         if suffix in WORKBOOKS:
-            from hushfed.data.readers import read_workbook
-
-            return read_workbook(path, wanted, options.sheet)
+            return read_workbook(path, wanted, options)
+        if suffix in STATISTICAL:
+            return read_statistical(path)
     except (OSError, csv.Error, pl.exceptions.PolarsError) as error:
-        rows = ", that its quotes come in pairs, and that no row has more fields than the header"
         raise DataError(
-            f"Cannot read {path} ({first_line(error)}). "
-            f"Check that it is a whole {suffix} file{rows if suffix in TEXT else ''}."
+            f"Cannot read {path} ({first_line(error)}). Check that it is a whole {suffix} file."
         ) from None
     raise DataError(f"Cannot read {path}: save it as .csv, .tsv, .xlsx, .parquet or .npz.")
+
+
+def _stacked(table: RawTable, options: Data) -> RawTable:
+    """From a column for each client to a row for each reading."""
+    times = list(map(header_key, options.time_columns))
+    slots, client, target = _slots(table, None), options.client, options.target
+    if not (times and client and target and slots.keys() > set(times)):
+        raise DataError(
+            f"With data.wide, data.time must name a column of {table.name}, and data.client and "
+            "data.target must each have a name. Set all three."
+        )
+    index = [str(slots.pop(key)) for key in times]
+    ids = {str(slot): table.headers[slot].strip() for slot in slots.values()}
+    rows = table.frame.drop_nulls(index).collect().unpivot(list(ids), index=index)
+    rows = rows.select(*index, pl.col("variable").replace_strict(ids), "value")
+    rows.columns = list(map(str, range(rows.width)))
+    return replace(table, headers=(*options.time_columns, client, target), frame=rows.lazy())

@@ -19,6 +19,7 @@ from hushfed.data.cells import (
     as_plain_number,
     decimal_commas,
     header_key,
+    unmarked,
 )
 from hushfed.data.clients import Array, Codes
 from hushfed.data.source import Scope
@@ -27,6 +28,8 @@ from hushfed.spec.schema import Data, Encoding, Label
 
 Kind = Literal["number", "text", "mixed", "date", "empty", "other"]
 BATCH_CELLS = 1 << 22
+# Each look at a Parquet file costs as much as it has columns, so a wide one is read whole.
+WIDE, MEMORY_CELLS = 100, 1 << 26
 
 
 class Table:
@@ -44,28 +47,31 @@ class Table:
         self.notes = list(raw.notes)
         self.empty_rows = 0  # Of those before the last that is filled.
         self.totals = options.totals  # Or else the setting that would read this table alike.
-        self._categorical = set(map(header_key, raw.categorical))
+        self._categorical = set(map(header_key, (*raw.categorical, *(options.categorical or ()))))
         self._types = raw.frame.collect_schema()
         self._kinds: dict[str, Kind] = {}
         self._numbers: dict[str, pl.Series] = {}
-        self._cells: pl.DataFrame | None = None  # Of a table that is in memory.
         self._slots: dict[str, list[str]] = {}
         slots = [str(slot) for slot in range(len(raw.headers))]
         for slot, header in zip(slots, raw.headers, strict=True):
             self._slots.setdefault(header_key(header), []).append(slot)
-        self._source = raw.frame
-        self._tidied = [_tidied(slot, self._types[slot], raw.by_hand) for slot in slots]
-        self._kept: list[pl.Expr] = []
-        if raw.by_hand:
-            self._cells = self.collect(self._source.with_columns(self._tidied))
-            self._source, self._tidied = self._cells.lazy(), []
+        marked = {s for name in options.marked or () for s in self._slots.get(header_key(name), ())}
+        self._source, self._kept = raw.frame, list[pl.Expr]()
+        self._tidied = {s: _tidied(s, self._types[s], raw.by_hand, s in marked) for s in slots}
+        # Of a table that is in memory: all its columns by slot, and the same for the kept rows.
+        self._cells: dict[str, pl.Series] | None = None
+        self._rows: dict[str, pl.Series] | None = None
         self._height: int = self.collect(self._source.select(pl.len())).item()
         self._count: int = self._height
+        if raw.by_hand or (len(slots) > WIDE and self._height * len(slots) <= MEMORY_CELLS):
+            whole = self._source.with_row_index("row", offset=1).with_columns(**self._tidied)
+            self._cells = self._rows = self.collect(whole, in_memory=True).to_dict()
+            self._source = pl.LazyFrame()
         if raw.by_hand:
             # A client's column may have been filled in from a file's name.
             client = self._slots.get(header_key(options.client or "")) if raw.by_file else None
             filled = [slot for slot in slots if slot not in (client or ())] or slots
-            self.keep(pl.any_horizontal(pl.col(filled).is_not_null()))
+            self.keep(pl.any_horizontal(pl.col(slot).is_not_null() for slot in filled))
             self.empty_rows = (self.series(pl.max("row")).item() or 0) - len(self)
             leave_out_summaries(self)
 
@@ -76,10 +82,17 @@ class Table:
     def frame(self) -> pl.LazyFrame:
         return self._slice(0, self._height)
 
+    def select(self, *columns: pl.Expr, **named: pl.Expr) -> pl.LazyFrame:
+        """From only the columns that they name, so that the table's width costs nothing."""
+        return self._slice(0, self._height, [*columns, *named.values()]).select(*columns, **named)
+
     def keep(self, condition: pl.Expr) -> None:
-        count: int = self.collect(self.frame.select(condition.sum())).item()
-        if count < self._count:
-            self._kept, self._count = [*self._kept, condition], count
+        count: int = self.series(condition.sum()).item()
+        if count < self._count and self._rows:
+            self._rows = pl.DataFrame(self._rows).filter(self.series(condition)).to_dict()
+        elif count < self._count:
+            self._kept = [*self._kept, condition]
+        self._count = count
 
     def has(self, column: str) -> bool:
         return header_key(column) in self._slots
@@ -151,6 +164,11 @@ class Table:
             raise DataError(f"{self.where(column, row)} is {value!r}, not a number. {fix}")
         raise DataError(f"{self.name}: {column!r} holds {self._type(column)}, not numbers. {fix}")
 
+    def non_numbers(self, column: str) -> pl.Series:
+        """The cells of a column of text that are neither numbers nor missing."""
+        cells = pl.when(self._present(column) & self._read(column).is_null()).then(self.raw(column))
+        return self.series(cells).drop_nulls()
+
     def first_non_number(self, column: str) -> tuple[Any, ...]:
         unread = self._read(column).is_null()
         return self.first(self._present(column) & unread, self.raw(column))
@@ -178,7 +196,7 @@ class Table:
         return Codes(names.to_numpy(), self.array(codes, np.int32))
 
     def series(self, cells: pl.Expr) -> pl.Series:
-        return self.collect(self.frame.select(cells)).to_series()
+        return self.collect(self.select(cells)).to_series()
 
     def distinct(self, cells: pl.Expr, chosen: Array | None = None) -> pl.Series:
         found = [batch.to_series().unique() for batch in self.batches([cells], chosen)]
@@ -201,18 +219,19 @@ class Table:
         """
         named = [column.alias(str(i)) for i, column in enumerate(columns)]
         step, done = max(1, BATCH_CELLS // max(width, len(columns))), 0
-        for start in range(0, max(1, self._height), step):
-            batch = self.collect(self._slice(start, step).select(*named, "row"))
+        for start in range(0, max(1, len(self) if self._rows else self._height), step):
+            batch = self.collect(self._slice(start, step, columns).select(*named, "row"))
             yield batch if chosen is None else batch.filter(chosen[done : done + len(batch)])
             done += len(batch)
 
     def first(self, condition: pl.Expr, cells: pl.Expr) -> tuple[Any, ...]:
-        return self.collect(self.frame.filter(condition).select("row", cells).head(1)).row(0)
+        rows = self._slice(0, self._height, [condition, cells])
+        return self.collect(rows.filter(condition).select("row", cells).head(1)).row(0)
 
-    def collect(self, query: pl.LazyFrame) -> pl.DataFrame:
+    def collect(self, query: pl.LazyFrame, in_memory: bool = False) -> pl.DataFrame:
         """A Parquet file is read only now, so this is where damage shows."""
         try:
-            return query.collect(engine="streaming")
+            return query.collect(engine="in-memory" if in_memory or self._rows else "streaming")
         except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
             raise DataError(
                 f"Cannot read {self.name} ({first_line(error)}). Check that it is whole, and "
@@ -262,7 +281,9 @@ class Table:
         if (
             not slots
             or not self.series(
-                pl.any_horizontal(pl.col(slots).cast(pl.String).str.contains(doubt).any())
+                pl.any_horizontal(
+                    pl.col(s).cast(pl.String).str.contains(doubt).any() for s in slots
+                )
             ).item()
         ):
             return None
@@ -279,13 +300,23 @@ class Table:
             return "," if len(with_comma) else "."
         return pl.repeat(False, self._height, eager=True).scatter(with_comma["row"] - 1, True)
 
+    @property
+    def _has_plain_points(self) -> bool:
+        return not (
+            self.options.missing or isinstance(self._commas, pl.Series) or self._commas == ","
+        )
+
     def _read(self, column: str) -> pl.Expr:
         """A column of text as numbers. A table in memory reads each once, and plain ones fast."""
-        text = self.label(column)
         if self._cells is None:
-            return self.parsed(text)
-        if (slot := self._slot(column)) not in self._numbers:
-            cells = self._cells[[slot]].with_row_index("row", offset=1).with_columns(text=text)
+            return self.parsed(self.label(column))
+        if (slot := self._slot(column)) not in self._numbers and self._has_plain_points:
+            numbers = self._cells[slot].cast(pl.Float64, strict=False)
+            if numbers.is_finite().sum() == self._cells[slot].count():
+                self._numbers[slot] = numbers
+        if slot not in self._numbers:
+            text = self.label(column)
+            cells = pl.DataFrame([self._cells["row"], self._cells[slot]]).with_columns(text=text)
             numbers = cells.select(self.parsed(pl.col("text"), as_plain_number)).to_series()
             others = (numbers.is_null() & cells["text"].str.contains(r"\d")).arg_true()
             if len(others):
@@ -295,10 +326,19 @@ class Table:
             self._numbers[slot] = numbers
         return pl.lit(self._numbers[slot]).gather(pl.col("row") - 1)
 
-    def _slice(self, start: int, count: int) -> pl.LazyFrame:
+    def _slice(
+        self, start: int, count: int, needs: Sequence[pl.Expr] | None = None
+    ) -> pl.LazyFrame:
+        """With the row numbers, and at least the columns that these expressions name."""
+        known = self._rows or self._tidied
+        roots = (name for each in (*(needs or ()), *self._kept) for name in each.meta.root_names())
+        names = list(known if needs is None else dict.fromkeys(roots))
+        if self._rows:
+            columns = [self._rows[name] for name in dict.fromkeys(["row", *names])]
+            return pl.DataFrame(columns).slice(start, count).lazy()
         # Numbered after slicing: polars would otherwise read the file from its start.
         rows = self._source.slice(start, count).with_row_index("row", offset=start + 1)
-        rows = rows.with_columns(self._tidied)
+        rows = rows.with_columns(self._tidied[name] for name in names if name in known)
         return rows.filter(self._kept) if self._kept else rows
 
     def _find_kind(self, column: str) -> Kind:
@@ -308,7 +348,7 @@ class Table:
         if dtype.is_numeric() or dtype == pl.Boolean:
             present = self.label(column).is_not_null()
             # The first rows nearly always settle it, which spares a pass for each column.
-            places = (self._slice(0, 1000), self.frame)
+            places = (self._slice(0, count, [present]) for count in (1000, self._height))
             if not any(self.collect(rows.select(present.any())).item() for rows in places):
                 return "empty"
             return "text" if dtype == pl.Boolean else "number"
@@ -321,7 +361,7 @@ class Table:
             and not read.has_nulls()
         ):
             return "number"
-        unread = self.frame.filter(~number).filter(self._present(column))
+        unread = self._slice(0, self._height, [text]).filter(~number).filter(self._present(column))
         counts = unread.select(
             count=pl.len(),
             number_like=text.str.contains(NUMBER_LIKE).sum(),
@@ -368,7 +408,7 @@ class Table:
         return exact[0]
 
 
-def _tidied(slot: str, dtype: pl.DataType, by_hand: bool) -> pl.Expr:
+def _tidied(slot: str, dtype: pl.DataType, by_hand: bool, marked: bool) -> pl.Expr:
     cells = pl.col(slot)
     if not _is_textual(dtype):
         return cells.fill_nan(None) if dtype.is_float() else cells
@@ -377,7 +417,7 @@ def _tidied(slot: str, dtype: pl.DataType, by_hand: bool) -> pl.Expr:
         # After a separator and a space, the reader leaves a value's quotes on.
         quoted = pl.when(cells.str.contains(r'^\s+".*"\s*$'))
         text = quoted.then(text.str.strip_chars('"')).otherwise(text)
-    return text.replace("", None)
+    return (unmarked(text) if marked else text).replace("", None)
 
 
 def _is_textual(dtype: pl.DataType) -> bool:

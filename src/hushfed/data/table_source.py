@@ -50,6 +50,7 @@ class TableSource:
         self.notes = table.notes
         self._options, self._needs_client = options, needs_client
         self._target = options.target or ""
+        self._drop_rows_of_nobody()
         if not self._target:
             return
         if table.kind(self._target) in ("date", "other"):
@@ -171,6 +172,16 @@ class TableSource:
                 "dates. Add one, such as the hour of the day, or list some in data.features."
             )
         return features
+
+    def _drop_rows_of_nobody(self) -> None:
+        table, column, total = self.table, self._options.client, len(self.table)
+        if not (column and self._needs_client and table.has(column)):
+            return
+        # Where most are empty, an id more likely stands once above its rows, and `codes` refuses.
+        if 2 * table.series(table.raw(column).is_null().sum()).item() <= total:
+            table.keep(table.raw(column).is_not_null())
+        if dropped := total - len(table):
+            self.notes.append(f"{self.name}: dropped {dropped:,} rows without a client.")
 
     def _note_marks(self, encoding: Encoding) -> None:
         numeric = filter(None, (*encoding.ranges, *encoding.numeric, self._target))

@@ -112,7 +112,7 @@ def _spelled_times(table: Table, spaced: bool) -> Array:
     number = pl.lit(None, pl.Float64)
     if apart and len(columns) == 1 and not stated:
         number = table.number(columns[0])
-    rows = table.collect(table.frame.select(group=group, text=_text(table), number=number))
+    rows = table.collect(table.select(group=group, text=_text(table), number=number))
     dated = rows.select(pl.col("number").is_null().any().over("group")).to_series()
     cells = rows.filter(dated).select("group", "text")
     times = cells.join(

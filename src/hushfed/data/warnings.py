@@ -72,7 +72,9 @@ def doubtful_numbers(table: Table, columns: Sequence[str]) -> Iterator[str]:
     marks: dict[int, list[str]] = {}
     for column in (name for name in columns if table.kind(name) == "number"):
         cells = table.number(column)
-        counts = table.collect(table.frame.group_by(value=cells).len().drop_nulls().sort("value"))
+        counts = table.collect(
+            table.select(value=cells).group_by("value").len().drop_nulls().sort("value")
+        )
         if len(counts) < 3:
             continue
         (low, lows), (above, _), (below, _), (high, highs) = counts[[0, 1, -2, -1]].rows()

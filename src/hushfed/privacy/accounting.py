@@ -26,6 +26,7 @@ from hushfed.privacy.events import FixedGaussian, PoissonGaussian
 PLD_MIN_DELTA = 1e-10
 PLD_MIN_DELTA_A_ROUND = 1e-14
 PLD_MIN_MULTIPLIER = 0.3
+PLD_MOST_ROUNDS = 300_000  # Beyond this, one composition takes seconds and a gigabyte.
 # dp-accounting's default Rényi orders, in the steps in which they are tried.
 RENYI_ORDERS = (
     tuple(1 + tenths / 10 for tenths in range(1, 100)),
@@ -181,6 +182,9 @@ def _uses_pld(cost: Cost, delta: float) -> bool:
         )
         and delta >= max(PLD_MIN_DELTA, sum(counts.values()) * PLD_MIN_DELTA_A_ROUND)
         and mu_squared <= 100
+        and sum(counts.values()) <= PLD_MOST_ROUNDS
+        # Past this ε is in the hundreds, and the grid takes gigabytes.
+        and sum(count * (e.rate / e.multiplier) ** 2 for e, count in counts.items()) <= 400
     )
 
 

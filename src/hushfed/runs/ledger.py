@@ -236,7 +236,7 @@ class Ledger:
             self._connection.execute(INSERT, row)
         except sqlite3.Error as error:
             raise RunError(
-                f"Cannot write to {self._path} ({error}). Free some space, then use --resume."
+                f"Cannot write to {self._path} ({error}). Free some space, then continue the run."
             ) from None
         self._chain.add(entry, row)
 

@@ -1,13 +1,13 @@
 """spec.toml as a run stored it: whole, with nothing left to fill in or to anchor."""
 
 import re
-import tomllib
 from pathlib import Path
 
 import msgspec
 
 from hushfed.errors import RunError, first_line
 from hushfed.runs.folder import digest, require_known_format
+from hushfed.spec.loading import parse_toml
 from hushfed.spec.schema import CODE_KEYS, METRIC, Spec
 from hushfed.spec.sections.keys import LIVE
 
@@ -26,7 +26,7 @@ _TEXT = re.compile(rb"(\w+) = " + _QUOTED)
 
 def read_stored_spec(path: Path) -> Spec:
     try:
-        raw = tomllib.loads(path.read_text(encoding="utf-8"))
+        raw = parse_toml(path.read_text(encoding="utf-8"))
         require_known_format(path, raw.get("format"))
         return msgspec.convert(raw, Spec)
     except (OSError, ValueError, msgspec.ValidationError) as error:

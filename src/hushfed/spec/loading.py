@@ -1,6 +1,7 @@
 """Between TOML and `Spec`."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -18,6 +19,11 @@ from hushfed.spec.sections.keys import LIVE, File
 
 Raw = dict[str, Any]
 SpecSource = Spec | str | os.PathLike[str] | Mapping[str, Any]
+MAX_DEPTH = 32
+_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+LONG_KEY = re.compile(
+    rf"(?:^|[\[{{,])[ \t]*+(?:{_PART}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}", re.MULTILINE
+)
 # All that marked a sweep's best.toml in format 1.
 TUNED = "# The best point of a search."
 # Where they are unset, the plan of a run on a private scale chooses these from public facts.
@@ -68,10 +74,21 @@ def parse_overrides(settings: Iterable[str]) -> Raw:
         if not equals or not key.strip():
             raise SpecError(f"--set {setting!r} is not a setting. Write --set section.key=value.")
         try:
-            overrides[key.strip()] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+            overrides[key.strip()] = parse_toml(f"value = {text}")["value"]
+        except ValueError:
             overrides[key.strip()] = text.strip() or None
     return overrides
+
+
+def parse_toml(text: str) -> Raw:
+    """A ValueError for any fault. The parser's time and stack grow too fast with a key's depth."""
+    too_deep = ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    if LONG_KEY.search(text):
+        raise too_deep
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
 
 
 def dump_spec(spec: Spec) -> str:
@@ -106,12 +123,12 @@ def _plain(value: Any) -> Any:
 def _read(path: Path) -> Raw:
     try:
         text = path.read_text(encoding="utf-8-sig")
-        return ({"tuned_on_data": True} if text.startswith(TUNED) else {}) | tomllib.loads(text)
+        return ({"tuned_on_data": True} if text.startswith(TUNED) else {}) | parse_toml(text)
     except OSError as error:
         raise SpecError(f"Cannot read the spec {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise SpecError(f"The spec {path} is not UTF-8 text. Give a TOML file in UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise SpecError(f"The spec {path} is not valid TOML: {error}. Mend that line.") from None
 
 

@@ -193,8 +193,8 @@ class Data(Section, frozen=True, kw_only=True):
     """
 
     path: File | None = None
-    """A `.csv`, `.tsv`, `.xlsx`, `.xls`, `.parquet` or `.npz` file, or a folder of them, such as
-    one a client.
+    """A `.csv`, `.tsv`, `.xlsx`, `.xls`, `.parquet` or `.npz` file, a file of Stata, SPSS or SAS,
+    or a folder of them, such as one a client.
     """
     test_path: File | None = None
     """Test data of the same form."""
@@ -255,6 +255,18 @@ class Data(Section, frozen=True, kw_only=True):
 
     Default: the one that has the columns
     """
+    columns: Columns | None = None
+    """The names of all columns, in order, for a file that has no header."""
+    wide: Flag | None = None
+    """Each column but `time` is one client's readings, under that client's id. `client` and
+    `target` then name nothing in the file, and are yours to choose.
+    """
+    marked: Columns | None = None
+    """Numeric columns whose cells may have a currency sign, or be a bound such as `> 89`, which
+    counts as 89.
+    """
+    categorical: Columns | None = None
+    """Columns that hold codes, and so are categories even where their cells are numbers."""
     missing: Labels = ()
     """Further values that mean "missing", such as `-999`."""
     encoding: Encoding | None = None
