@@ -24,9 +24,9 @@ import numpy as np
 import tomlkit
 
 from benchmarks.machine import cpu_model
-from hushfed.deployment.client.link import client_context
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.invitation import Invitation, read_invitation
+from hushfed.deployment.tls import client_context
 
 HUSHFED = [sys.executable, "-m", "hushfed"]
 OUTPUTS = 10
@@ -97,7 +97,7 @@ async def light_client(
             await send(wire.Join(invitation.client, invitation.secret, os.urandom(32)))
         after = wire.Turn(0, 0, 0)
         while not isinstance(task := await send(wire.Poll(after)), wire.Finished):
-            if isinstance(task, wire.CheckIn):
+            if isinstance(task, wire.Invite):
                 seen.rounds.setdefault(task.turn.round, time.monotonic())
                 await send(wire.Accept(after := task.turn))
             elif isinstance(task, wire.Train):

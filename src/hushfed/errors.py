@@ -6,10 +6,10 @@ from difflib import get_close_matches
 from functools import wraps
 from typing import Any
 
-_SWITCHES = "resume|rehearsal|trust-code|accept-rehearsal|require-[a-z-]+"
+_SWITCHES = "once|follow|stay|resume|rehearsal|trust-code|accept-rehearsal|require-[a-z-]+"
 _VALUED = (
     "out|run|effort|code|peers|state|grid|vary|folds|seeds|host|port|wait-for|certificate|key|"
-    "max-epsilon|max-delta|min-group"
+    "max-epsilon|max-delta|min-group|helper|federation"
 )
 # How a message advises a flag, and what that is in Python. Any other command stays as it is.
 _KEYWORDS: dict[str, Callable[[re.Match[str]], str]] = {

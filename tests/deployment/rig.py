@@ -14,13 +14,14 @@ from toys import blobs, round_log
 
 import hushfed
 from hushfed.deployment.client import api
-from hushfed.deployment.client.link import Link, client_context
+from hushfed.deployment.client.link import Link
 from hushfed.deployment.coordinator import api as coordinator
 from hushfed.deployment.coordinator import enrolment
 from hushfed.deployment.coordinator.registry import Member, Registry
 from hushfed.deployment.coordinator.server import ListenAddress
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.invitation import parse_address, read_invitation
+from hushfed.deployment.tls import client_context
 from hushfed.runs.folder import RunFolder
 from hushfed.simulation.api import train_in
 from hushfed.spec.loading import dump_spec
@@ -43,6 +44,7 @@ CENTRAL = {"privacy.delta": 1e-5, "privacy.noise_multiplier": 2.0, "aggregation.
 LOCAL = CENTRAL | {"privacy.trust": "local"}
 SECURE = {"secure_aggregation.max_dropout": 0.34}
 DISTRIBUTED = CENTRAL | SECURE | {"privacy.trust": "distributed"}
+CHECK_IN = {"training.sampling": "check-in", "training.cohort": 3}
 
 
 def in_thread(function, *arguments, **options):
@@ -74,6 +76,7 @@ def weights(folder):
 class Rig:
     def __init__(self, root, settings=None, clients=3, rows=None, rehearsal=True):
         self.root, self.out, self.rehearsal = root, root / "run", rehearsal
+        self.federation = self.helper = None
         self.names = [str(number) for number in range(clients)]
         arrays = blobs(clients, rows or [6 + number for number in range(clients)])
         np.savez(root / "all.npz", **arrays)
@@ -91,17 +94,19 @@ class Rig:
     def enrol(self, *names, unit=None, segment=None, **where):
         names = names or self.names[::-1]  # The order must not matter.
         files = {self.invitation(name): Member(name, unit, segment) for name in names}
-        with closing(Registry(self.out)) as registry:
+        with closing(Registry(self.federation or self.out)) as registry:
             enrolment.enrol(registry, files, **where)
         return self
 
-    def serve(self, wait_for=None, observe=None, **listen):
+    def serve(self, wait_for=None, observe=None, stay=None, **listen):
         listen, folder = ListenAddress(**listen), RunFolder(self.out)
         options = {"wait_for": wait_for, "rehearsal": self.rehearsal, "observe": observe}
+        options |= {"federation": self.federation, "stay": stay, "helper": self.access}
         return in_thread(coordinator.serve, self.spec, folder, listen, **options)
 
     def join(self, name, data=None, **options):
         options = {"accept_rehearsal": self.rehearsal, "consent": lambda _: True} | options
+        options = {"helper": self.helper and self.helper / "helper.json"} | options
         return in_thread(
             api.join, self.invitation(name), data or self.root / f"{name}.npz", **options
         )
@@ -109,6 +114,19 @@ class Rig:
     def run(self, **options):
         served = self.enrol().serve()
         return self.finish(served, [self.join(name, **options) for name in self.names])
+
+    def once(self, name, **options):
+        return self.join(name, once=True, **options).result(WAIT)
+
+    def take_turns(self, served, **options):
+        """One client at a time, each for one visit, until all know that the run is over."""
+        last = {}
+        until(lambda: (self.home / "address").exists() or (served.done() and served.result()))
+        while {last.get(name, {}).get("stopped") for name in self.names} != {"finished"}:
+            last = {name: self.once(name, **options) for name in self.names}
+            assert not (served.done() and served.exception()), served.result()
+        served.result(WAIT)
+        return list(last.values())
 
     def finish(self, served, joined):
         until(lambda: served.done() or any(one.done() and one.exception() for one in joined))
@@ -124,8 +142,16 @@ class Rig:
         return out
 
     @property
+    def access(self):
+        return self.helper and self.helper / "coordinator.json"
+
+    @property
+    def home(self):
+        return (self.federation or self.out) / "coordinator"
+
+    @property
     def address(self):
-        file = self.out / "coordinator" / "address"
+        file = self.home / "address"
         return until(lambda: file.exists() and file.read_text().strip())
 
     @property
@@ -154,12 +180,12 @@ class Rig:
 
     @property
     def tls(self):
-        return client_context((self.out / "coordinator" / "certificate.pem").read_text(), None)
+        return client_context((self.home / "certificate.pem").read_text(), None)
 
     @property
     def token(self):
         assert self.address
-        return f"Bearer {(self.out / 'coordinator' / 'operator-token').read_text()}"
+        return f"Bearer {(self.home / 'operator-token').read_text()}"
 
     def get(self, path, authorization=""):
         port = parse_address(self.address).port

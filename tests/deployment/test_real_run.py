@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from deployment.rig import CENTRAL, LOCAL, SECURE, WAIT, Rig, until, weights
+from safetensors.numpy import load
 
 import hushfed
 from hushfed.deployment.protocol import wire
@@ -58,7 +59,9 @@ def test_a_sentinel_loss_and_the_counts_of_rows_are_stored_nowhere(tmp_path, set
 
     stored = list(numbers([rig.summary, rig.log]))
     assert max(stored) < 1e5 and not {37, 74} & set(stored)
-    assert rig.summary["clients"] == {"training": 3, "eligible": None, "examples": None}
+    assert rig.summary["clients"] == {"training": 3} | dict.fromkeys(
+        ("eligible", "examples", "persons")
+    )
     assert {line.get(key) for line in rig.log for key in ("v_c", "u_c", "clipped")} == {None}
 
 
@@ -78,9 +81,8 @@ def test_correlated_noise_saves_a_grown_roster_before_it_draws_from_it(tmp_path,
     rig, saved, charge = Rig(tmp_path, settings, rehearsal=False), [], LedgerBudget.charge
 
     def charging(*arguments):
-        saved.append(
-            len(read_checkpoint(rig.out / "checkpoint.safetensors")[1]["mechanism/next_allowed"])
-        )
+        stored = load((rig.out / "checkpoint.safetensors").read_bytes())
+        saved.append(len(stored["mechanism/next_allowed"]))
         return charge(*arguments)
 
     monkeypatch.setattr(LedgerBudget, "charge", charging)
@@ -91,6 +93,7 @@ def test_correlated_noise_saves_a_grown_roster_before_it_draws_from_it(tmp_path,
 
 def test_an_empty_place_keeps_a_fixed_cohort_at_its_planned_rate(tmp_path):
     fixed = {"training.sampling": "fixed", "training.cohort": 1, "training.min_cohort": 0}
+    fixed |= {"population.dropout": 0.999}  # So that one client is as many as it counts on.
     rig = Rig(tmp_path, fixed | {"population.size": 1000, "training.rounds": 6}, 1, rehearsal=False)
     rig.finish(rig.enrol().serve(wait_for=1), [rig.join("0")])
     assert sum(line["participating"] for line in rig.log) < 4

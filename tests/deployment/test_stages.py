@@ -35,7 +35,7 @@ def test_a_served_run_is_its_simulation(tmp_path, settings):
 
 def test_a_client_that_trained_refuses_to_evaluate(tmp_path, monkeypatch):
     def those_who_trained(fleet):
-        return [member for member in fleet._joined() if member.number >= 0]
+        return [member for member in fleet._registry.members() if member.number >= 0]
 
     monkeypatch.setattr(RemoteFleet, "held_out", those_who_trained)
     rig = Rig(

@@ -48,13 +48,20 @@ def enrol(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Invite, list or revoke the clients of `serve --out DIR`, before or while it runs."""
+    """Invite, list or revoke the clients of a run or a federation, also while it is served."""
     from hushfed.deployment.coordinator import enrolment
     from hushfed.deployment.coordinator.registry import Member, Registry, home_of
     from hushfed.report.wording import count
     from hushfed.runs.folder import FORMAT
 
-    if sum([client is not None, clients is not None, listing, revoke is not None]) != 1:
+    actions = sum([client is not None, clients is not None, listing, revoke is not None])
+    if not actions and (address or authority) and out is None:
+        with closing(Registry(folder)) as registry:
+            reach = enrolment.remember_address(registry, address, authority)
+        return show(
+            {"format": FORMAT, "address": reach}, [f"Invitations will name {reach}."], as_json
+        )
+    if actions != 1:
         raise InputError("Give one of --client, --clients, --list and --revoke.")
     if client is None and (unit or segment):
         raise InputError("--unit and --segment go with --client. A table has columns for them.")

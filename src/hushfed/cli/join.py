@@ -29,12 +29,21 @@ def join(
     peers: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The identities for the signed mode.")
     ] = None,
+    helper: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="helper.json, from the helper's own operator."),
+    ] = None,
+    once: Annotated[
+        bool, _flag("--once", "Take part in at most one round, and say when to come back.")
+    ] = False,
+    follow: Annotated[bool, _flag("--follow", "Stay for a federation's later runs.")] = False,
     yes: Annotated[bool, _flag("--yes", "Accept the terms, within the limits below.")] = False,
     accept_rehearsal: Annotated[
         bool, _flag("--accept-rehearsal", "Join even a rehearsal, which is not private.")
     ] = False,
     max_epsilon: Annotated[
-        float | None, typer.Option(metavar="E", min=0, help="Refuse a higher ε, or none.")
+        float | None,
+        typer.Option(metavar="E", min=0, help="Refuse a higher ε over all runs, or none."),
     ] = None,
     max_delta: Annotated[
         float | None,
@@ -93,6 +102,9 @@ def join(
             state=state,
             code=code or (),
             peers=peers,
+            helper=helper,
+            once=once,
+            follow=follow,
             overrides=parse_overrides(settings or []),
             accept_rehearsal=accept_rehearsal,
             max_epsilon=max_epsilon,
@@ -124,7 +136,13 @@ def _lines(outcome: dict[str, Any]) -> Iterator[str]:
     from hushfed.report.wording import count
 
     joined = f"{outcome['client']} took part in {count(outcome['rounds'], 'round')}"
-    yield line("Run", f"{outcome['name']}: {outcome['stopped']}; {joined}")
+    yield line("Run", f"{outcome['name'] or 'not joined'}: {outcome['stopped']}; {joined}")
+    if outcome["come_back_at"]:
+        yield line("Next", f"Come back at {outcome['come_back_at']}")
+    if outcome["problem"]:
+        yield line("Note", outcome["problem"])
+    if outcome["stopped"] == "revoked":
+        yield line("Note", "The operator has revoked this client. It needs a new invitation.")
     if (privacy := outcome["privacy"]) and not privacy["rehearsal"]:
         trusting = ", if the coordinator added the noise" if privacy["trust"] == "central" else ""
         spent = f"ε = {rounded_up(outcome['epsilon_spent'])} at δ = {privacy['delta']:g}"
@@ -133,5 +151,11 @@ def _lines(outcome: dict[str, Any]) -> Iterator[str]:
         yield line("Note", AFTER_WITHDRAWAL)
     if outcome["model"]:
         yield line("Model", f"{outcome['model']}, which must stay on this machine")
+    if outcome["epsilon_lifetime"]:
+        yield line(
+            "In all", f"ε = {rounded_up(outcome['epsilon_lifetime'])} over this client's runs"
+        )
+    if outcome["final"]:
+        yield line("Result", outcome["final"])
     if outcome["receipt"]:
         yield line("Receipt", outcome["receipt"])

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from hushfed.cli.options import AsJson, OutFolder, Settings, SpecFile, read_spec
-from hushfed.cli.output import INTERRUPTED, printable, prints_to_stderr, show
+from hushfed.cli.output import FAILED, INTERRUPTED, printable, prints_to_stderr, show
 
 
 def serve(
@@ -28,13 +28,25 @@ def serve(
         Path | None, typer.Option(metavar="PEM", help="Your own certificate, with its chain.")
     ] = None,
     key: Annotated[Path | None, typer.Option(metavar="PEM", help="That certificate's key.")] = None,
+    federation: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Keep the clients and the certificate here, for many runs."
+        ),
+    ] = None,
+    helper: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The helper's coordinator.json.")
+    ] = None,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Go on handing out the final model, until Ctrl-C.")
+    ] = False,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
     """Coordinate real clients over HTTPS. The same command takes up an unfinished run."""
     from hushfed.cli.lines import summary_lines
     from hushfed.cli.progress import progress_bar
-    from hushfed.deployment.coordinator.serving import served
+    from hushfed.deployment.coordinator.serving import served, shortfall_of
     from hushfed.runs.folder import RunFolder
 
     loaded, folder = read_spec(spec, settings), RunFolder(out)
@@ -48,6 +60,9 @@ def serve(
             rehearsal=rehearsal,
             certificate=certificate,
             key=key,
+            federation=federation,
+            helper=helper,
+            stay=stay,
             tell=tell,
             observe=observe,
         )
@@ -55,6 +70,9 @@ def serve(
     if summary.stopped == "interrupted":
         tell("The same command goes on from here, without --resume.")
         raise typer.Exit(INTERRUPTED)
+    if short := shortfall_of(summary):
+        tell(f"Error: {short}")
+        raise typer.Exit(FAILED)
 
 
 def tell(text: str) -> None:

@@ -125,6 +125,7 @@ class _Loop:
     ) -> None:
         self._fleet, self._ledger, self._checkpoints = fleet, ledger, checkpoints
         self._algorithm, self._one_round, self._spec = setup.algorithm, one_round, setup.plan.spec
+        self._is_real = setup.is_real  # Real clients answer a check-in round only once.
         saved, claim = checkpoints.load(setup.plan.mechanism), setup.plan.claim
         start = saved or Saved(setup.first_state(fleet.roster), Cost(), {})
         self.state, self.cost, self.kept, self._best = (
@@ -202,7 +203,7 @@ class _Loop:
         self.cost = self.cost.after(counts.completing, counts.bytes_up, counts.bytes_down)
         if self._spec.early_stopping:
             self._keep_if_best(sent, by_clients=self._spec.early_stopping.watch == "clients")
-        if self._spec.checks_in and self._charges_are_final:
+        if self._spec.checks_in and (self._charges_are_final or self._is_real):
             self._save(wait=True)  # Until then the round is open, and would get other noise.
         figures = self.figures.for_log(self.state, self._last_round, not self._can_go_on())
         with self._timed():

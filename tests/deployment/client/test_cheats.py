@@ -18,11 +18,12 @@ from scipy.stats import norm
 import hushfed
 from hushfed.deployment.client import membership
 from hushfed.deployment.client.membership import identity_line
-from hushfed.deployment.coordinator.certificates import made_certificate, server_context
+from hushfed.deployment.coordinator.certificates import made_certificate
 from hushfed.deployment.coordinator.registry import Registry
 from hushfed.deployment.coordinator.setup import set_up_coordinator
 from hushfed.deployment.protocol import wire
-from hushfed.deployment.protocol.terms import terms_of
+from hushfed.deployment.protocol.terms import encoded, listed, terms_of
+from hushfed.deployment.tls import server_context
 from hushfed.privacy.calibration import with_multiplier
 from hushfed.privacy.claim import Inherited
 from hushfed.privacy.costs import Gaussian
@@ -57,7 +58,7 @@ class Cheat(ThreadingHTTPServer):
         if claim:
             body = msgspec.json.encode(Charged(round=number, event=event or claim.event)).decode()
             charge = wire.Charge(count or number, 2, body)
-        terms, clip = digest(msgspec.json.encode(self.terms)), self.terms.spec.aggregation.clip
+        terms, clip = digest(encoded(self.terms)), self.terms.spec.aggregation.clip
         task = wire.Train(wire.Turn(start, number, 1), terms, 0, bytes(32), clip, HEAD, charge)
         self.tasks.append((replace(task, **changes), model))
 
@@ -82,7 +83,7 @@ class Script(BaseHTTPRequestHandler):
         cheat.heard.append(message := wire.decode(frame[wire.PREFIX.size :][:header], wire.UP))
         answer, payload = wire.Noted(60.0), b""
         if isinstance(message, wire.Join):
-            payload = msgspec.json.encode(cheat.terms)
+            payload = encoded(cheat.terms)
         if isinstance(message, wire.Poll):
             answer, payload = cheat.tasks.pop(0) if cheat.tasks else (wire.Refusal("The end."), b"")
         head = answer if isinstance(answer, bytes) else wire.head_of(answer, len(payload))
@@ -162,7 +163,7 @@ def drops_the_others(cheat):
 
 
 def declares_a_huge_model(cheat):
-    cheat.tasks.append((wire.head_of(wire.CheckIn(wire.Turn(1, 1, 0)), 1 << 40), b""))
+    cheat.tasks.append((wire.head_of(wire.Invite(wire.Turn(1, 1, 0)), 1 << 40), b""))
 
 
 SAMPLED, LIMITED = CENTRAL | {"training.cohort": 1}, LOCAL | {"training.max_participations": 2}
@@ -203,7 +204,12 @@ CHEATS = {
     "a local file": ({}, lambda c: c.change_spec({"data.test_path": "x.csv"}), 0, "names a file"),
     "local code": ({}, lambda c: c.change_spec({"model.loss": "x.py:f"}), 0, "names a file"),
     "no masks": (SECURE, lambda c: c.change_spec({"secure_aggregation.masks": False}), 0, "masks"),
-    "another start": ({}, changes(start=HEAD), 0, "starting model"),
+    "another start": (
+        {},
+        changes(files=listed({"start": b"x"})),
+        0,
+        "another file than the 'start'",
+    ),
     "a group of one": (DISTRIBUTED, invites(0), 0, "breaks secure aggregation"),
     "early unmasking": (SECURE, skips_to_unmasking, 0, "breaks secure aggregation"),
     "a thinned group": (SECURE, drops_the_others, 0, "breaks secure aggregation"),
@@ -241,11 +247,11 @@ def test_an_invented_client_is_refused_in_the_signed_mode(cheating, tmp_path):
     assert "Give --peers" in cheat.refusal()
     own = membership.identity(cheat.rig.invitation("0"), None)
     (peers := tmp_path / "peers").write_text("\n".join(identity_line(k, "x") for k in keys[:2]))
-    listed = [bytes.fromhex(own.split()[0][-64:])]
-    listed += [key.public_key().public_bytes_raw() for key in keys]
+    known = [bytes.fromhex(own.split()[0][-64:])]
+    known += [key.public_key().public_bytes_raw() for key in keys]
     for group, how in (([0, 1, 3], "not among the --peers"), ([0, 1, 1], "identity of its own")):
         cheat.train(1)
-        cheat.secure(2, messages.Invite(0, (0, 1, 2), bytes(32)), [listed[at] for at in group])
+        cheat.secure(2, messages.Invite(0, (0, 1, 2), bytes(32)), [known[at] for at in group])
         assert how in cheat.refusal(peers=peers)
     assert not any(isinstance(message, wire.Secure) for message in cheat.heard)
 

@@ -7,9 +7,10 @@ from socketserver import StreamRequestHandler, ThreadingTCPServer
 import pytest
 from deployment.rig import WAIT, Rig, in_thread
 
-from hushfed.deployment.coordinator.certificates import made_certificate, server_context
+from hushfed.deployment.coordinator.certificates import made_certificate
 from hushfed.deployment.coordinator.registry import Registry
 from hushfed.deployment.protocol.invitation import parse_address
+from hushfed.deployment.tls import server_context
 
 NAME, ONE_ROUND = "coordinator.invalid:8443", {"training.rounds": 1}
 

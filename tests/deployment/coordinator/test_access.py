@@ -64,7 +64,7 @@ def test_strangers_and_spent_invitations_are_refused_while_the_run_goes_on(tmp_p
         with pytest.raises(hushfed.RunError, match="revoked"):
             puppet.task()
     assert cli("enrol", rig.out, "--revoke", "other").status == 0
-    assert "revoked" in refusal(rig.join("other", data))
+    assert rig.join("other", data).result(WAIT)["stopped"] == "revoked"
 
     rig.finish(served, [first, rig.join("1")])
     assert rig.log[0]["included"] == 2

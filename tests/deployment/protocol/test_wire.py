@@ -40,7 +40,7 @@ def test_a_message_comes_back_whole_and_no_part_of_it_passes(decoder, message):
 
 def test_the_format_is_the_documented_one():
     assert wire.head_of(wire.Accept(TURN), 7) == (
-        b"HUSH\0\1\0\x20\0\0\0\0\0\0\0\7" + b'{"type":"accept","turn":[1,2,3]}'
+        b"HUSH\0\2\0\x20\0\0\0\0\0\0\0\7" + b'{"type":"accept","turn":[1,2,3]}'
     )
     assert bytes(raw(torch.tensor([1.0]))) == b"\0\0\x80\x3f"
 
@@ -76,8 +76,8 @@ def test_a_mangled_message_is_refused_or_is_a_valid_one(example, edits, in_heade
     "frame",
     [
         pickle.dumps(torch.zeros(3)),
-        wire.PREFIX.pack(wire.MAGIC, 2, 0, 0),
-        wire.PREFIX.pack(wire.MAGIC, 1, 65535, 2**63),
+        wire.PREFIX.pack(wire.MAGIC, 1, 0, 0),
+        wire.PREFIX.pack(wire.MAGIC, 2, 65535, 2**63),
         framed(b"[" * 4000),
         framed(b'{"a":' * 800),
         framed(b'{"type":"update","turn":[1,2,3],"weight":-1}'),

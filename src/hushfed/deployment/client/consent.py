@@ -1,14 +1,16 @@
 """A client reads the terms, works their guarantee out itself, and holds them to its limits."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replace_fact
 
-import msgspec
 from msgspec.structs import asdict, replace
 
-from hushfed.deployment.client.state import Entry
-from hushfed.deployment.protocol.terms import Terms, portable
+from hushfed.deployment.client.lifetime import lifetime_epsilon
+from hushfed.deployment.client.state import Entry, Spent
+from hushfed.deployment.protocol.outline import Outline
+from hushfed.deployment.protocol.terms import Terms, outline_of, portable, read_terms
 from hushfed.deployment.protocol.wire import CheatError
 from hushfed.errors import InputError, RunError, SpecError
 from hushfed.privacy.aborts import allows_for_aborts
@@ -19,12 +21,13 @@ from hushfed.privacy.statement import Statement, rounded_up, state
 from hushfed.report.wording import NO_GUARANTEE, count
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_sum import secure_figures
-from hushfed.runs.folder import FORMAT
+from hushfed.runs.folder import digest
 from hushfed.secagg.sizing import policy_of, size_group
 from hushfed.spec.rules import refuse
 from hushfed.spec.stages import StageName, stage_rounds
 
 USUAL_DELTA = 1e-5
+CHECKED = ("run", "privacy", "stages", "helper")
 LEAST_GROUP = 3  # Either client of a sum of two can subtract its own update, and read the other's.
 
 
@@ -37,6 +40,7 @@ class Limits:
     min_group: int | None = None
     require_own_noise: bool = False
     has_peers: bool = False
+    helper_key: bytes | None = None
 
     def __post_init__(self) -> None:
         if self.min_group is not None and not self.min_group >= 2:
@@ -47,6 +51,10 @@ class Limits:
         """Accepting a rehearsal is a permission, and the peers are a means, so neither counts."""
         bounded = self.max_epsilon is not None or self.max_delta is not None
         return bounded or self.least_group > 0 or self.require_own_noise
+
+    @property
+    def delta(self) -> float:
+        return USUAL_DELTA if self.max_delta is None else self.max_delta
 
     @property
     def least_group(self) -> int:
@@ -60,17 +68,40 @@ class Agreement:
     plan: Plan
     rounds: int
     statement: Statement | None
+    outline: Outline
+    hash: str
 
     @staticmethod
     def of(text: bytes, pinned: bool = False) -> "Agreement":
         """Terms of format 1 are held to today's rules, unless this client `pinned` them then."""
-        terms = read_terms(text)
+        terms, shown = read_terms(text)
         plan = _plan_of(terms, pinned and terms.run_format == 1)
         rounds, claim = plan.affordable(terms.spec.training.rounds), plan.claim
         if not rounds:
             raise CheatError("plans too little noise for even one round within the stated ε")
         statement = state(claim, rounds, terms.is_rehearsal, None) if claim else None
-        return Agreement(terms, plan, rounds, statement)
+        own = outline_of(terms)
+        if unknown := set(shown.requires) - set(own.requires):
+            raise RunError(f"The run requires {min(unknown)[:80]!r}. Upgrade hushfed.")
+        if any(getattr(own, part) != getattr(shown, part) for part in CHECKED):
+            raise CheatError("shows other clients a guarantee that its own spec does not give")
+        return Agreement(terms, plan, rounds, statement, own, digest(text))
+
+    def as_spent(self, sent_anything: bool = True) -> Spent:
+        """The whole of what was accepted, however few of its rounds this client joined."""
+        claim, spent = self.plan.claim, Spent(terms=self.hash, name=self.terms.spec.name, cost=())
+        if not sent_anything:
+            return spent
+        if claim is None or self.terms.is_rehearsal:
+            return replace(spent, cost=None)
+        cost = claim.cost_cohort_known(self.rounds, claim.most_participations(self.rounds))
+        return replace(spent, cost=cost, unit=claim.unit, adjacency=claim.adjacency(self.rounds))
+
+    def lifetime(self, earlier: Sequence[Spent], limits: Limits) -> float | None:
+        """The ε of this run and the earlier ones. None where nothing was sent in those."""
+        if all(run.cost == () for run in earlier):
+            return None
+        return lifetime_epsilon([*earlier, self.as_spent()], limits.delta)
 
     def of_stage(self, name: StageName | None) -> "Agreement":
         """What one stage's rounds are held to, or with no name the run's own."""
@@ -91,9 +122,10 @@ class Agreement:
         charges = {entry.charge for entry in entries if entry.stage is None}
         stages = {entry.stage for entry in entries}
         before = replace(claim, stages=tuple(s for s in claim.stages if not s.held_out))
-        trained = stages - {"evaluate"} and before.epsilon_cohort_known(
-            max(charges, default=1), len(charges)
-        )
+        # Under correlated noise an update also moves the releases of all later rounds.
+        correlated = self.plan.spec.privacy and self.plan.spec.privacy.noise == "blt"
+        last = self.rounds if correlated else max(charges, default=1)
+        trained = stages - {"evaluate"} and before.epsilon_cohort_known(last, len(charges))
         return max(
             trained or 0.0, claim.held_out_epsilon(self.rounds) if "evaluate" in stages else 0.0
         )
@@ -117,7 +149,7 @@ class Agreement:
             return None
         return max(found.epsilon, found.epsilon_cohort_known if self.cohort_shown else 0.0)
 
-    def lines(self, limits: Limits) -> Iterator[str]:
+    def lines(self, limits: Limits, earlier: Sequence[Spent] = ()) -> Iterator[str]:
         spec = self.terms.spec
         for label, text in (
             ("Run", spec.name),
@@ -132,6 +164,7 @@ class Agreement:
         yield f"Sends: {', '.join(self._sent())}; in up to {count(joined, 'round')}, {seen}."
         if hiding := secure_figures(self.plan, None, self.terms.run_format == 1):
             yield from (f"Hiding: {sentence}" for sentence in hiding.sentences())
+        if hiding and not spec.uses_helper:
             least = max(policy_of(spec, self.plan.population).least, limits.least_group)
             yield (
                 "Hiding: A smaller group withstands less. "
@@ -146,6 +179,8 @@ class Agreement:
             yield f"Privacy: {sentence}"
         if self.statement and self.statement.trust == "central":
             yield "Privacy: This client cannot check that the coordinator adds the noise."
+        if (total := self.lifetime(earlier, limits)) is not None:
+            yield f"Privacy: {_in_all(total, limits)}"
 
     def _sent(self) -> Iterator[str]:
         spec = self.terms.spec
@@ -166,7 +201,7 @@ class Agreement:
         if spec.evaluation:
             yield "scores on held-out rows"
 
-    def unmet(self, limits: Limits) -> Iterator[str]:
+    def unmet(self, limits: Limits, earlier: Sequence[Spent] = ()) -> Iterator[str]:
         found, secure = self.statement, self.terms.spec.secure_aggregation
         signed = secure is not None and secure.signed
         if self.terms.is_rehearsal and not limits.accept_rehearsal:
@@ -175,20 +210,24 @@ class Agreement:
                 "nothing is private. With test data, join it with --accept-rehearsal."
             )
         yield from self._over_budget(limits)
+        if limits.max_epsilon is not None:
+            total = self.lifetime(earlier, limits)
+            if total is not None and not total <= limits.max_epsilon:
+                yield f"{_in_all(total, limits)} --max-epsilon bounds that total."
         if limits.least_group and not secure:
             flag = "--min-group" if limits.min_group else "--require-secure-aggregation"
             yield f"{flag} is set, and this run has none of the secure aggregation that it needs."
-        elif limits.least_group:
-            policy = policy_of(self.terms.spec, self.plan.population)
-            sizing = size_group(self.plan.group_size, policy)
-            if sizing and sizing.floor < limits.least_group:
-                yield (
-                    f"This run unmasks a sum of {sizing.floor:,} clients, and --min-group is "
-                    f"{limits.least_group:,}. Ask the operator to raise training.min_cohort."
-                )
+        elif limits.least_group and (smallest := self._smallest_sum()) < limits.least_group:
+            key = "cohort" if self.terms.spec.uses_helper else "min_cohort"
+            yield (
+                f"This run unmasks a sum of {smallest:,} clients, and --min-group is "
+                f"{limits.least_group:,}. Ask the operator to raise training.{key}."
+            )
+        yield from self._wrong_helper(limits.helper_key)
+        shared = found and found.trust == "distributed" and not self.terms.spec.helper_adds_noise
         if limits.require_own_noise and (not found or found.rehearsal or found.trust == "central"):
             yield "--require-own-noise is set, and clients add no secret noise in this run."
-        elif limits.require_own_noise and found and found.trust == "distributed" and not signed:
+        elif limits.require_own_noise and shared and not signed:
             yield (
                 "--require-own-noise is set, and this run's noise is shared among clients whom the "
                 "coordinator could invent. It needs secure_aggregation.signed."
@@ -200,6 +239,25 @@ class Agreement:
                 "This run's secure aggregation is signed. Give --peers, a file with the line that "
                 "each client's `join --identity` prints."
             )
+
+    def _smallest_sum(self) -> int:
+        if self.terms.spec.uses_helper:
+            return min(stage.cohort for stage in self.outline.stages)
+        sizing = size_group(self.plan.group_size, policy_of(self.terms.spec, self.plan.population))
+        return sizing.floor if sizing else 0
+
+    def _wrong_helper(self, key: bytes | None) -> Iterator[str]:
+        """The key in the terms only shows a mix-up. A seed is never sealed to it."""
+        if not self.terms.spec.uses_helper:
+            if key:
+                yield "--helper is given, and this run has no helper to hide the update."
+        elif key is None:
+            yield (
+                "This run's secure aggregation has a helper. Give --helper, the helper.json that "
+                "its own operator hands out. Never take that file from the coordinator."
+            )
+        elif key != self.terms.helper:
+            yield "This run has another helper than --helper. Ask both operators which is right."
 
     def _over_budget(self, limits: Limits) -> Iterator[str]:
         if limits.max_epsilon is None and limits.max_delta is None:
@@ -213,21 +271,20 @@ class Agreement:
             over = f"This run costs ε = {rounded_up(epsilon)}, over --max-epsilon."
             known = f"That is the ε for known cohorts, since {self.cohort_shown}."
             yield f"{over} {known}" if self.cohort_shown else over
-        if not found.delta <= (USUAL_DELTA if limits.max_delta is None else limits.max_delta):
+        if not found.delta <= limits.delta:
             yield f"This run's ε is at δ = {found.delta:g}, over --max-delta."
 
 
-def read_terms(text: bytes) -> Terms:
-    try:
-        terms = msgspec.json.decode(text, type=Terms)
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise RunError(
-            f"The coordinator's terms cannot be read ({str(error)[:200]!r}). "
-            "Both sides need the same version of hushfed."
-        ) from None
-    if terms.format != FORMAT:
-        raise RunError(f"The terms have format {terms.format}. Upgrade hushfed.")
-    return terms
+def _in_all(total: float, limits: Limits) -> str:
+    if math.isinf(total):
+        return (
+            "With the earlier runs that this client joined, there is no joint guarantee: one has "
+            "none, or their units, adjacencies or kinds of noise do not compose."
+        )
+    return (
+        f"With the earlier runs that this client joined, ε = {rounded_up(total)} at "
+        f"δ = {limits.delta:g} against those who know the cohorts."
+    )
 
 
 def _plan_of(terms: Terms, resumes_format_1: bool) -> Plan:
@@ -244,8 +301,10 @@ def _plan_of(terms: Terms, resumes_format_1: bool) -> Plan:
         spec=replace(spec, seed=terms.noise_seed),
         population=spec.population.size or 0,
     )
-    if spec.secure_aggregation and not size_group(
-        plan.group_size, policy_of(spec, plan.population)
+    if (
+        spec.secure_aggregation
+        and not spec.uses_helper
+        and not size_group(plan.group_size, policy_of(spec, plan.population))
     ):
         raise CheatError("plans groups that are too small to hide a client")
     own = plan.draft_claim(claim.inherited if claim else None)
@@ -255,7 +314,7 @@ def _plan_of(terms: Terms, resumes_format_1: bool) -> Plan:
         own = replace(own, hiding=Hiding.of(spec, bool(claim.hiding and claim.hiding.rounds_down)))
         steered = claim.filter if spec.controller else None
         own = replace(own, abort_probability=claim.abort_probability, filter=steered)
-        own = replace(own, stages=claim.stages)
+        own = replace(own, stages=claim.stages, blt=claim.blt)
         if not has_the_stages(claim, spec):
             raise CheatError("claims other stages than its own spec gives")
         if claim.has_rate_from_data and terms.run_format == 1:  # The same terms, under an old tag.

@@ -15,14 +15,21 @@ import tenacity
 
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.invitation import Invitation, parse_address
-from hushfed.deployment.protocol.wire import Buffer, WireError
+from hushfed.deployment.protocol.wire import Buffer, CheatError, DeniedError, WireError
+from hushfed.deployment.tls import client_context
 from hushfed.errors import HushfedError, InputError, RunError, first_line
+from hushfed.runs.folder import digest
 
 CHUNK = 1 << 18
 FIRST_DELAY, LONGEST_DELAY = 0.05, 10.0
 FIRST_IDLE = 10.0  # Until the coordinator has named its own.
 PASSING = (408, 429, 500, 502, 503, 504)  # From the coordinator, or a proxy before it.
 OUTAGES = (OSError, httpx.TransportError)
+CLOCK_FAULTS = {9: "behind", 10: "ahead, or the certificate has run out"}  # By OpenSSL's code.
+
+
+class OutageError(RunError):
+    """The coordinator has not answered within the client's patience."""
 
 
 class Link:
@@ -56,10 +63,16 @@ class Link:
         try:
             return self._retrying(seconds)(self._once, self._session, message, payload, most)
         except OUTAGES as error:
-            raise RunError(
+            raise OutageError(
                 f"The coordinator has not answered for {seconds:g} seconds "
                 f"({first_line(error)}). Run the same command again when it is back."
             ) from None
+
+    def fetch(self, file: wire.Listed, most: int) -> bytes:
+        content = bytes(self.send(wire.Fetch(file.sha256), most=min(file.size, most))[1])
+        if digest(content) != file.sha256:
+            raise CheatError(f"sends another file than the {file.name[:40]!r} that it listed")
+        return content
 
     @contextmanager
     def staying_alive(self) -> Iterator[None]:
@@ -109,7 +122,8 @@ class Link:
         self._asked = time.monotonic()
         answer, body = session.exchange(message, payload, most, timeout=self._idle + 1)
         if isinstance(answer, wire.Refusal):
-            raise RunError(f"The coordinator refuses: {' '.join(answer.reason.split())}")
+            reason = " ".join(answer.reason.split())
+            raise DeniedError(f"The coordinator refuses: {reason}", answer.code)
         if isinstance(answer, wire.Noted):
             self._idle = answer.idle_seconds
         self._reached = time.monotonic()
@@ -147,7 +161,14 @@ class _Session:
                 return _read(response, most)
         except OUTAGES as error:
             self.close()
-            if distrust := _certificate_error(error):
+            distrust = _certificate_error(error)
+            if distrust and (how := CLOCK_FAULTS.get(distrust.verify_code)):
+                raise RunError(
+                    f"This machine's clock says {time.strftime('%Y-%m-%d %H:%M')}, when the "
+                    f"coordinator's certificate is not valid, so nothing was sent. The clock is "
+                    f"{how}. Set the clock, and if it is right, tell the operator."
+                ) from None
+            if distrust:
                 raise RunError(
                     f"{self._invitation.current_address()} has a certificate that the invitation "
                     f"does not vouch for ({distrust.verify_message}), so nothing was sent. Check "
@@ -168,18 +189,6 @@ class _Session:
                 f"{address} or a proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is no address that "
                 "this client can use. Write a proxy as http://host:port."
             ) from None
-
-
-def client_context(pinned: str | None, authority: str | None) -> ssl.SSLContext:
-    """Trusts one certificate under any name, or else an authority's for the name dialled."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version, context.check_hostname = ssl.TLSVersion.TLSv1_3, pinned is None
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    if pinned or authority:
-        context.load_verify_locations(cadata=pinned or authority)
-    else:
-        context.load_default_certs()
-    return context
 
 
 def _is_loopback(host: str) -> bool:

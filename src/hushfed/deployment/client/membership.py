@@ -3,10 +3,11 @@
 Clients pass the identities of the signed mode to each other without the coordinator.
 """
 
+import json
 import os
 import re
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -33,17 +34,24 @@ def withdraw(invitation: File, *, state: File | None = None, patience: float = P
     """End a client's part in a run, also while it runs. Says what that does and does not undo."""
     invite, client_state = opened(invitation, state)
     with closing(Link(invite, client_state.credential, patience, lambda _: None)) as link:
-        if client_state.pinned is None:
+        if (pinned := client_state.pinned) is None:
             raise InputError(
                 f"No run was joined from {client_state.folder}. Give the client's --state."
             )
         client_state.mark(WITHDRAWN)  # First, so that it holds whatever the coordinator does.
         try:
-            if not client_state.has(FINISHED):
+            if not client_state.has(FINISHED) or is_lasting(pinned):
                 link.send(wire.Withdraw())
         except RunError as error:
             return f"{AFTER_WITHDRAWAL} It has not confirmed this. {error}"
     return AFTER_WITHDRAWAL
+
+
+def is_lasting(terms: bytes) -> bool:
+    """Whether the roster outlives the run. Reading the whole terms would import torch."""
+    with suppress(ValueError, LookupError, TypeError):
+        return json.loads(terms)["run"]["lasting"] is True
+    return False
 
 
 def identity(invitation: File, state: File | None) -> str:

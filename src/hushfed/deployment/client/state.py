@@ -2,15 +2,19 @@
 
 import secrets
 import sqlite3
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import safetensors.numpy
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from filelock import FileLock
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.invitation import Invitation
 from hushfed.deployment.protocol.storage import (
     make_private_folder,
@@ -19,13 +23,28 @@ from hushfed.deployment.protocol.storage import (
 )
 from hushfed.deployment.protocol.wire import Key, Turn
 from hushfed.errors import InputError, RunError
+from hushfed.privacy.costs import Cost
+from hushfed.privacy.events import Adjacency
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import FORMAT, digest, read_record, write_atomically
 from hushfed.runs.receipt import Receipt
+from hushfed.spec.stages import StageName
 
 WITHDRAWN, FINISHED = "withdrawn", "finished"
+SILENT = "silent"  # Since this file was made, the coordinator has not answered.
+RUN_FILES = ("ledger.sqlite", "receipt.json", "*.safetensors", "answer.frame", "final", FINISHED)
 TABLE = "rounds (start INTEGER, round INTEGER, charge INTEGER, head TEXT NOT NULL)"
 STAGE_TABLE = "stage_rounds (start INTEGER, round INTEGER, charge INTEGER, head TEXT, stage TEXT)"
+
+
+class Spent(Struct, frozen=True, kw_only=True):
+    """A run that this client has left behind."""
+
+    terms: str  # Their hash.
+    name: str
+    cost: Cost | None  # None where it sent something under no guarantee.
+    unit: str | None = None
+    adjacency: Adjacency | None = None
 
 
 class Secrets(Struct, frozen=True, kw_only=True):
@@ -35,9 +54,9 @@ class Secrets(Struct, frozen=True, kw_only=True):
     identity: Key
     # Here they are out of the ledger's file, and cannot be lost without the credential.
     charges: int = 0
-    last_head: str | None = (
-        None  # Of the finished run. It is in the receipt, and pays for no round.
-    )
+    last_head: str | None = None  # Of the finished run. It is in the receipt, and pays for nothing.
+    terms: str | None = None  # The hash of terms.json.
+    earlier: tuple[Spent, ...] = ()
 
 
 class Entry(NamedTuple):
@@ -45,7 +64,7 @@ class Entry(NamedTuple):
     round: int
     charge: int  # Which of the run's charges paid for it, or 0.
     head: str
-    stage: str | None = None
+    stage: StageName | None = None
 
 
 class ClientState:
@@ -53,6 +72,7 @@ class ClientState:
         make_private_folder(folder)
         self.folder, self.receipt = folder, folder / "receipt.json"
         self.model = folder / "personal-model.safetensors"
+        self.final, self._answer = folder / "final", folder / "answer.frame"
         self._secrets_file, mark = folder / "secrets.json", digest(invitation.secret)
         with FileLock(folder / "secrets.lock", mode=0o600):
             if not self._secrets_file.exists():
@@ -66,7 +86,10 @@ class ClientState:
 
     @property
     def secrets(self) -> Secrets:
-        return read_record(self._secrets_file, Secrets)
+        try:
+            return read_record(self._secrets_file, Secrets)
+        except RunError as error:
+            raise RunError(f"In {self.folder}, {error} Restore it from a copy.") from None
 
     def witness(self, charges: int, last_head: str | None = None) -> None:
         changed = replace(self.secrets, charges=charges, last_head=last_head)
@@ -85,7 +108,10 @@ class ClientState:
     def recall(self, number: int) -> Arrays:
         """The personal layers and the error feedback from before this round."""
         earlier = [file for n, file in self._memories() if n < number]
-        return safetensors.numpy.load(earlier[-1].read_bytes()) if earlier else {}
+        try:
+            return safetensors.numpy.load(earlier[-1].read_bytes()) if earlier else {}
+        except safetensors.SafetensorError:
+            raise RunError(f"{earlier[-1]} is damaged. Restore it, or remove it.") from None
 
     def _memories(self) -> list[tuple[int, Path]]:
         files = self.folder.glob("memory-*.safetensors")
@@ -97,7 +123,63 @@ class ClientState:
         return file.read_bytes() if file.exists() else None
 
     def pin(self, terms: bytes) -> None:
+        write_secret(self._secrets_file, replace(self.secrets, terms=None))
         write_atomically(self.folder / "terms.json", terms, secret=True)
+        write_secret(self._secrets_file, replace(self.secrets, terms=digest(terms)))
+
+    def require_whole_terms(self) -> None:
+        if (pinned := self.pinned) is None:
+            return
+        try:
+            msgspec.json.decode(pinned, type=dict)
+            if self.secrets.terms in (None, digest(pinned)):
+                return
+        except (ValueError, msgspec.DecodeError):
+            pass
+        raise RunError(
+            f"{self.folder / 'terms.json'} is damaged, so nothing was sent. The coordinator is "
+            "not at fault. Restore the file from a copy, or leave the run with --withdraw."
+        )
+
+    def leave_behind(self, spent: Spent | None = None) -> None:
+        """Makes room for the next run. Without `spent`, it ends a move that a crash cut short."""
+        if spent:
+            kept = self.secrets
+            write_secret(self._secrets_file, replace(kept, earlier=(*kept.earlier, spent)))
+        kept, pinned = self.secrets, self.pinned
+        if pinned is None or not kept.earlier or kept.earlier[-1].terms != digest(pinned):
+            return
+        make_private_folder(self.folder / "earlier")
+        make_private_folder(shelf := self.folder / "earlier" / str(len(kept.earlier)))
+        for pattern in RUN_FILES:
+            for file in self.folder.glob(pattern):
+                file.rename(shelf / file.name)
+        write_secret(self._secrets_file, replace(kept, charges=0, last_head=None, terms=None))
+        (self.folder / "terms.json").rename(shelf / "terms.json")
+
+    def keep_answer(self, answer: wire.Answer, payload: wire.Buffer) -> None:
+        """A round gets one answer, so a retry must send the same bytes."""
+        write_atomically(self._answer, wire.head_of(answer, len(payload)) + payload, secret=True)
+
+    def kept_answer(self) -> tuple[wire.Answer, bytes] | None:
+        """None for a damaged one too: its round is charged, and goes without it."""
+        with suppress(FileNotFoundError, wire.WireError):
+            frame = self._answer.read_bytes()
+            header, size = wire.lengths(frame[: wire.PREFIX.size])
+            answer = wire.decode(frame[wire.PREFIX.size :][:header], wire.UP)
+            payload = frame[wire.PREFIX.size + header :]
+            if isinstance(answer, wire.Answer) and len(payload) == size:
+                return answer, payload
+        return None
+
+    def drop_answer(self) -> None:
+        self._answer.unlink(missing_ok=True)
+
+    def silent_for(self) -> float:
+        """Seconds since the first of the calls that the coordinator has left unanswered."""
+        if not self.has(SILENT):
+            self.mark(SILENT)
+        return time.time() - (self.folder / SILENT).stat().st_mtime
 
     def mark(self, event: str) -> None:
         write_atomically(self.folder / event, b"", secret=True)
@@ -115,6 +197,12 @@ class ClientLedger:
 
     def __init__(self, state: ClientState) -> None:
         self._state, self._file = state, state.folder / "ledger.sqlite"
+        state.leave_behind()
+        state.require_whole_terms()
+        self._open()
+
+    def _open(self) -> None:
+        state = self._state
         if state.pinned is not None and not (self._file.exists() and self._file.stat().st_size):
             raise self._damaged("is missing or empty, and this client has joined a run")
         self._db = open_database(self._file, TABLE)
@@ -127,7 +215,12 @@ class ClientLedger:
     def close(self) -> None:
         self._db.close()
 
-    def charge(self, turn: Turn, charge: int, head: str, stage: str | None = None) -> None:
+    def begin_next_run(self, spent: Spent) -> None:
+        self.close()
+        self._state.leave_behind(spent)
+        self._open()
+
+    def charge(self, turn: Turn, charge: int, head: str, stage: StageName | None = None) -> None:
         """On disk before anything of the round leaves."""
         entry = Entry(turn.start, turn.round, charge, head, stage)
         try:

@@ -24,9 +24,10 @@ from hushfed.data.federation import Federation
 from hushfed.data.files import READING_KEYS
 from hushfed.data.lazy import Items, surveyed
 from hushfed.data.own_rows import load_own
+from hushfed.data.schema import form_of
 from hushfed.deployment.client.consent import Agreement
-from hushfed.deployment.protocol.terms import Terms, layout_hash
-from hushfed.deployment.protocol.wire import MOST_EXTRA, CheatError, QueryHead, Shaped
+from hushfed.deployment.protocol.terms import START, Terms, tensors_of
+from hushfed.deployment.protocol.wire import MOST_EXTRA, CheatError, Listed, QueryHead, Shaped
 from hushfed.errors import InputError, ModelError
 from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.learning.learner import Learner
@@ -39,10 +40,12 @@ from hushfed.runs.folder import FORMAT, digest
 from hushfed.spec.loading import load_spec
 from hushfed.spec.schema import Spec
 from hushfed.spec.stages import StageName, stage_rounds
-from hushfed.updates.clipping import Uploads
+from hushfed.updates.clipping import SCORES, Uploads
+from hushfed.updates.updates import DenseUpdates
 
 # torch's generator and its tracing are the process's, so clients that share one take turns.
 _TORCH = RLock()
+Fetch = Callable[[Listed, int], bytes]
 
 
 @dataclass(frozen=True)
@@ -70,24 +73,51 @@ class LocalTrainer:
         data: Path | Federation,
         code: Iterable[Path],
         reading: Mapping[str, Any],
-        fetch: Callable[[int], bytes],
+        fetch: Fetch,
         hooks: Hooks = NO_HOOKS,
     ) -> None:
         terms, plan = agreement.terms, agreement.plan
-        spec = _with_own_spelling(_with_own_code(terms, code, hooks), reading)
-        dataset = load_own(spec, data, client, format_1=terms.run_format == 1)
-        self.notes, self.client = dataset.notes, client
-        self.has_enough_rows = dataset.unit_counts[0] >= spec.training.min_examples
+        self.spec = spec = _with_own_spelling(_with_own_code(terms, code, hooks), reading)
+        self.client, self._data, self._agreement = client, data, agreement
+        self._format_1 = terms.run_format == 1
+        # Whether it takes a place must not depend on the rows, so they wait until it has one.
+        dataset = None if spec.checks_in and plan.claim else self._load()
+        sample = dataset.sample() if dataset else form_of(spec).sample()
         with _torch_to_itself():
-            shared = set_up_model(spec, dataset.sample(), terms.facts, plan=plan, hooks=hooks)
-            self.layout = shared.learner.layout
-            if layout_hash(self.layout) != terms.layout:
+            self._shared = shared = set_up_model(spec, sample, terms.facts, plan=plan, hooks=hooks)
+            self.layout, self.code = shared.learner.layout, shared.code
+            if tensors_of(self.layout) != terms.tensors:
                 raise ModelError(
                     "The model that is built here has other weights than the coordinator's. "
                     "Both sides need the same versions of hushfed and of what the model imports."
                 )
-            if terms.start:
-                _load_start(shared.whole.module, terms.start, fetch)
+            whole = shared.whole.module.state_dict().values()
+            self.longest_file = sum(8 * t.numel() for t in whole) + 4 * MOST_EXTRA
+            if start := terms.file(START):
+                _load_start(shared.whole.module, fetch(start, self.longest_file))
+            # Bounds on what a coordinator can make this client allocate.
+            self._longest_answer = max(4 * shared.answer_length, MOST_EXTRA // 8)
+        model, alone = self.layout.size * self.layout.dtype.itemsize, not stage_rounds(spec)
+        self.longest_query = max(model * (1 if spec.trains_by_fedavg and alone else 4), MOST_EXTRA)
+        self.codec = codec_for(spec, self.layout)
+        self._latest: Tensor | None = None
+        self.notes: tuple[str, ...] = ()
+        self.has_read = False
+        if dataset:
+            self._take(dataset)
+
+    def read_afresh(self) -> None:
+        self._take(self._load())
+
+    def _load(self) -> Dataset:
+        return load_own(self.spec, self._data, self.client, format_1=self._format_1)
+
+    def _take(self, dataset: Dataset) -> None:
+        spec, shared, plan = self.spec, self._shared, self._agreement.plan
+        self.has_enough_rows = dataset.unit_counts[0] >= spec.training.min_examples
+        few = ["This client is below training.min_examples, and does not train."]
+        self.notes = (*dataset.notes, *few * (not self.has_enough_rows))
+        with _torch_to_itself():
             setup = with_rows(shared, dataset)
             self._clients, side = _AnyNumber(setup.fed_clients), setup.client_side()
             stages = {n: setup.in_stage(setup.stage(n), own_rows=True) for n in stage_rounds(spec)}
@@ -98,20 +128,13 @@ class LocalTrainer:
             held = dataset.own_test and _AnyNumber(dataset.own_test)
             scorer = scorer_for(plan, setup.learner, held, dataset.own_test_persons)
             self._side = replace(side, scorer=scorer)
-            # Bounds on what a coordinator can make this client allocate.
-            self._longest_answer = max(4 * setup.answer_length, MOST_EXTRA // 8)
-        model = self.layout.size * self.layout.dtype.itemsize
-        self.longest_query = max(
-            model * (1 if spec.trains_by_fedavg and not stages else 4), MOST_EXTRA
-        )
-        self.codec = codec_for(spec, self.layout)
         self._personal = partial(personal_model, spec, setup.whole, dataset, side.memory)
-        self._latest: Tensor | None = None
         self._measure = (
-            _own_measure(spec, shared.learner, dataset, data)
-            if hooks.metrics and not spec.reads_cells
+            _own_measure(spec, shared.learner, dataset, self._data)
+            if shared.learner.metrics and not spec.reads_cells
             else None
         )
+        self.has_read = True
 
     def takes_part(self, stage: StageName | None) -> bool:
         if stage == "evaluate":
@@ -138,9 +161,18 @@ class LocalTrainer:
                 self._side.uploads(request, self._clients, np.array([member])), norms=None
             )
 
+    def zeros(self, request: Request, member: int, plan: Plan) -> Uploads:
+        """What a failed training sends, with any noise of the client's own."""
+        query = request.query
+        mechanism = plan.mechanism.with_clip(query.clip)
+        failed = DenseUpdates(torch.full((1, query.length), torch.nan, dtype=query.dtype))
+        nothing = mechanism.clipper.uploads(np.array([member]), failed, np.ones(1, np.int64))
+        scores = torch.zeros(1, SCORES, dtype=torch.float64) if plan.spec.evaluation else None
+        return mechanism.client_noise(replace(nothing, scores=scores, norms=None), request.round)
+
     def quality(self) -> Quality | None:
         """Of the last model that this client was sent to train. It never leaves the client."""
-        if self._measure is None or self._latest is None:
+        if self._latest is None or self._measure is None:
             return None
         with _torch_to_itself():
             return self._measure(self._latest)
@@ -150,6 +182,8 @@ class LocalTrainer:
 
     def personal(self, params: Tensor, memory: Arrays) -> bytes:
         """This client's own model, as safetensors."""
+        if not self.has_read:
+            self.read_afresh()
         self._side.memory.restore(_renumbered(memory, 0))
         with _torch_to_itself():
             weights = self._personal(params, 0).state_dict()
@@ -172,13 +206,11 @@ def _own_measure(
     return partial(evaluate, learner, test=test, encoding=dataset.encoding, by_segment=False)
 
 
-def _load_start(module: nn.Module, pinned: str, fetch: Callable[[int], bytes]) -> None:
+def _load_start(module: nn.Module, model: bytes) -> None:
     """A warm start's frozen weights and buffers do not travel in the rounds."""
-    model = fetch(sum(8 * t.numel() for t in module.state_dict().values()) + MOST_EXTRA)
     with suppress(safetensors.SafetensorError, RuntimeError):
-        if digest(model) == pinned:
-            module.load_state_dict(safetensors.torch.load(model))
-            return
+        module.load_state_dict(safetensors.torch.load(model))
+        return
     raise CheatError("sends a starting model that is not the plan's")
 
 

@@ -2,11 +2,10 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from hushfed.data.labels import folded
 from hushfed.deployment.coordinator.certificates import made_certificate, read_certificates
 from hushfed.deployment.coordinator.registry import Member, Registry
 from hushfed.deployment.protocol.invitation import ADDRESS_FILE, Invitation, parse_address
@@ -29,10 +28,8 @@ def enrol(
 
     `address` and `authority` are remembered for later invitations.
     """
-    if registry.setting("finished"):
-        raise InputError(f"The run in {registry.home.parent} is over. Choose another folder.")
+    _require_open(registry)
     members, made = list(map(_checked, files.values())), made_certificate(registry)[0]
-    _require_one_spelling(member.unit for member in (*registry.members(), *members))
     settings = _settings(registry, address, authority)
     whereabouts, written = _whereabouts(registry, made, settings), list[Path]()
     keys = [secrets.token_bytes(32) for _ in members]
@@ -57,6 +54,36 @@ def enrol(
             raise InputError(f"Cannot write the invitation ({error}). Change --out.") from None
         raise
     return None if whereabouts["address_file"] else whereabouts["address"]
+
+
+def invitation_for(registry: Registry, member: Member) -> Invitation:
+    """For the operator's route. It has the address and the authority that `enrol` was given."""
+    _require_open(registry)
+    settings, secret = _settings(registry, None, None), secrets.token_bytes(32)
+    whereabouts = _whereabouts(registry, made_certificate(registry)[0], settings)
+    with registry.together():
+        registry.invite(_checked(member), secret)
+        for name, value in settings.items():
+            registry.set(name, value)
+    return Invitation(format=FORMAT, client=member.client, secret=secret, **whereabouts)
+
+
+def remember_address(registry: Registry, address: str | None, authority: str | None) -> str | None:
+    """For later invitations, with none made now."""
+    for name, value in (settings := _settings(registry, address, authority)).items():
+        if name != "pinning":
+            registry.set(name, value)
+    return settings["address"] or None
+
+
+def _require_open(registry: Registry) -> None:
+    if registry.setting("federation") and registry.home == registry.run_home:
+        raise InputError(
+            f"The clients of {registry.home.parent} are in {registry.setting('federation')}. "
+            "Give that folder."
+        )
+    if registry.setting("finished") and not registry.setting("lasting"):
+        raise InputError(f"The run in {registry.home.parent} is over. Choose another folder.")
 
 
 def listed_in(table_path: Path, folder: Path) -> dict[Path, Member]:
@@ -93,18 +120,6 @@ def _checked(member: Member) -> Member:
                 f"Give 1 to {MOST_NAME} printable characters."
             )
     return member
-
-
-def _require_one_spelling(units: Iterable[str | None]) -> None:
-    """Under two spellings, one person would have two places in a round."""
-    first: dict[str, str] = {}
-    for unit in filter(None, units):
-        key = folded(unit).rstrip(".")
-        if first.setdefault(key, unit) != unit:
-            raise InputError(
-                f"The units {first[key]!r} and {unit!r} differ only in spelling. "
-                "Spell one person alike, and give two people clearly different ids."
-            )
 
 
 def _settings(registry: Registry, address: str | None, authority: str | None) -> dict[str, str]:

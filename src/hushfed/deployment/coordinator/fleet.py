@@ -18,6 +18,8 @@ from hushfed.coordination.setup import Stage
 from hushfed.data.holdout import held_out_among, roster
 from hushfed.deployment.coordinator.hub import Hub, Step
 from hushfed.deployment.coordinator.registry import HELD_OUT, Member, Registry
+from hushfed.deployment.coordinator.status import RunStatus
+from hushfed.deployment.coordinator.turnout import fewest_present, shortfall
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.serializer import Serializer, packed_query, raw
 from hushfed.learning.layout import Layout
@@ -35,12 +37,11 @@ from hushfed.secagg import coordinator as secagg
 from hushfed.secagg import messages
 from hushfed.secagg.local import client_traffic
 from hushfed.secagg.outcome import Outcome
-from hushfed.secagg.sizing import policy_of
 from hushfed.spec.schema import Spec
 from hushfed.spec.stages import StageName
 from hushfed.updates.clipping import PartialSum, Uploads
 
-LOOK_AGAIN = 0.2
+FIRST_LOOK, LOOK_AGAIN = 0.002, 0.2
 NOTHING = range(1)
 Tasks = dict[str, tuple[wire.Task, wire.Buffer]]
 
@@ -53,14 +54,15 @@ class RemoteFleet:
         hub: Hub,
         registry: Registry,
         terms: str,
-        say: Callable[[str], None],
+        status: RunStatus,
     ) -> None:
         self._plan, self._hub, self._registry = plan, hub, registry
-        self._terms, self._say, self._codec = terms, say, codec_for(plan.spec, layout)
-        self._last_model: wire.Buffer = b""
-        self._start = self._next_start()
-        for member in self._joined():  # After a restart, they get the time to come back.
-            hub.hear(member.client)
+        self._terms, self._status, self._codec = terms, status, codec_for(plan.spec, layout)
+        self._start, self._fewest = self._next_start(), fewest_present(plan)
+        self._numbered_at: object = self  # The count of invitations when it last looked.
+        joined = [member for member in registry.members() if member.status == "joined"]
+        # After a restart, they get the time to come back.
+        hub.loop.call_soon_threadsafe(lambda: list(map(hub.hear, joined)))
 
     @property
     def roster(self) -> int:
@@ -87,14 +89,11 @@ class RemoteFleet:
             self._registry.number(order.training, order.held_out)
 
     def wait_until_ready(self, interrupted: Event) -> None:
-        """A round that could only abort is not begun, so an outage or a day on battery is free."""
-        spec = self._plan.spec
-        least = policy_of(spec, self._plan.population).least if spec.secure_aggregation else 1
+        """An outage, or a day on battery, spends nothing."""
 
         def missing() -> tuple[int, int]:
-            there = (m for m in self._present() if self._hub.eligible.get(m.client, True))
-            able = {member.unit_name for member in there if member.number != HELD_OUT}
-            return len(able), max(least, spec.training.min_cohort)
+            able = {member.unit_name for member in self._hub.polling()}
+            return len(able - held_out_among(self._plan.spec, able)), self._fewest
 
         self._wait(missing, interrupted)
 
@@ -116,52 +115,53 @@ class RemoteFleet:
 
     def call(self, request: Request, invited: Cohort, stage: Stage | None = None) -> "RemoteCall":
         numbers, plan = set(invited.tolist()), stage.plan if stage else self._plan
-        members = self.held_out() if stage and stage.asks_held_out_clients else self._joined()
-        devices = [member for member in members if member.number in numbers]
+        if stage and stage.asks_held_out_clients:
+            devices = [member for member in self.held_out() if member.number in numbers]
+        else:
+            devices = self._registry.numbered(sorted(numbers))
         serializer, name = Serializer(plan, request, self._codec), stage.name if stage else None
-        return RemoteCall(
-            self._hub, serializer, self._start, self._terms, self._ledger(), devices, name
-        )
+        run = (self._start, self._terms, self._ledger())
+        return RemoteCall(self._hub, serializer, *run, devices, self._note, name)
 
     def held_out(self) -> list[Member]:
         """The joined devices of the held-out units, which are numbered among themselves."""
         self._number_newcomers()
-        held = [member for member in self._joined() if member.number == HELD_OUT]
+        held = self._registry.numbered([HELD_OUT])
         order = roster(self._plan.spec, (member.unit_name for member in held)).held_out
         numbers = {name: number for number, name in enumerate(order)}
         return [member._replace(number=numbers[member.unit_name]) for member in held]
 
     def conclude(self, summary: Summary, state: RoundState) -> Summary:
-        if self._plan.spec.personalisation:
-            self._last_model = raw(state.params)
-        members = self._registry.members()
-        joined = Counter(m.segment for m in members if m.segment and m.status == "joined")
-        return replace_field(
-            summary,
-            clients=replace_field(summary.clients, training=self._registry.count_numbers()),
-            deployment={
-                "clients": dict(Counter(m.status for m in members)),
-                "segments": dict(joined),
-            },
-        )
+        summary = with_clients(summary, self._registry, self._registry.count_numbers())
+        if short := shortfall(self._plan, summary):
+            deployment = {**(summary.deployment or {}), "shortfall": short}
+            return replace_field(summary, deployment=deployment, notes=(short, *summary.notes))
+        return summary
 
-    def dismiss(self, head: str) -> None:
+    def dismiss(self) -> None:
         """Tells every client that is there that the run is over."""
-        self._say("finished")
-        turn = wire.Turn(self._start, wire.LAST, 0)
-        task = wire.Finished(turn, head), self._last_model
-        tasks: Tasks = {member.client: task for member in self._joined()}
+        assert self._hub.ending
+        tasks: Tasks = {member.client: self._hub.ending for member in self._present()}
+        turn = self._hub.ending[0].turn
         step = Step(turn, tasks, wire.Accept, NOTHING, self._hub.timers.round_seconds)
         for _ in self._hub.ask(step):
             pass
 
     def _wait(self, missing: Callable[[], tuple[int, int]], interrupted: Event) -> None:
+        pause = FIRST_LOOK  # Those who have just answered ask again within a moment.
         while (now := missing())[0] < now[1] and not interrupted.is_set():
-            held = len(held_out_among(self._plan.spec, {m.unit_name for m in self._present()}))
-            aside = f", not counting {held:,} that data.holdout sets aside" if held else ""
-            self._say(f"waiting for clients: {now[0]:,} of {now[1]:,}{aside}")
-            interrupted.wait(LOOK_AGAIN)
-        self._say("training")
+            if pause == LOOK_AGAIN:
+                there = {member.unit_name for member in self._hub.present()}
+                held = len(held_out_among(self._plan.spec, there))
+                aside = f", not counting {held:,} that data.holdout sets aside" if held else ""
+                self._status.say(f"waiting for clients: {now[0]:,} of {now[1]:,}{aside}")
+            interrupted.wait(pause)
+            pause = min(2 * pause, LOOK_AGAIN)
+        self._status.say("training")
+
+    def _note(self, client: str, fault: str) -> None:
+        self._registry.log(client, fault)
+        self._status.count_fault(fault)
 
     def _next_start(self) -> int:
         """From the clock, so that it rises also where the registry was restored from a copy."""
@@ -170,19 +170,42 @@ class RemoteFleet:
         return start
 
     def _number_newcomers(self) -> None:
-        if new := self._unnumbered():
+        looked, self._numbered_at = self._numbered_at, self._registry.setting("invitations")
+        if looked != self._numbered_at and (new := self._unnumbered()):
             held = held_out_among(self._plan.spec, new)
             self._registry.number((unit for unit in new if unit not in held), held)
 
-    def _joined(self) -> list[Member]:
-        return [member for member in self._registry.members() if member.status == "joined"]
-
     def _present(self) -> list[Member]:
-        return [member for member in self._joined() if self._hub.is_present(member.client)]
+        return self._registry.still_joined(self._hub.present())
 
     def _unnumbered(self) -> list[str]:
         members = self._registry.members()
         return list(dict.fromkeys(m.unit_name for m in members if m.is_active and m.number is None))
+
+
+def with_clients(summary: Summary, registry: Registry, training: int) -> Summary:
+    counts = registry.counts()
+    joined = {name: count["joined"] for name, count in counts.items() if name and count["joined"]}
+    return replace_field(
+        summary,
+        clients=replace_field(summary.clients, training=training),
+        deployment={"clients": dict(sum(counts.values(), Counter[str]())), "segments": joined},
+    )
+
+
+def charge_for(
+    chain: Chain, stage: StageName | None, number: int
+) -> tuple[str, wire.Charge | None]:
+    """The head before a round's charge, and the charge. A replayed round keeps its first one."""
+    count = len(chain.stage_events(stage)) if stage else chain.charges
+    for place in range(len(chain.entries) - 1, 0, -1):
+        entry = chain.entries[place]
+        if isinstance(entry, Charged | StageCharged) and getattr(entry, "stage", None) == stage:
+            if entry.round == number:
+                row, body, _ = chain.rows[place]
+                return chain.rows[place - 1][2], wire.Charge(count, row, body)
+            count -= 1
+    return chain.head, None
 
 
 @dataclass(frozen=True)
@@ -221,14 +244,15 @@ class RemoteCall:
         terms: str,
         chain: Chain,
         devices: list[Member],
+        note: Callable[[str, str], None],
         stage: StageName | None = None,
     ) -> None:
-        self._stage = stage
+        self._stage, self._note = stage, note
         self._hub, self._serializer, self._terms, self._chain = hub, serializer, terms, chain
         self._request, self._timers, self._start = serializer.request, hub.timers, start
         self._turns = (wire.Turn(start, self._request.round, step) for step in itertools.count())
         self._began, self._completing, self._up, self._down = time.monotonic(), 0, 0, 0
-        self._members = self._checked_in(devices)
+        self._members = self._accepting(devices)
         if serializer.plan.spec.secure_aggregation:
             # Groups form after the training, so that a slow client is no dropout from one.
             self._members = {number: self._members[number] for number, *_ in self._trained(True)}
@@ -255,10 +279,10 @@ class RemoteCall:
             details={"seconds": round(time.monotonic() - self._began, 3)},
         )
 
-    def _checked_in(self, devices: list[Member]) -> dict[int, Member]:
+    def _accepting(self, devices: list[Member]) -> dict[int, Member]:
         """One device for each unit, so that a person with several still has one clip."""
         turn, by_name = next(self._turns), {device.client: device for device in devices}
-        tasks: Tasks = dict.fromkeys(by_name, (wire.CheckIn(turn, self._stage), b""))
+        tasks: Tasks = dict.fromkeys(by_name, (wire.Invite(turn, self._stage), b""))
         step = Step(turn, tasks, wire.Accept, NOTHING, self._timers.idle_seconds)
         willing = [by_name[client] for client, *_ in self._hub.ask(step)]
         secrets.SystemRandom().shuffle(willing)
@@ -268,10 +292,14 @@ class RemoteCall:
         for number, header, payload in self._trained(False):
             assert isinstance(header, wire.Update)
             self._completing += 1
+            header, fault = self._serializer.screened(header, payload)
+            if fault:
+                self._note(self._members[number].client, fault)
             yield number, header, payload
 
     def _trained(self, hidden: bool) -> Iterator[tuple[int, wire.Reply, bytearray]]:
-        request, turn, (head, charge) = self._request, next(self._turns), self._receipt()
+        request, turn = self._request, next(self._turns)
+        head, charge = charge_for(self._chain, self._stage, request.round)
         alone, size = self._serializer.plan.spec.sends_model_alone, self._serializer.codec.nbytes
         query, model = (None, raw(request.params)) if alone else packed_query(request.query)
         terms = (request.key, request.query.clip, head, charge, query, self._stage)
@@ -279,19 +307,6 @@ class RemoteCall:
         if hidden:
             return self._ask(turn, tasks, wire.Accept, NOTHING)
         return self._ask(turn, tasks, wire.Update, range(size, size + 1))
-
-    def _receipt(self) -> tuple[str, wire.Charge | None]:
-        """A rehearsal that replays a round does so under the charge that it had."""
-        chain, stage = self._chain, self._stage
-        count = len(chain.stage_events(stage)) if stage else chain.charges
-        for place in range(len(chain.entries) - 1, 0, -1):
-            entry = chain.entries[place]
-            if isinstance(entry, Charged | StageCharged) and getattr(entry, "stage", None) == stage:
-                if entry.round == self._request.round:
-                    row, body, _ = chain.rows[place]
-                    return chain.rows[place - 1][2], wire.Charge(count, row, body)
-                count -= 1
-        return chain.head, None
 
     def _hidden(self, secure: SecureSum) -> Outcome:
         limits, members = client_traffic(secure.config, secure.invite), secure.invite.members

@@ -1,18 +1,23 @@
 """All that the coordinator stores about its clients. `serve` and `enrol` share it."""
 
+import json
+import sqlite3
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from hushfed.data.labels import folded
 from hushfed.deployment.protocol.storage import make_private_folder, open_database
-from hushfed.deployment.protocol.wire import Join
-from hushfed.errors import InputError, RunError, suggestion
+from hushfed.deployment.protocol.wire import DeniedError, Join
+from hushfed.errors import InputError, suggestion
 from hushfed.runs.database import transaction
 from hushfed.runs.folder import RunFolder, digest
 
 Status = Literal["invited", "joined", "withdrawn", "revoked"]
+FILE = "clients.sqlite"
 HELD_OUT = -1
 MOST_EVENTS = 100_000
 TABLES = (
@@ -22,14 +27,24 @@ TABLES = (
     "units (unit TEXT PRIMARY KEY, number INTEGER NOT NULL)",
     "log (time INTEGER NOT NULL, client TEXT NOT NULL, event TEXT NOT NULL)",
 )
-MEMBERS = (
-    "SELECT client, clients.unit, segment, status, number, identity FROM clients "
-    "LEFT JOIN units ON units.unit = coalesce(clients.unit, client)"
+# Derived from the clients, so that no request reads the roster. An older registry gains them.
+COUNT = (
+    "INSERT INTO counts VALUES (coalesce({0}.segment, ''), {0}.status, {1}) "
+    "ON CONFLICT DO UPDATE SET clients = clients + {1};"
 )
-
-
-class DeniedError(RunError):
-    """The sender is not, or no longer, one of the run's clients."""
+ADD, TAKE = COUNT.format("new", 1), COUNT.format("old", -1)
+DERIVED = (
+    "CREATE TABLE counts (segment TEXT, status TEXT, clients INT, PRIMARY KEY (segment, status))",
+    "INSERT INTO counts SELECT coalesce(segment, ''), status, count(*) FROM clients GROUP BY 1, 2",
+    f"CREATE TRIGGER added AFTER INSERT ON clients BEGIN {ADD} END",
+    f"CREATE TRIGGER changed AFTER UPDATE ON clients BEGIN {TAKE} {ADD} END",
+    f"CREATE TRIGGER taken AFTER DELETE ON clients BEGIN {TAKE} END",
+    "CREATE TABLE spellings (spelling TEXT PRIMARY KEY, unit TEXT NOT NULL)",
+    "INSERT OR IGNORE INTO spellings SELECT spelling(unit), unit FROM clients WHERE unit NOTNULL",
+    "CREATE INDEX by_unit ON clients (coalesce(unit, client))",
+    "CREATE INDEX by_number ON units (number)",
+)
+RUN_SETTINGS = ("terms", "finished", "federation", "roster")  # All others belong to the roster.
 
 
 class Member(NamedTuple):
@@ -54,14 +69,23 @@ def home_of(run: Path) -> Path:
 
 
 class Registry:
-    """For one thread. Secrets are random 256-bit values, so a plain hash hides them."""
+    """For one thread. Secrets are random 256-bit values, so a plain hash hides them.
 
-    def __init__(self, run: Path) -> None:
-        self.home = home_of(run)
-        if RunFolder(run).ledger.exists() and not self.home.exists():
-            raise InputError(f"{run} already holds a simulated run. Choose another folder.")
-        make_private_folder(self.home)
-        self._db = open_database(self.home / "clients.sqlite", *TABLES)
+    The roster is the run's own, or a `federation`'s. The units' numbers are always the run's.
+    """
+
+    def __init__(self, run: Path, federation: Path | None = None) -> None:
+        self.folders = run, federation
+        self.run_home, self.home = home_of(run), home_of(federation or run)
+        self._db, self._run = _opened(federation or run), "main"
+        if federation:
+            _opened(run).close()
+            self._db.execute("ATTACH ? AS run", (str(self.run_home / FILE),))
+            self._run = "run"
+        self._members = (
+            "SELECT client, clients.unit, segment, status, number, identity FROM main.clients "
+            f"LEFT JOIN {self._run}.units ON units.unit = coalesce(clients.unit, client)"
+        )
         self.forget_old_events()
 
     def close(self) -> None:
@@ -73,14 +97,36 @@ class Registry:
             yield
 
     def setting(self, name: str) -> str | None:
-        row = self._db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
-        return row[0] if row else None
+        query = f"SELECT value FROM {self._settings(name)} WHERE name = ?"
+        return row[0] if (row := self._db.execute(query, (name,)).fetchone()) else None
 
     def set(self, name: str, value: object) -> None:
-        self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, str(value)))
+        self._db.execute(f"REPLACE INTO {self._settings(name)} VALUES (?, ?)", (name, str(value)))
 
     def members(self) -> list[Member]:
-        return [Member(*row) for row in self._db.execute(f"{MEMBERS} ORDER BY clients.rowid")]
+        return [Member(*row) for row in self._db.execute(f"{self._members} ORDER BY clients.rowid")]
+
+    def numbered(self, numbers: list[int]) -> list[Member]:
+        """The joined devices of these units."""
+        rows = self._db.execute(
+            "SELECT client, clients.unit, segment, status, number, identity "
+            f"FROM {self._run}.units CROSS JOIN main.clients "
+            "ON coalesce(clients.unit, client) = +units.unit "
+            "WHERE number IN (SELECT value FROM json_each(?)) AND status = 'joined'",
+            (json.dumps(numbers),),
+        )
+        return [Member(*row) for row in rows]
+
+    def still_joined(self, members: Iterable[Member]) -> list[Member]:
+        found = (self._find("client", member.client) for member in members)
+        return [member for member in found if member and member.status == "joined"]
+
+    def counts(self) -> dict[str, Counter[str]]:
+        """The clients of each segment, by status."""
+        found: dict[str, Counter[str]] = {}
+        for segment, status, clients in self._db.execute("SELECT * FROM main.counts WHERE clients"):
+            found.setdefault(segment, Counter())[status] = clients
+        return found
 
     def invite(self, new: Member, secret: bytes) -> None:
         """A client that comes back keeps its unit, so that its earlier rounds still count."""
@@ -90,13 +136,22 @@ class Registry:
                 f"{new.client!r} is enrolled already ({old.status}), and cannot join twice. "
                 "To replace its invitation, use --revoke first."
             )
-        if old and old.number is not None and new.unit not in (None, old.unit_name):
+        # A check-in round gives no numbers, and a federation's are in its runs.
+        if (
+            old
+            and (old.number is not None or self._has_joined(old.client))
+            and new.unit not in (None, old.unit_name)
+        ):
             raise InputError(
                 f"{new.client!r} took part as the unit {old.unit_name!r}, which cannot change. "
                 "Leave the unit out."
             )
         row = (new.client, new.unit or (old and old.unit), new.segment, digest(secret))
-        self._db.execute("REPLACE INTO clients VALUES (?, ?, ?, 'invited', ?, NULL, NULL)", row)
+        if new.unit:
+            self._require_one_spelling(new.unit)
+        self._db.execute("DELETE FROM clients WHERE client = ?", (new.client,))
+        self._db.execute("INSERT INTO clients VALUES (?, ?, ?, 'invited', ?, NULL, NULL)", row)
+        self.set("invitations", int(self.setting("invitations") or 0) + 1)
         self.log(new.client, "enrolled")
 
     def redeem(self, join: Join, credential: bytes, needs_unit: str | None) -> Member:
@@ -143,14 +198,15 @@ class Registry:
         self.log(client, status)
 
     def count_numbers(self) -> int:
-        return int(self._db.execute("SELECT count(*) FROM units WHERE number >= 0").fetchone()[0])
+        query = f"SELECT coalesce(max(number), -1) + 1 FROM {self._run}.units"
+        return int(self._db.execute(query).fetchone()[0])
 
     def number(self, training: Iterable[str], held_out: Iterable[str] = ()) -> None:
         """A number is never changed or given again."""
         with self.together():
             rows = [(unit, n) for n, unit in enumerate(training, start=self.count_numbers())]
             rows += [(unit, HELD_OUT) for unit in held_out]
-            self._db.executemany("INSERT INTO units VALUES (?, ?)", rows)
+            self._db.executemany(f"INSERT INTO {self._run}.units VALUES (?, ?)", rows)
 
     def log(self, client: str, event: str) -> None:
         self._db.execute("INSERT INTO log VALUES (?, ?, ?)", (int(time.time()), client, event))
@@ -166,12 +222,49 @@ class Registry:
         )
 
     def _find(self, column: str, *values: str) -> Member | None:
-        row = self._db.execute(f"{MEMBERS} WHERE {column} = ?", values).fetchone()
+        row = self._db.execute(f"{self._members} WHERE {column} = ?", values).fetchone()
         return Member(*row) if row else None
+
+    def _has_joined(self, client: str) -> bool:
+        query = "SELECT 1 FROM clients WHERE client = ? AND credential NOTNULL"
+        return bool(self._db.execute(query, (client,)).fetchone())
+
+    def _settings(self, name: str) -> str:
+        return f"{self._run if name in RUN_SETTINGS else 'main'}.settings"
+
+    def _require_one_spelling(self, unit: str) -> None:
+        """Under two spellings, one person would have two places in a round."""
+        (first,) = self._db.execute(
+            "INSERT INTO spellings VALUES (spelling(:unit), :unit) "
+            "ON CONFLICT DO UPDATE SET unit = unit RETURNING unit",
+            {"unit": unit},
+        ).fetchall()[0]
+        if first != unit:
+            raise InputError(
+                f"The units {first!r} and {unit!r} differ only in spelling. "
+                "Spell one person alike, and give two people clearly different ids."
+            )
+
+
+def _opened(folder: Path) -> sqlite3.Connection:
+    if RunFolder(folder).ledger.exists() and not home_of(folder).exists():
+        raise InputError(f"{folder} already holds a simulated run. Choose another folder.")
+    make_private_folder(home_of(folder))
+    db = open_database(home_of(folder) / FILE, *TABLES)
+    db.create_function("spelling", 1, lambda unit: folded(unit).rstrip("."))
+    with transaction(db):
+        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'counts'").fetchone():
+            for statement in DERIVED:
+                db.execute(statement)
+    return db
 
 
 def _require_active(member: Member) -> None:
     if member.status == "revoked":
-        raise DeniedError("The operator has revoked this client. Ask for a new invitation.")
+        raise DeniedError(
+            "The operator has revoked this client. Ask for a new invitation.", "revoked"
+        )
     if member.status == "withdrawn":
-        raise DeniedError("This client has withdrawn. To come back, ask for a new invitation.")
+        raise DeniedError(
+            "This client has withdrawn. To come back, ask for a new invitation.", "withdrawn"
+        )

@@ -26,14 +26,17 @@ from aiohttp.http import HttpProcessingError
 from hushfed.deployment.coordinator.certificates import (
     made_certificate,
     read_certificates,
-    server_context,
 )
+from hushfed.deployment.coordinator.check_in import RehearsalNumbers
 from hushfed.deployment.coordinator.exchange import CHUNK, HEAD_SECONDS, Exchange, Offer
 from hushfed.deployment.coordinator.hub import Hub
+from hushfed.deployment.coordinator.places import Places
 from hushfed.deployment.coordinator.registry import Registry
+from hushfed.deployment.coordinator.round_store import RoundStore
 from hushfed.deployment.coordinator.status import RunStatus, StatusPage
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.invitation import ADDRESS_FILE, parse_address
+from hushfed.deployment.tls import server_context
 from hushfed.errors import InputError
 from hushfed.runs.folder import write_atomically
 from hushfed.spec.schema import Deployment, Spec
@@ -62,31 +65,43 @@ class ListenAddress:
 
 @contextmanager
 def hosted(
-    spec: Spec, listen: ListenAddress, registry: Registry, offer: Offer, status: RunStatus
-) -> Iterator[tuple[Hub, str]]:
-    """The hub, and the address at which this machine reaches it."""
+    spec: Spec,
+    listen: ListenAddress,
+    registry: Registry,
+    offer: Offer,
+    status: RunStatus,
+    store: RoundStore | None = None,
+) -> Iterator[tuple[Hub, Places | None, str]]:
+    """The hub, the places where there is a `store`, and this machine's address for them."""
     timers, file = spec.deployment or Deployment(), registry.home / ADDRESS_FILE
     registry.set("log_days", timers.log_days)
     earlier = parse_address(file.read_text().strip()).port if file.exists() else None
     tls = _tls(listen, registry)
-    with closing(bind(listen.host, listen.port, earlier or 0)) as port, loop_thread() as loop:
+    with (
+        closing(bind(listen.host, listen.port, earlier or 0)) as port,
+        closing(Registry(*registry.folders)) as own,  # A registry is for one thread.
+        loop_thread() as loop,
+    ):
         hub, (address, is_local) = Hub(timers, loop), _address_of(port)
+        places = Places(hub, store, RehearsalNumbers(spec, own)) if store else None
 
         @asynccontextmanager
         async def site() -> AsyncIterator[None]:
-            with closing(Registry(registry.home.parent)) as own:  # A registry is for one thread.
-                app, exchange = web.Application(), Exchange(hub, own, offer, status.count_refusal)
-                app.add_routes(StatusPage(status, hub, own, spec).routes())
-                app.add_routes([web.post(wire.ROUTE, exchange.handle)])
-                forgetting = asyncio.create_task(_keep_forgetting(own))
-                async with listening(app, port, tls, timers.idle_seconds):
-                    yield
-                forgetting.cancel()
+            app, exchange = (
+                web.Application(),
+                Exchange(hub, places, own, offer, status.count_refusal),
+            )
+            app.add_routes(StatusPage(status, hub, own, spec).routes())
+            app.add_routes([web.post(wire.ROUTE, exchange.handle)])
+            forgetting = asyncio.create_task(_keep_forgetting(own))
+            async with listening(app, port, tls, timers.idle_seconds):
+                yield
+            forgetting.cancel()
 
         with entered_on(loop, site()):
             registry.set("bound", "" if is_local else address)
             write_atomically(file, f"{address}\n".encode())
-            yield hub, address
+            yield hub, places, address
 
 
 def _tls(listen: ListenAddress, registry: Registry) -> ssl.SSLContext:

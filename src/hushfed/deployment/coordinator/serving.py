@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from hushfed.errors import InputError
+from hushfed.errors import InputError, RunError
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.summary import Summary
 from hushfed.spec.extras import require_extra
@@ -30,6 +31,9 @@ def serve(
     rehearsal: bool = False,
     certificate: File | None = None,
     key: File | None = None,
+    federation: File | None = None,
+    helper: File | None = None,
+    stay: bool = False,
     overrides: Mapping[str, Any] | None = None,
     tell: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
@@ -47,11 +51,20 @@ def serve(
         rehearsal=rehearsal,
         certificate=None if certificate is None else Path(certificate),
         key=None if key is None else Path(key),
+        federation=None if federation is None else Path(federation),
+        helper=None if helper is None else Path(helper),
+        stay=stay,
         tell=tell,
     )
     if summary.stopped == "interrupted":
         raise KeyboardInterrupt
+    if short := shortfall_of(summary):
+        raise RunError(short)
     return msgspec.json.decode(msgspec.json.encode(summary), type=dict[str, Any])
+
+
+def shortfall_of(summary: Summary) -> str | None:
+    return (summary.deployment or {}).get("shortfall")
 
 
 def served(
@@ -64,6 +77,9 @@ def served(
     rehearsal: bool,
     certificate: Path | None,
     key: Path | None,
+    federation: Path | None,
+    helper: Path | None,
+    stay: bool,
     tell: Callable[[str], None],
     observe: "Observer | None" = None,
 ) -> Summary:
@@ -78,4 +94,7 @@ def served(
     from hushfed.deployment.coordinator import api, server
 
     listen = server.ListenAddress(host=host, port=port, certificate=certificate, key=key)
-    return api.serve(spec, folder, listen, wait_for, rehearsal, tell, observe)
+    until = Event() if stay else None
+    return api.serve(
+        spec, folder, listen, wait_for, rehearsal, tell, observe, federation, until, helper
+    )

@@ -11,6 +11,8 @@ from hushfed.errors import InputError, RunError
 from hushfed.runs.folder import read_record
 
 ADDRESS_FILE = "address"
+# Beside it, once the run is over: for good, or until a federation's next run.
+ENDED_FILE, PAUSED_FILE = "ended", "paused"
 
 
 class Invitation(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -29,6 +31,9 @@ class Invitation(Struct, frozen=True, kw_only=True, omit_defaults=True):
             if file.name == ADDRESS_FILE and (found := file.read_text()).startswith("https://"):
                 return found.strip()
         return self.address
+
+    def finds(self, name: str) -> bool:
+        return self.address_file is not None and Path(self.address_file).with_name(name).exists()
 
 
 def read_invitation(path: Path) -> Invitation:

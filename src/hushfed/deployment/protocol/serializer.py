@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace as replace_field
 from torch import Tensor
 
 from hushfed.deployment.protocol.wire import Buffer, CheatError, QueryHead, Shaped, Turn, Update
@@ -18,6 +19,9 @@ from hushfed.updates.codec import Codec
 from hushfed.updates.updates import DenseUpdates
 
 ROUNDING = 1 + 1e-4  # An update within this of the clip was clipped by its sender.
+TAIL = 8.0  # Gaussian noise is longer than √d + TAIL deviations with a chance below 1e-13.
+SLACK = 2.0
+ADAM_STEP = 10.0  # In learning rates. Adam moves no value further in one step.
 
 
 def raw(values: Tensor) -> memoryview:
@@ -91,6 +95,39 @@ class Serializer:
         )
         row = row.to(self.codec.dtype)
         return header, self.codec.encode(row) if spec.compression else raw(row)
+
+    def screened(self, header: Update, payload: bytearray) -> tuple[Update, str | None]:
+        """Within what an honest client could have sent, and what had to be changed for that."""
+        if self.plan.mechanism.noises_uploads and header.counted:
+            norm = float(self._updates(header, payload).norms()[0])
+            if norm > SLACK * self._longest_noised:
+                skipped = replace_field(header, counted=False, scores=None)
+                return (
+                    skipped,
+                    "sent an update far longer than clip and noise allow; it was skipped",
+                )
+        most = 1e6
+        if self._weights(header)[0] > most:
+            return replace_field(header, weight=most), "claimed a weight over deployment.max_weight"
+        return header, None
+
+    @property
+    def _longest_noised(self) -> float:
+        query, training = self.request.query, self.plan.spec.training
+        mechanism = self.plan.mechanism.with_clip(query.clip)
+        root = math.sqrt(query.length)
+        noise = mechanism.multiplier * (root + TAIL)
+        if (inside := mechanism.dp_sgd) is None:
+            return mechanism.clipper.sensitivity * (1 + noise)
+        gradient = inside.clip * (1 + noise / training.min_examples) / inside.batch_rate
+        if not self.plan.spec.trains_by_fedavg:
+            return gradient
+        size = float(self.request.params.norm())
+        if ":" in training.optimizer:  # Its rate is not known, so only the model gives a scale.
+            return inside.steps * (gradient + ADAM_STEP * root + size)
+        step = gradient if training.optimizer == "sgd" else ADAM_STEP * root
+        step += training.weight_decay * size
+        return inside.steps * training.lr * step / (1 - training.momentum)
 
     def partial_sum(self, header: Update, payload: bytearray) -> PartialSum:
         """Clipped again, so no sender moves the sum by more than the plan allows."""

@@ -1,10 +1,11 @@
 """The wire format: a fixed prefix, a typed JSON header, and raw bytes.
 
 Both lengths are in the prefix, so each is judged before anything is allocated for it.
+docs/protocol.md is its specification.
 """
 
 import struct
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,7 +14,7 @@ from hushfed.errors import RunError
 from hushfed.spec.stages import StageName
 
 ROUTE, MEDIA_TYPE = "/exchange", "application/vnd.hushfed"
-MAGIC, VERSION = b"HUSH", 1
+MAGIC, VERSION = b"HUSH", 2
 PREFIX = struct.Struct(">4sHHQ")  # Magic, version, the header's length and the payload's.
 MOST_HEADER = 4096
 MOST_NAME = 200
@@ -26,10 +27,33 @@ Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Seconds = Annotated[float, Meta(ge=0.1, le=1e7)]
 ValueType = Literal["float32", "float64", "int64", "int32", "uint8", "bool"]
 Buffer = bytes | bytearray | memoryview
+StageKey = Literal["scale", "train", "evaluate"]  # "train" stands for the run's own rounds.
+Code = Literal["denied", "revoked", "withdrawn", "malformed", "slow"]
+Reason = Literal["counted", "late", "full", "not-your-turn", "busy", "other-run"]
+IGNORABLE = "_"  # A key that begins with it may be ignored. Any other unknown key is refused.
+NAMED_BY_USERS = ("ranges", "categories", "inputs")  # Their keys are no part of the protocol.
 
 
 class WireError(RunError):
     """What arrived is no message of this format."""
+
+
+class VersionError(WireError):
+    """The other side speaks another version of it."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            f"One side speaks protocol {version} and the other {VERSION}. Upgrade the older."
+        )
+        self.version = version
+
+
+class DeniedError(RunError):
+    """The sender is not, or no longer, one of the run's clients."""
+
+    def __init__(self, why: str, code: Code = "denied") -> None:
+        super().__init__(why)
+        self.code = code
 
 
 class CheatError(RunError):
@@ -63,12 +87,23 @@ class Join(Message, frozen=True):
 
 
 class Fetch(Message, frozen=True):
-    """Asks for the model that the run starts from."""
+    """Asks for a file that the terms or `Finished` list, by its hash."""
+
+    file: Hash
+
+
+class CheckIn(Message, frozen=True, tag="check-in"):
+    """Asks for a place. `ready` has each stage that it would join, from which round on."""
+
+    terms: Hash
+    ready: dict[StageKey, Number]
+    stays: bool = False  # It will come back when it is told to.
 
 
 class Poll(Message, frozen=True):
     after: Turn
     eligible: bool = True  # As the device says. Its rows have no part in this.
+    terms: Hash | None = None
 
 
 class Alive(Message, frozen=True):
@@ -99,6 +134,21 @@ class Update(Message, frozen=True):
     scores: tuple[float, float, float] | None = None
 
 
+class Answer(Message, frozen=True):
+    """To a `Place`. The payload is as an `Update`'s, or with a helper the masked upload."""
+
+    terms: Hash
+    stage: StageKey
+    round: Number
+    weight: Annotated[float, Meta(ge=0, le=2**40)] = 1.0
+    counted: bool = True
+    clipped: bool = False
+    scores: tuple[float, float, float] | None = None
+
+    def as_update(self) -> Update:
+        return Update(Turn(0, self.round, 0), self.weight, self.counted, self.clipped, self.scores)
+
+
 class Secure(Message, frozen=True):
     """The payload is so many members' public identities, then a message of secure aggregation."""
 
@@ -114,9 +164,15 @@ class Noted(Message, frozen=True):
 
 class Refusal(Message, frozen=True):
     reason: str
+    code: Code = "denied"
 
 
-class CheckIn(Message, frozen=True):
+class ComeBack(Message, frozen=True, tag="come-back"):
+    reason: Reason
+    seconds: Seconds
+
+
+class Invite(Message, frozen=True):
     turn: Turn
     stage: StageName | None = None
 
@@ -157,20 +213,66 @@ class Train(Message, frozen=True):
     stage: StageName | None = None  # For a round before or after the run's own.
 
 
+class Words(Struct, frozen=True, forbid_unknown_fields=True):
+    """How values become the words of a sum with a helper that adds no noise."""
+
+    scale: float
+    conditional: bool
+    bounds: tuple[float, ...]
+
+
+class Place(Message, frozen=True):
+    """In a check-in round, and held for `seconds`. The payload is what the query broadcasts."""
+
+    terms: Hash
+    stage: StageKey
+    round: Number
+    seconds: Annotated[float, Meta(ge=0)]
+    member: Number  # It keys a rehearsal's noise, and is 0 in a real run.
+    key: Key
+    clip: Annotated[float, Meta(gt=0)] | None
+    head: Hash
+    charge: Charge | None
+    query: QueryHead
+    words: Words | None = None
+
+    def as_train(self) -> Train:
+        turn, stage = Turn(self.round, self.round, 0), stage_of(self.stage)
+        asked = (self.member, self.key, self.clip, self.head, self.charge, self.query)
+        return Train(turn, self.terms, *asked, stage)
+
+
+class Listed(Struct, frozen=True, forbid_unknown_fields=True):
+    """A file that `Fetch` gives."""
+
+    name: Annotated[str, Meta(max_length=MOST_NAME)]
+    sha256: Hash
+    size: Number
+
+
 class Finished(Message, frozen=True):
     """Under [personalisation] the payload is the last model."""
 
     turn: Turn
     head: Hash
+    files: tuple[Listed, ...] = ()
 
 
 Reply = Accept | Decline | Update | Secure
-Task = CheckIn | Train | Secure | Finished
-Up = Join | Fetch | Poll | Alive | Withdraw | Reply
-Down = Noted | Refusal | Task
+Task = Invite | Train | Secure | Finished
+Up = Join | Fetch | Poll | Alive | Withdraw | CheckIn | Answer | Reply
+Down = Noted | Refusal | Place | ComeBack | Task
 UP: msgspec.json.Decoder[Up] = msgspec.json.Decoder(Up)
 DOWN: msgspec.json.Decoder[Down] = msgspec.json.Decoder(Down)
 M = TypeVar("M")
+
+
+def key_of(stage: StageName | None) -> StageKey:
+    return stage or "train"
+
+
+def stage_of(key: StageKey) -> StageName | None:
+    return None if key == "train" else key
 
 
 def head_of(message: Message, payload_size: int = 0) -> bytes:
@@ -185,16 +287,37 @@ def lengths(prefix: Buffer) -> tuple[int, int]:
         raise WireError("This is no hushfed message.")
     _, version, header, payload = PREFIX.unpack(prefix)
     if version != VERSION:
-        raise WireError(
-            f"One side speaks wire format {version} and the other {VERSION}. Upgrade the older."
-        )
+        raise VersionError(version)
     if header > MOST_HEADER:
         raise WireError(f"The header has {header:,} bytes, over the limit of {MOST_HEADER:,}.")
     return header, payload
 
 
+def upgrade_notice() -> bytes:
+    """A refusal as protocol 1 has it, so that its clients show the reason."""
+    reason = (
+        f"This client speaks protocol 1, and the coordinator {VERSION}. Upgrade hushfed, and run "
+        "the same command again: its state folder stays valid."
+    )
+    header = msgspec.json.encode({"type": "refusal", "reason": reason})
+    return PREFIX.pack(MAGIC, 1, len(header), 0) + header
+
+
+def without_ignorable(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(without_ignorable, value))
+    if not isinstance(value, dict):
+        return value
+    kept = ((key, inner) for key, inner in value.items() if not key.startswith(IGNORABLE))
+    return {
+        key: inner if key in NAMED_BY_USERS else without_ignorable(inner) for key, inner in kept
+    }
+
+
 def decode(header: Buffer, decoder: msgspec.json.Decoder[M]) -> M:
     try:
+        if b'"_' in bytes(header):
+            header = msgspec.json.encode(without_ignorable(msgspec.json.decode(header)))
         return decoder.decode(header)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise WireError(f"The header is malformed: {str(error)[:200]!r}.") from None
