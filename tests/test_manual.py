@@ -50,6 +50,8 @@ def follow(cli):
                 exec(code, names)
             elif language == "toml":
                 Path(re.match(r"# (\S+)\n", code)[1]).write_text(code, encoding="utf-8")
+            elif language == "json":
+                json.loads(code)
             else:
                 assert language == "sh", f"{page} has a block that no test runs: {code}"
                 for line in filter(None, code.replace("\\\n", "").splitlines()):
@@ -113,6 +115,20 @@ def test_the_page_for_those_who_migrate(follow, capsys):
 
 def test_the_page_of_commands(follow):
     assert follow("docs/commands.md")[0]["hushfed verify runs/first"].startswith("Verified")
+
+
+def test_the_guides_from_a_budget_to_a_published_copy(follow):
+    rows = (f"h{i % 100},{i % 24},{i % 24 / 10 + 0.05}\n" for i in range(300))
+    Path("readings.csv").write_text("household,hour,load\n" + "".join(rows))
+    Path("spec.toml").write_text(
+        "training.rounds = 2\naggregation.clip = 1.0\npopulation.size = 100\n"
+        "privacy = { epsilon = 1.0, delta = 1e-5 }\n"
+        '[data]\npath = "readings.csv"\nclient = "household"\ntarget = "load"\n'
+        'encoding = { source = "public", target_range = [0, 3], ranges = { hour = [0, 23] } }\n'
+    )
+    assert "runs/march" in follow("docs/budget.md")[0]["hushfed budget show people.sqlite"]
+    assert follow("docs/publish.md")[0]["hushfed verify public/march"].startswith("Verified")
+    assert follow("docs/run-folder.md")[0]
 
 
 def test_the_page_on_extending(follow):
