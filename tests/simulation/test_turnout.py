@@ -194,6 +194,20 @@ def test_secure_aggregation_survives_a_few_leaving_at_any_stage(stage, leaving):
     assert flat(result.model).item() == pytest.approx(expected, abs=0.01)
 
 
+def test_luck_alone_is_told_from_clients_that_are_served_worse():
+    def figures(y):
+        data = hushfed.Federation.from_tensors(
+            np.zeros((len(y), 1), np.float32), y, np.arange(len(y)) // 20
+        )
+        spec = {"data": {"holdout": 0.5, "holdout_by": "rows"}, "training": {"rounds": 1}}
+        population = hushfed.simulate(spec, data=data).summary["population"]
+        return population["worst_tenth"]["mae"] / population["worst_tenth_by_luck"]
+
+    errors = np.random.default_rng(0).normal(size=2000)
+    assert figures(errors) == pytest.approx(1, abs=0.15)
+    assert figures(errors * np.where(np.arange(2000) < 200, 10, 1)) > 1.8
+
+
 def test_the_worst_tenth():
     settings = {"data.holdout": 0.5, "data.holdout_by": "rows"}
     found = run(np.arange(20) ** 2 / 10, settings, sizes=2).summary["population"]["worst_tenth"]

@@ -61,9 +61,9 @@ class Statement(Struct, frozen=True, kw_only=True):
         if self.sampling == "check-in":
             rounds = f"{self.participations:,} round{'s' * (self.participations != 1)}"
             lines.append(
-                "In check-in rounds, who takes part and when is treated as public, and sampling "
-                f"earns no credit. ε is for taking part in up to {rounds}, and assumes that the "
-                "data has no say in who gets a place."
+                "In check-in rounds, who takes part and when is treated as public, so there "
+                f"is no amplification by sampling. ε is for taking part in up to {rounds}, and "
+                "assumes that the data has no say in who gets a place."
             )
         if self.epsilon_inherited is not None:
             parent = rounded_up(self.epsilon_inherited)
@@ -90,8 +90,8 @@ class Statement(Struct, frozen=True, kw_only=True):
         if not (self.amplified or self.inherits_amplification):
             yield f"{bound}."
             yield (
-                f"Against someone who knows the cohorts, the same ε covers what each {self.unit} "
-                "sent, not that it took part."
+                f"Against someone who knows the cohorts, the same ε protects each "
+                f"{self.unit}'s data, but does not hide that it took part."
             )
             return
         yield f"{bound} and never learns who was sampled, or how many."
@@ -99,7 +99,8 @@ class Statement(Struct, frozen=True, kw_only=True):
         yield (
             f"Against someone who does know the cohorts, ε = "
             f"{rounded_up(self.epsilon_cohort_known)}, for any {self.unit} in up to "
-            f"{self.participations:,} {rounds}. That covers what it sent, not that it took part."
+            f"{self.participations:,} {rounds}. This protects its data, but does not hide that it "
+            "took part."
         )
         if self.amplified and self.secure_aggregation:
             yield CLIENTS_KNOW_COHORTS
@@ -138,7 +139,7 @@ class Statement(Struct, frozen=True, kw_only=True):
                 "changes, and costs up to twice this ε, at (1 + e^ε) times this δ."
             )
         else:
-            yield f"It covers what a {self.unit} sent, not that it took part."
+            yield f"This protects each {self.unit}'s data, but does not hide that it took part."
 
 
 def state(claim: Claim, charges: int, rehearsal: bool, participations: int | None) -> Statement:

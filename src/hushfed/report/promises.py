@@ -12,7 +12,7 @@ from hushfed.spec.sections.privacy import WITHIN_CLIENTS
 FAILED = "The records do not agree, so no figure in them can be relied on."
 REFUTED = "The audit's canaries showed a higher ε than the run claimed. Do not rely on it."
 BELIED = (
-    "Rounds aborted, which the credit for sampling allows for only as a rare accident. "
+    "Some rounds aborted, which reveals that their cohorts were small. "
     "Only the ε for known cohorts can be relied on."
 )
 NOTHING, NOT_CLAIMED = "No guarantee", "Not claimed"
@@ -129,11 +129,11 @@ def _readers(records: Records, privacy: Statement) -> Iterator[Promise]:
     rounds = f", for any {unit} in up to {count(privacy.participations, 'round')}" if secret else ""
     why = f"For one {unit}, at δ = {privacy.delta:g}"
     if records.belied:
-        why += f"{rounds}. Aborted rounds void the lower ε that was planned."
+        why += f"{rounds}. The lower ε that was planned does not hold, since rounds aborted."
     else:
         why += ", if they never learn who or how many took part." if secret else "."
     yield _bound(records, f"Anyone who gets {records.result}", why)
-    why = f"Covers what was sent, not the taking part{rounds}."
+    why = f"This protects the data{rounds}, but does not hide who took part."
     if privacy.amplified and privacy.secure_aggregation:
         why += f" {CLIENTS_KNOW_COHORTS}"
     insider = _bound(records, "Someone who also knows who took part", why, cohorts_known=True)
@@ -183,10 +183,13 @@ def limits(records: Records) -> Iterator[str]:
         yield from _edges(records, privacy)
     if isinstance(records, Evidence):
         if privacy:
-            voids = ", and its counts void the credit for sampling" if privacy.amplified else ""
+            weaker = (
+                " It shows how many clients were sampled, so anyone who reads it gets the weaker "
+                "ε for known cohorts."
+            ) * privacy.amplified
             exact = "counts and timings" if records.spec.task_is_statistics else "test results"
             yield (
-                f"This report is not covered: its {exact} are exact{voids}. "
+                f"This report is not covered: its {exact} are exact.{weaker} "
                 "Hand out only the copy that `hushfed publish` makes."
             )
         return

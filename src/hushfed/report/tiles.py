@@ -122,17 +122,18 @@ def _headline(run: Evidence) -> Tile:
 
 def _evenness(run: Evidence) -> Iterator[Tile]:
     population = run.population
-    if (worst := population.get("worst_tenth")) and worst["of"] > 1:
+    luck = population.get("worst_tenth_by_luck")
+    if (worst := population.get("worst_tenth")) and worst["of"] > 1 and luck is not None:
         metric = headline_of(worst)
-        rows = run.quality["examples"] / worst["of"]
         yield Tile(
             "The worst tenth",
             f"{figure(metric, worst[metric])} {METRICS[metric]}",
-            f"For the {worst['clients']:,} worst served of {count(worst['of'], 'tested client')}. "
-            f"A client has {rows:,.1f} test rows on average, and few rows mean more luck.",
+            f"The mean for the {worst['clients']:,} of {count(worst['of'], 'tested client')} "
+            f"with the worst scores. If all clients were alike, luck alone would give "
+            f"{figure(metric, luck)}, so only a gap from that shows unequal service.",
         )
     if (rate := run.clip_rate) is not None:
-        note = "Of the updates were shortened. A segment that is clipped more is heard less."
+        note = "This share of the updates was scaled down, which lessens those clients' influence."
         yield Tile("Clipped", f"{rate:.1%}", note)
     if drift := population.get("drift"):
         note = (
@@ -141,7 +142,10 @@ def _evenness(run: Evidence) -> Iterator[Tile]:
         )
         yield Tile("Drift", figure("", drift["mean"]), note)
     if (share := population.get("disagreement")) is not None and not run.spec.works_on_cells:
-        note = "Of the updates' mean square cancels out in their mean."
+        note = (
+            "Client updates point in different directions: this share of their squared length "
+            "cancels when they are averaged."
+        )
         yield Tile("Disagreement", f"{share:.1%}", note)
     if run.quality and (scored := run.summary.client_quality):
         metric = next(name for name in METRICS if name in scored)
@@ -152,11 +156,15 @@ def _evenness(run: Evidence) -> Iterator[Tile]:
 
 def _turnout(run: Evidence) -> Iterator[Tile]:
     if (bias := run.population.get("bias")) is not None:
-        note = "Of the included updates should have come from other segments, going by their sizes."
+        note = (
+            "This share of the updates would have come from other segments, if each took part in "
+            "proportion to its size."
+        )
         yield Tile("Participation bias", f"{bias:.1%}", note)
     if turns := run.population.get("turns"):
         note = (
-            f"Of the turns in check-in rounds. A unit had {turns['mean']:.3g} on average and at "
+            f"This share of the places in check-in rounds went to them. "
+            f"A unit had {turns['mean']:.3g} on average and at "
             f"most {turns['most']:,}, and {turns['never']:,} of {turns['units']:,} had none."
         )
         yield Tile("The busiest tenth", f"{turns['busiest_tenth']:.0%}", note)

@@ -12,7 +12,12 @@ from hushfed.coordination.setup import LocalSetup
 from hushfed.learning.baseline import beside
 from hushfed.learning.metrics import evaluate
 from hushfed.runs.summary import Summary
-from hushfed.simulation.population.quality import drift, quality_by_client, worst_tenth
+from hushfed.simulation.population.quality import (
+    drift,
+    quality_by_client,
+    worst_tenth,
+    worst_tenth_by_luck,
+)
 from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.population.totals import Plain, Totals
 from hushfed.simulation.population.turnout import LOSSES
@@ -38,6 +43,9 @@ def with_population(
         "worst_tenth": None
         if by_client is None
         else worst_tenth(by_client, learner.headline, least),
+        "worst_tenth_by_luck": None
+        if params is None
+        else worst_tenth_by_luck(learner, params, dataset, least),
         "disagreement": _disagreement(log),
         "drift": drift(setup, params, steps, totals.segments)
         if steps and params is not None

@@ -32,6 +32,19 @@ def quality_by_client(learner: Learner, params: Tensor, dataset: Dataset) -> Arr
     return np.asarray(scores.of(learner.headline) / scores.rows)
 
 
+def worst_tenth_by_luck(
+    learner: Learner, params: Tensor, dataset: Dataset, least: int | None
+) -> float | None:
+    """The same figure with the test rows dealt to the clients at random, so that none differs."""
+    if (test := dataset.test) is None or test.client is None:
+        return None
+    dealt = replace_field(test, client=np.random.default_rng(0).permutation(test.client))
+    values = quality_by_client(learner, params, replace_field(dataset, test=dealt))
+    return (
+        None if values is None else worst_tenth(values, learner.headline, least)[learner.headline]
+    )
+
+
 def worst_of(values: Array, metric: str, least: int | None) -> Indices:
     """A tenth of the clients, and at least `least`. What is no number counts as the worst."""
     badness = np.nan_to_num(-values if metric == "accuracy" else values, nan=np.inf)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hushfed.report.wording import CAUSES, count, figure, headline_quality
+from hushfed.report.wording import CAUSES, count, figure, headline_of, headline_quality
 
 
 def population_lines(population: Mapping[str, Any] | None) -> Iterator[tuple[str, str]]:
@@ -38,7 +38,8 @@ def population_lines(population: Mapping[str, Any] | None) -> Iterator[tuple[str
         )
     if (worst := population.get("worst_tenth")) and worst["of"] > 1:
         clients = f"{worst['clients']:,} of {count(worst['of'], 'tested client')}"
-        yield "Worst", f"{headline_quality(worst)} for the worst {clients}"
+        luck = figure(headline_of(worst), population.get("worst_tenth_by_luck"))
+        yield "Worst", f"{headline_quality(worst)} for the worst {clients}; luck alone gives {luck}"
     if drift := population.get("drift"):
         mean, most = figure("", drift["mean"]), figure("", drift["most"])
         yield "Drift", f"a client's optimum is {mean} from the global one, and at most {most}"
