@@ -27,6 +27,9 @@ from scipy.stats import rankdata
 
 import hushfed
 from hushfed import cli
+from hushfed.runs.folder import RunFolder
+from hushfed.simulation.runner import run_simulation
+from hushfed.simulation.setup import set_up
 
 ONE_CORE = ("--set", "run.threads=1")
 
@@ -49,6 +52,14 @@ def drafted(table: Path | pl.DataFrame, *flags: object) -> Iterator[Path]:
         source = table if isinstance(table, Path) else file
         command("init", source, "--client", "person", *flags, *ONE_CORE, "--out", spec)
         yield spec
+
+
+def repeated(spec: Path, count: int) -> Iterator[tuple[Path, Any]]:
+    """Folders and summaries, on fresh noise. The data is loaded and the noise calibrated once."""
+    setup = set_up(hushfed.load_spec(spec), None, None)
+    for _ in range(count):
+        with TemporaryDirectory() as folder:
+            yield Path(folder), run_simulation(setup, RunFolder(Path(folder)), False)[1]
 
 
 def scored(predicted: pl.DataFrame, truth: pl.Series) -> dict[str, float]:
@@ -138,8 +149,7 @@ def growth(_: argparse.Namespace) -> None:
 def statistics(asked: argparse.Namespace) -> None:
     table, found = patients(10_000).drop("stay"), []
     with drafted(table, "--task", "statistics", "--epsilon", 1) as spec:
-        for number in range(asked.runs or 200):
-            hushfed.simulate(spec, out=(run := spec.with_name(f"run-{number}")))
+        for run, _ in repeated(spec, asked.runs or 200):
             found.append(json.loads((run / "statistics.json").read_text())["columns"])
     for name in table.columns[1:]:
         values, runs = table[name].drop_nulls().to_numpy(), [run[name] for run in found]
@@ -164,8 +174,8 @@ def auc(asked: argparse.Namespace) -> None:
     """Half of 4,000 units are held out."""
     flags = ("--target", "stay", "--epsilon", 1, "--set=data.holdout=0.5")
     with drafted(patients(4_000), *flags) as spec:
-        runs = [hushfed.simulate(spec).summary for _ in range(asked.runs or 30)]
-    pairs = [(run["private_quality"]["auc"], run["quality"]["auc"]) for run in runs]
+        runs = [summary for _, summary in repeated(spec, asked.runs or 30)]
+    pairs = [(run.private_quality["auc"], run.quality["auc"]) for run in runs]
     errors = np.array([abs(found["value"] - exact) for found, exact in pairs])
     covered = sum(found["low"] <= exact <= found["high"] for found, exact in pairs)
     print(

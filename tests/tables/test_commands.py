@@ -1,10 +1,13 @@
 """One spec on a table goes through the audit, a comparison and a search."""
 
+from operator import attrgetter
+
 import polars as pl
 import pytest
 from visits import spec_for, visits
 
 import hushfed
+from hushfed.deployment.protocol.terms import portable
 from hushfed.leakage.canaries import audit_canaries, audit_held_out_canaries
 from hushfed.privacy import mechanism
 from hushfed.runs.audit_record import ABLATIONS
@@ -117,3 +120,21 @@ def test_one_small_site_does_not_make_the_model_a_constant(tmp_path, privacy):
     settings = SITES | {"population.size": 5, "training.min_examples": 5} | privacy
     summary = hushfed.simulate(spec_for(tmp_path, table, "stay", settings)).summary
     assert summary["quality"]["auc"] > 0.85
+
+
+def test_plan_shows_its_choices_and_nothing_of_a_network(cli, tmp_path):
+    spec = spec_file(tmp_path, "stay", {"model.depth": 3})
+    planned = cli("plan", spec, "--json").json
+    assert cli("simulate", spec, "--out", tmp_path / "run").status == 0
+
+    stored = hushfed.load_spec(tmp_path / "run/spec.toml")
+    assert {"model.kind", "training.rounds", "scaling.share"} <= planned["chosen"].keys()
+    assert "model.depth" not in planned["chosen"]
+    for key, value in planned["chosen"].items():
+        assert attrgetter(key)(stored) == value
+    assert (planned["parameters"], planned["noise"]) == (None, None)
+    assert "curve for each column" in cli("plan", spec).out
+
+
+def test_clients_plan_with_the_units_that_the_coordinator_does(tmp_path):
+    assert portable(spec_for(tmp_path, TABLE, "stay", SITES)).population.units == 640

@@ -1,5 +1,6 @@
 """A plan or a summary as lines for a person."""
 
+import json
 import shutil
 import sys
 import textwrap
@@ -38,6 +39,11 @@ def plan_lines(plan: "Forecast") -> Iterator[str]:
     if plan.parameters is not None:
         yield line("Model", count(plan.parameters, "trained value"))
         yield line("Engine", f"{plan.engine}: {plan.engine_reason}")
+    if plan.method:
+        yield line("Method", plan.method)
+    if plan.chosen:
+        settings = (f"{key} = {json.dumps(value)}" for key, value in plan.chosen.items())
+        yield line("Chosen", ", ".join(settings))
     if plan.cost.bytes_up is not None and plan.cost.bytes_down is not None:
         up, down, data = plan.cost.bytes_up, plan.cost.bytes_down, plan.cost.bytes_of_data or 1
         yield line(

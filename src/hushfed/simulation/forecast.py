@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from torch import nn
 
-from hushfed.algorithms.tables.settings import SLACK, settled
+from hushfed.algorithms.tables.settings import SLACK, boosting_settings, power_of, settled
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import LocalSetup
 from hushfed.coordination.warm_start import plan_from
@@ -30,6 +30,7 @@ from hushfed.simulation.notes import client_traffic, setup_notes
 from hushfed.simulation.population.outlook import outlook
 from hushfed.simulation.setup import set_up
 from hushfed.spec.facts import Facts
+from hushfed.spec.loading import as_raw
 from hushfed.spec.schema import Spec
 
 
@@ -72,6 +73,8 @@ class Forecast(Struct, frozen=True, kw_only=True):
     population: int
     cohort: int
     clients: Clients | None
+    method: str | None  # Of a run on a table that trains no network.
+    chosen: dict[str, Any]  # The keys that the spec left to the plan, and their values.
     parameters: int | None
     engine: str | None
     engine_reason: str | None
@@ -93,7 +96,7 @@ def forecast(
     if data is not None or (spec.data.path and not _plans_without_data(spec)):
         with own_torch_settings():
             setup = set_up(spec, module, data, hooks=hooks)
-        return _forecast(setup.plan, setup, setup_notes(setup))
+        return _forecast(spec, setup.plan, setup, setup_notes(setup))
     spec = with_unit(spec)
     plan = plan_from(
         start_of(spec), settled(hooks.named_in(spec), Facts(scorable=spec.reads_cells)), Facts()
@@ -102,14 +105,14 @@ def forecast(
     unseen = f"{absent}, so the model and its traffic were not checked."
     if spec.population.is_modelled:
         unseen += " Nor was the population model."
-    return _forecast(plan, None, (unseen, *plan_notes(plan)))
+    return _forecast(spec, plan, None, (unseen, *plan_notes(plan)))
 
 
 def _plans_without_data(spec: Spec) -> bool:
     return spec.population.size is not None and not Path(spec.data.path or "").exists()
 
 
-def _forecast(plan: Plan, setup: LocalSetup | None, notes: Iterable[str]) -> Forecast:
+def _forecast(given: Spec, plan: Plan, setup: LocalSetup | None, notes: Iterable[str]) -> Forecast:
     spec, sampler = plan.spec, plan.mechanism.sampler
     rounds, budget = plan.affordable(spec.training.rounds), None
     if plan.claim and (books := population_of(spec)):
@@ -131,13 +134,15 @@ def _forecast(plan: Plan, setup: LocalSetup | None, notes: Iterable[str]) -> For
         population=sampler.population,
         cohort=sampler.cohort,
         clients=setup.clients if setup else None,
+        method=_method(plan),
+        chosen=_chosen(given, spec),
         parameters=layout.size if layout else None,
         engine=setup.choice.engine.name if setup else None,
         engine_reason=setup.choice.reason if setup else None,
         privacy=state(plan.claim, rounds, spec.seed is not None, None) if plan.claim else None,
         budget=budget,
         secure_aggregation=hidden,
-        noise=_noise_level(plan, setup.answer_length) if setup else None,
+        noise=_noise_level(plan, setup.answer_length) if setup and layout else None,
         turnout=turnout,
         cost=planned_cost(plan, setup, rounds, hidden, turnout),
         notes=(*notes, *modelled, *_unlimited_turns(plan, rounds)),
@@ -157,6 +162,39 @@ def _unlimited_turns(plan: Plan, rounds: int) -> Iterator[str]:
             f"{rounds * plan.mechanism.sampler.rate:.3g}. Setting training.max_participations = "
             f"{fair:,} would cut {gain}, and rounds may then take longer to fill."
         )
+
+
+def _method(plan: Plan) -> str | None:
+    spec = plan.spec
+    if spec.task_is_statistics:
+        return "histograms and sums of each column"
+    if not spec.boosts_trees:
+        return None
+    parts = boosting_settings(spec, power_of(spec, plan.population))
+    trees = f"{parts.tree_rounds * parts.trees_per_round} trees of depth {parts.depth}"
+    rounds = {
+        "fit a curve for each column": parts.additive_rounds,
+        f"grow {trees}": parts.tree_rounds,
+        "calibrate": parts.calibration_rounds,
+    }
+    if not (parts.additive_rounds or parts.tree_rounds):
+        return "a constant"
+    return "boosting, whose rounds " + ", then ".join(f"{w} ({n})" for w, n in rounds.items() if n)
+
+
+def _chosen(given: Spec, settled: Spec) -> dict[str, Any]:
+    before, after = as_raw(given), as_raw(settled)
+    keys = [*(given.automatic or ()), "scaling.rounds", "scaling.share", "privacy.evaluate"]
+    if settled.boosts_trees:
+        keys = ["model.kind", "model.depth", "model.additive_share", *keys]
+    if settled.works_on_cells:  # They have no steps, and each query brings its own clip.
+        keys = [k for k in keys if not k.startswith(("server", "aggregation", "training.batch"))]
+    chosen = {}
+    for key in (*keys, "training.max_participations"):
+        table, name = key.split(".")
+        if (value := after.get(table, {}).get(name)) != before.get(table, {}).get(name):
+            chosen[key] = value
+    return chosen
 
 
 def _noise_level(plan: Plan, parameters: int) -> NoiseLevel | None:

@@ -48,7 +48,7 @@ def _unlike_a_simulation(given: Spec, plan: Plan) -> Iterator[str]:
     if spec.data.partition:
         yield "[data.partition] is ignored: each client brings its own rows."
     if portable(spec).population != spec.population:
-        yield "Of [population], only size and dropout bear on a real run."
+        yield "Of [population], only size, units and dropout bear on a real run."
     if spec.run.backend != "local":
         yield "run.backend is ignored: each client trains on its own machine."
     if spec.run.device != "cpu":

@@ -170,7 +170,8 @@ def needed(spec: Spec) -> Spec:
 
 def portable(spec: Spec) -> Spec:
     """Without any file's name, and without what concerns only the coordinator or a simulation."""
-    population = Population(size=spec.population.size, dropout=spec.population.dropout)
+    given = spec.population
+    population = Population(size=given.size, units=given.units, dropout=given.dropout)
     spec = replace(spec, population=population, deployment=None, run=Run(engine=spec.run.engine))
     return msgspec.convert(_without_files(as_raw(spec), Spec), Spec)
 
