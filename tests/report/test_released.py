@@ -104,6 +104,14 @@ def test_a_model_beats_the_constant_only_beyond_the_noise(r2, said):
     assert doubt({"r2": estimate(*r2)}) == said
 
 
+def test_a_clear_auc_counts_where_the_noise_drowns_the_log_loss():
+    def said(*gain):
+        return doubt({"auc": estimate(0.78, 0.73, 0.84), "log_loss_gain": estimate(*gain)})
+
+    assert said(-0.01, -0.14, 0.12).startswith("The model beats a constant guess by AUC.")
+    assert said(-0.2, -0.3, -0.1) == "By log loss, the model does not beat a constant guess."
+
+
 @pytest.mark.parametrize(
     ("edges", "shares", "first_bin", "last_bin"),
     [

@@ -70,7 +70,9 @@ def doubt(quality: Figures) -> str | None:
     gain = next((quality[name] for name in GAINS if name in quality), None)
     if gain is None or gain["low"] > 0:
         return None
+    ranks = "auc" in quality and quality["auc"]["low"] > 0.5
+    if ranks and gain["high"] > 0:  # The noise on a log loss is the larger by far.
+        return f"The model beats {CONSTANT} by AUC. By log loss, the noise leaves that open."
     if gain["value"] > 0:
         return OPEN
-    ranks = "auc" in quality and quality["auc"]["low"] > 0.5
     return f"{'By log loss, the' if ranks else 'The'} model does not beat {CONSTANT}."
