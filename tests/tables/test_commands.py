@@ -138,3 +138,20 @@ def test_plan_shows_its_choices_and_nothing_of_a_network(cli, tmp_path):
 
 def test_clients_plan_with_the_units_that_the_coordinator_does(tmp_path):
     assert portable(spec_for(tmp_path, TABLE, "stay", SITES)).population.units == 640
+
+
+def test_a_draft_for_sites_states_their_units_and_takes_a_factory(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TABLE.drop("cost", "level").write_csv("sites.csv")
+    (tmp_path / "net.py").write_text(
+        "import torch\ndef build(input_shape, outputs):\n"
+        "    return torch.nn.Linear(input_shape[0], outputs)\n"
+    )
+    flags = ("--client", "site", "--person", "person", "--target", "stay")
+    assert cli("init", "sites.csv", *flags, "--out", "spec.toml").status == 0
+    assert hushfed.load_spec("spec.toml").population.units == pytest.approx(720, abs=30)
+
+    own = ("--set", "model.factory=net.py:build", "--set", "training.rounds=10")
+    summary = cli("simulate", "spec.toml", *own, "--out", "run", "--json").json
+    assert summary["quality"]["auc"] > 0.8
+    assert cli("predict", "run", "sites.csv", "--out", "out.csv", "--trust-code").status == 0

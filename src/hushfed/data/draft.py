@@ -72,6 +72,7 @@ COMMENTS = {
     "privacy.epsilon": "The budget of the whole run. Lower is more private.",
     "privacy.unit": "What the guarantee protects.",
     "population.size": "The number of clients that train, rounded. It is made public.",
+    "population.units": "The units inside those clients, rounded. It is made public.",
     "model.kind": 'See `hushfed plan`. Or name another kind, or factory = "model.py:build".',
     "training.cohort": "The expected number of clients in a round.",
     "training.min_examples": "A client with fewer units never trains. It is made public.",
@@ -405,6 +406,8 @@ def _describe_population(draft: Draft, dataset: Dataset, units: int) -> None:
         raw["population"] = {"size": int(_two_digits(len(dataset.clients.sizes)))}
     if privacy.is_within_clients:
         fewest = int(dataset.unit_counts[dataset.unit_counts > 0].min())
+        if "population" in raw and draft.spec.reads_cells:
+            raw["population"]["units"] = int(_two_digits(dataset.unit_counts.sum()))
         raw["training"] = {"min_examples": fewest - fewest % 10 ** (len(str(fewest)) - 1)}
 
 

@@ -182,6 +182,8 @@ def _put(holder: Any, place: str | int, value: Any) -> None:
 
 def _fill_dependent_defaults(raw: Raw) -> None:
     training, server = raw.setdefault("training", {}), raw.setdefault("server", {})
+    if (model := raw.get("model", {})).get("kind") == "auto" and "factory" in model:
+        del model["kind"]  # The user has chosen.
     if "cohort" in training:
         training.setdefault("sampling", "poisson")
     if training.get("optimizer") in ("adam", "adamw"):
