@@ -1,0 +1,1 @@
+import "../../src/graph/worker.ts";
