@@ -8,10 +8,11 @@ import torch
 from privacy.figures import BLT_CASES, BLT_COEFFICIENTS, BLT_IMPULSE_RESPONSE
 from privacy.specs import planned
 from privacy.watching import HUGE, Crash, Spy, gaussian_mu
+from runs.small_run import train, weights
 from scipy.linalg import toeplitz
 
 import hushfed
-from hushfed.privacy import mechanism
+from hushfed.privacy import calibration, mechanism
 from hushfed.privacy.blt import REFERENCE, Blt, fitted, squared_sensitivity
 from hushfed.privacy.second_accountant import recount_known
 from hushfed.runs.ledger import read_chain
@@ -54,6 +55,7 @@ def test_the_separation_alone_bounds_the_participations():
 def test_the_reference_coefficients_and_impulse_response(monkeypatch, tmp_path):
     squares = np.diff([squared_sensitivity(rounds, 9, 1) for rounds in range(7)])
     assert np.sqrt(squares) == pytest.approx(BLT_COEFFICIENTS, rel=1e-12)
+    monkeypatch.setattr(calibration, "fitted", lambda *_: REFERENCE)
     impulse = iter([1.0] + [0.0] * 5)
     monkeypatch.setattr(
         mechanism, "standard_normal", lambda size, _: torch.full([size], next(impulse)).double()
@@ -159,3 +161,47 @@ def test_no_allowed_choice_of_rounds_costs_more_than_a_fit_is_charged():
 def test_parameters_for_which_the_sensitivity_is_not_proven_are_refused(blt):
     with pytest.raises(msgspec.ValidationError):
         msgspec.convert(dict(zip(("decays", "scales"), blt, strict=True)), Blt)
+
+
+def test_a_fitted_run_has_less_noise_at_its_epsilon_and_is_charged_for_what_ran(
+    monkeypatch, tmp_path
+):
+    settings = limits(3, 4) | {"seed": 0, "training.rounds": 12, "training.cohort": 1}
+    settings |= {"privacy.noise_multiplier": None, "privacy.epsilon": 4.0}
+    fit = Spy().run(monkeypatch, tmp_path / "fit", settings, [0.0] * 3)
+    monkeypatch.setattr(calibration, "fitted", lambda *_: REFERENCE)
+    fixed = Spy().run(monkeypatch, tmp_path / "fixed", settings, [0.0] * 3)
+    for spy in (fit, fixed):
+        shift = shift_in_deviations(np.array([1.0, 0, 0] * 4), spy)
+        assert shift == pytest.approx(gaussian_mu(4.0), rel=0.015)
+    assert fit.updates.cumsum(axis=0).std() < 0.9 * fixed.updates.cumsum(axis=0).std()
+    found = hushfed.verify(tmp_path / "fit")
+    assert (found.status, found.epsilon_recomputed) == ("verified", pytest.approx(4, rel=1e-3))
+
+
+def test_a_run_that_began_with_the_reference_resumes_with_it(monkeypatch, tmp_path):
+    def crash(progress):
+        if progress.round == 3:
+            raise Crash
+
+    settings = limits(2, None) | {"training.rounds": 8}
+    with monkeypatch.context() as patch:
+        patch.setattr(calibration, "fitted", lambda *_: REFERENCE)
+        train(tmp_path / "whole", settings)
+        with pytest.raises(Crash):
+            train(tmp_path / "parts", settings, observe=crash)
+    train(tmp_path / "parts", settings, resume=True)
+    train(tmp_path / "fit", settings)
+    assert weights(tmp_path / "parts") == weights(tmp_path / "whole") != weights(tmp_path / "fit")
+    assert hushfed.verify(tmp_path / "parts").status == "verified"
+
+
+def test_a_stated_multiplier_buys_the_rounds_that_it_bought_with_the_reference(monkeypatch):
+    def bought():
+        settings = limits(5, None) | {"privacy.epsilon": 6.0}
+        privacy = planned(10**6, 100, 9.0, 10**6, 1e-10, settings)["privacy"]
+        return privacy["charges"], pytest.approx(privacy["epsilon"])
+
+    fit = bought()
+    monkeypatch.setattr(calibration, "fitted", lambda *_: REFERENCE)
+    assert fit == bought() and 20 < fit[0] < 200

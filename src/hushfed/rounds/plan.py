@@ -11,6 +11,7 @@ from hushfed.privacy.calibration import (
     least_multiplier,
     with_evaluation,
     with_filter,
+    with_fitted_blt,
     with_multiplier,
     with_scale_stage,
 )
@@ -115,6 +116,7 @@ def make_plan(spec: Spec, facts: Facts, inherited: Inherited | None = None) -> P
     if draft is None or spec.privacy is None:
         return plan
     rounds, scaling = spec.training.rounds, spec.scaling
+    draft = with_fitted_blt(draft, rounds, calibrates=spec.privacy.noise_multiplier is None)
     if scaling and scaling.share:
         draft = with_scale_stage(draft, plan.draft_stage("scale"), rounds, scaling.share)
     claim = _settled(draft, plan, facts)
