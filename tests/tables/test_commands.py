@@ -102,7 +102,19 @@ def test_a_comparison_has_sound_baselines(cli, tmp_path, kind, sites):
     assert bool(rows["alone"]["failure"]) == (kind == "auto" and not sites)
 
 
-def test_a_search_tells_the_models_apart(cli, tmp_path):
+def test_a_comparison_joins_the_report_of_a_run_with_automatic_settings(cli, tmp_path):
+    spec = spec_file(tmp_path, "stay", SHORT | LINEAR)
+    assert cli("simulate", spec, "--out", tmp_path / "run").status == 0
+    assert cli("compare", spec, "--out", tmp_path / "run", "--seeds=1", "--json").json["spec_hash"]
+
+
+def test_a_search_cannot_mix_trees_with_networks_on_ranges(cli, tmp_path):
+    spec = spec_file(tmp_path, "stay", SHORT | {"data.encoding": None, "aggregation.clip": 1.0})
+    done = cli("sweep", spec, "--grid", "model.kind=auto,linear", "--out", tmp_path / "search")
+    assert (done.status, "cannot share folds" in done.err) == (2, True)
+
+
+def test_the_best_spec_of_a_search_over_kinds_runs(cli, tmp_path):
     grid = ("--grid", "model.kind=auto,linear", "--folds", "2", "--out", tmp_path / "search")
     assert cli("sweep", spec_file(tmp_path, "stay", SHORT), *grid).status == 0
     assert cli("simulate", tmp_path / "search/best.toml", "--out", tmp_path / "run").status == 0

@@ -78,7 +78,8 @@ def findings(spec: Spec, outcome: Outcome) -> Iterator[str]:
         luck = " So few may by chance." if 0 < beating <= LUCKY_SHARE * len(noised_results) else ""
         total = len(noised_results)
         yield f"With the spec's noise, {beating} of {total} attacks beat a guess.{luck}"
-    yield CAVEAT
+    if outcome.applies:
+        yield CAVEAT
 
 
 def notes(spec: Spec, outcome: Outcome) -> Iterator[str]:

@@ -97,9 +97,9 @@ def compare_into(
 def _hash_if_same(contest: Contest, run: RunFolder) -> str:
     spec, stored = contest.variations[0][1], read_stored_spec(run.spec)
     setup = contest.set_up(spec, contest.seeds[0])
-    own = replace(
-        setup.plan.spec, seed=spec.seed, privacy=spec.privacy, name=stored.name, run=stored.run
-    )
+    own = replace(setup.plan.spec, seed=spec.seed, name=stored.name, run=stored.run)
+    if own.privacy and spec.privacy:  # A comparison is set up without the population's ledger.
+        own = replace(own, privacy=replace(own.privacy, ledger=spec.privacy.ledger))
     # A real run's rows are with its clients, so any that fit its spec may stand in.
     real = run.summary.exists() and read_summary(run.summary).deployment is not None
     same = {

@@ -85,6 +85,11 @@ def plan_search(
             specs[number] = spec
     if specs:
         with refusals.of(*range(len(settings))):
+            if len({spec.reads_cells for spec in specs.values()}) > 1:
+                raise SpecError(
+                    "Trees take the columns unscaled and these networks take them by their ranges, "
+                    'so they cannot share folds. Set data.encoding.scale = "private".'
+                )
             # Fixed cohorts need folds of even size.
             first = min(specs.values(), key=lambda spec: spec.training.sampling != "fixed")
             folds = load_folds(first if format_1 else in_own_units(first), count, format_1)
