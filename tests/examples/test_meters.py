@@ -43,3 +43,16 @@ def test_the_forecast_is_the_draft_and_beats_the_weeks_median(public_data, tmp_p
     )
     assert (round(errors["yesterday"], 3), round(errors["median"], 3)) == (0.398, 0.356)
     assert errors["prediction"] < 0.96 * errors["median"]
+
+
+def test_homes_that_sleep_improve_the_forecast_at_epsilon_4_against_the_coordinator(public_data):
+    settings = {"data.path": public_data("swiss_homes_hourly.train.parquet"), "seed": 0}
+    spec = hushfed.load_spec(SPEC.with_name("sleeping.toml"), settings | {"run.evaluate_every": 30})
+    summary = hushfed.simulate(spec).summary
+    untrained = hushfed.simulate(hushfed.load_spec(spec, {"training.rounds": 1, "server.lr": 1e-9}))
+
+    assert summary["quality"]["mae"] < 0.99 * untrained.summary["quality"]["mae"]
+    assert summary["privacy"]["epsilon"] == pytest.approx(4, abs=1e-3)
+    assert summary["privacy"]["trust"] == "distributed"
+    # A round waits for the 100th of about 400 homes, each of which wakes once in ten hours.
+    assert 80 < summary["population"]["clock"]["hours"] < 95
