@@ -25,7 +25,8 @@ HUGE = {"hostile": {}}
         (HUGE | CLIP, 0.8 + 0.2 * 2),
         (HUGE | CLIP | {"compression.bits": 1}, 0.8 + 0.2 * 2),
         (HUGE | CLIP | {"hostile.scale": 10} | SECURE, 0.8 + 0.2 * 10),
-        (HUGE | LOCAL, 0.8 + 0.2 * 100),
+        (HUGE | LOCAL | {"hostile.scale": 10}, 0.8 + 0.2 * 10),
+        (HUGE | LOCAL, 0),  # That sum is far longer than the clip allows, and is skipped.
         (HUGE | {"aggregation.clip": 0.5, "gossip.graph": "complete"}, 0.8 * 0.5 + 0.2 * 100),
     ],
     ids=str,

@@ -96,9 +96,9 @@ def test_one_unit_moves_one_side_of_each_round_by_at_most_the_clip(
     settings = {"training.rounds": 9 if target else None, "population.size": 640}
     rounds = []
 
-    def recording(algorithm, state, fleet, budget, run=stages.run_round):
+    def recording(algorithm, state, fleet, budget, plan, run=stages.run_round):
         rounds.append((algorithm, state.server, fleet.setup))
-        return run(algorithm, state, fleet, budget)
+        return run(algorithm, state, fleet, budget, plan)
 
     monkeypatch.setattr(stages, "run_round", recording)
     monkeypatch.setattr("hushfed.simulation.runner.run_round", recording)

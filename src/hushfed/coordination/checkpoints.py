@@ -28,8 +28,9 @@ from hushfed.runs.checkpoint import (
     under,
     write_checkpoint,
 )
+from hushfed.runs.earlier import SERVED_DEFAULT, keep, read_earlier
 from hushfed.runs.folder import RunFolder, digest, write_atomically
-from hushfed.runs.ledger import Ledger, Sealed
+from hushfed.runs.ledger import Chain, Ledger, Sealed
 from hushfed.runs.model_file import Interface, model_hash, with_header
 from hushfed.runs.summary import Cost, quality_hash
 from hushfed.spec.stages import StageName
@@ -44,10 +45,11 @@ class Saved:
     kept: Arrays  # The fleet's own.
     best: tuple[int, float] | None = None  # For early stopping: a round and its loss.
     best_server: State = field(default_factory=dict)  # What differed in that round's model.
+    rewinds: int = 0  # Of those in the ledger, the number that were carried out.
 
 
 class Checkpoints:
-    """A run's one checkpoint. It is written on another thread, while the next round trains."""
+    """A run's checkpoint. It is written on another thread, while the next round trains."""
 
     def __init__(self, folder: RunFolder, setup: Setup, stage: StageName | None = None) -> None:
         self._path = folder.stage_checkpoint(stage) if stage else folder.checkpoint
@@ -55,21 +57,25 @@ class Checkpoints:
         structure = np.frombuffer(repr((layout.names, layout.shapes, layout.dtype)).encode(), "u1")
         self.folder, self._data, self._model = folder, setup.data_fingerprint, checksum(structure)
         self._fixed_weights = _sketch_of_fixed_weights(setup.learner)
+        wanted = setup.plan.spec.run.keep_checkpoints
+        self._earlier = 0 if stage else SERVED_DEFAULT * setup.is_real if wanted is None else wanted
         self._writer = ThreadPoolExecutor(1, "hushfed-checkpoint")
         self._pending: Future[None] | None = None
 
-    def save(self, saved: Saved, ledger_head: str) -> None:
+    def save(self, saved: Saved, chain: Chain) -> None:
         """It waits only for the one before. A user's algorithm may change its state in place."""
         self.wait()
         state = saved.state
         position = Position(
             round=state.round,
             aborted=state.aborted,
+            skipped=state.skipped,
             steps=state.steps,
             rejected=state.rejected,
             best=saved.best,
             cost=saved.cost,
-            ledger_head=ledger_head,
+            ledger_head=chain.head,
+            rewinds=saved.rewinds,
             data_fingerprint=self._data,
             model_fingerprint=self._model,
             fixed_weights=self._fixed_weights,
@@ -78,7 +84,14 @@ class Checkpoints:
         arrays = prefixed(SERVER, server) | prefixed(MECHANISM, state.mechanism.state())
         arrays |= prefixed(FLEET, saved.kept)
         arrays |= prefixed(BEST, {n: t.numpy(force=True) for n, t in saved.best_server.items()})
-        self._pending = self._writer.submit(write_checkpoint, self._path, position, arrays)
+        # Until a rewind is carried out, the checkpoint that it names must stay.
+        keeps = self._earlier if saved.rewinds == len(chain.rewinds) else 0
+        self._pending = self._writer.submit(self._write, position, arrays, keeps)
+
+    def _write(self, position: Position, arrays: Arrays, keeps: int) -> None:
+        write_checkpoint(self._path, position, arrays)
+        if keeps:
+            keep(self.folder, position, arrays, keeps)
 
     def wait(self) -> None:
         """Until what was saved is on disk."""
@@ -119,10 +132,17 @@ class Checkpoints:
             mechanism=mechanism.restored(position.round, under(MECHANISM, arrays)),
             steps=position.steps,
             aborted=position.aborted,
+            skipped=position.skipped,
             rejected=position.rejected,
         )
         best = {name: torch.tensor(array) for name, array in under(BEST, arrays).items()}
-        return Saved(state, position.cost, under(FLEET, arrays), position.best, best)
+        return Saved(
+            state, position.cost, under(FLEET, arrays), position.best, best, position.rewinds
+        )
+
+    def earlier(self, chain: Chain, number: int) -> State:
+        _, arrays = read_earlier(self.folder, chain, number)
+        return {name: torch.tensor(array) for name, array in under(SERVER, arrays).items()}
 
 
 def _sketch_of_fixed_weights(learner: Learner) -> float:

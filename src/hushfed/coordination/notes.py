@@ -78,6 +78,12 @@ def outcome_notes(spec: Spec, state: RoundState, summary: Summary) -> Iterator[s
             f"{state.aborted:,} rounds aborted; rounds.jsonl says why. Raise "
             "secure_aggregation.max_dropout, or training.cohort."
         )
+    if state.skipped:
+        yield (
+            f"{state.skipped:,} sums were far longer than the clip and the noise allow, and were "
+            "skipped; their rounds stay charged. Some client sends garbage: compare who took part "
+            'in the rounds that rounds.jsonl marks as "skipped".'
+        )
     if state.rejected:
         fault = (
             "not finite or too large for the secure sum"

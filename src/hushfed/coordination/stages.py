@@ -121,7 +121,7 @@ class Stages:
                         return None
                     state = replace(state, mechanism=state.mechanism.with_roster(fleet.roster))
                     try:
-                        state, counts = run_round(algorithm, state, fleet, budget)
+                        state, counts = run_round(algorithm, state, fleet, budget, stage.plan)
                     except RoundLeftOpen:
                         self.unfinished.add(stage.name)
                         return None
@@ -132,7 +132,7 @@ class Stages:
                     affordable = (
                         not counts.aborted or stage.held_out or self.reservation.enter_abort()
                     )
-                    checkpoints.save(Saved(state, cost, fleet.kept()), self.ledger.chain.head)
+                    checkpoints.save(Saved(state, cost, fleet.kept()), self.ledger.chain)
                     checkpoints.wait()
                     if not affordable:
                         raise RunError(
@@ -141,4 +141,9 @@ class Stages:
                             "training.min_cohort, and choose another --out."
                         )
         self.costs[stage.name] = cost
+        if state.skipped:
+            self.notes.append(
+                f"{state.skipped:,} sums of the {stage.name} stage were far longer than the clip "
+                "and the noise allow, and were skipped. Some client sends garbage."
+            )
         return state

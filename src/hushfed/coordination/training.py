@@ -37,7 +37,7 @@ from hushfed.runs.round_log import RoundLog, read_round_log
 from hushfed.runs.summary import Cost, Rounds, Stopped, Summary, write_summary
 
 CHECKPOINT_SECONDS = 1.0
-Round = Callable[[Algorithm, RoundState, Any, Budget], tuple[RoundState, RoundCounts]]
+Round = Callable[[Algorithm, RoundState, Any, Budget, Plan], tuple[RoundState, RoundCounts]]
 
 
 class RunFleet(StageFleet, Protocol):
@@ -126,6 +126,7 @@ class _Loop:
         self._fleet, self._ledger, self._checkpoints = fleet, ledger, checkpoints
         self._algorithm, self._one_round, self._spec = setup.algorithm, one_round, setup.plan.spec
         self._is_real = setup.is_real  # Real clients answer a check-in round only once.
+        self._plan = setup.plan
         saved, claim = checkpoints.load(setup.plan.mechanism), setup.plan.claim
         start = saved or Saved(setup.first_state(fleet.roster), Cost(), {})
         self.state, self.cost, self.kept, self._best = (
@@ -134,7 +135,9 @@ class _Loop:
             start.kept,
             start.best,
         )
-        self._best_server = start.best_server
+        self._best_server, self._rewinds = start.best_server, start.rewinds
+        rewinds = ledger.chain.rewinds[start.rewinds :]
+        self._back_to = checkpoints.earlier(ledger.chain, rewinds[-1]) if rewinds else None
         # A seeded round can be replayed. Any other round that was charged must not be lost.
         self._charges_are_final = claim is not None and self._spec.seed is None
         # Format 1 charged the rounds after an early stop.
@@ -164,6 +167,10 @@ class _Loop:
     def run(self, reservation: Reservation, interrupted: Event, observe: Observer) -> Stopped:
         """Until the reserved charges are made. The last state is on disk when it returns."""
         self._allow(reservation.allowed.charges)
+        # An open round's answers are to the model that was sent out, so that round closes first.
+        charged = self._ledger.chain.charges > self.state.round or not self._plan.claim
+        if not (self._spec.checks_in and charged and self._can_go_on()):
+            self._go_back()
         with closing(RoundLog(self._checkpoints.folder.rounds, self.state.round)) as log:
             self._save(wait=True)
             observe(self.figures.progress(self.state, self._last_round))
@@ -187,21 +194,23 @@ class _Loop:
     @property
     def chosen(self) -> RoundState:
         """The last state, which under early stopping has the best round's model."""
-        return replace(self.state, server=self.state.server | self._best_server)
+        return replace(self.state, server=self._back_to or self.state.server | self._best_server)
 
     def _round(self, log: RoundLog, reservation: Reservation) -> dict[str, object]:
         sent = self.state.server
         with self._timed():
             self._admit_new_clients()
             self.state, counts = self._one_round(
-                self._algorithm, self.state, self._fleet, self._budget
+                self._algorithm, self.state, self._fleet, self._budget, self._plan
             )
             if counts.aborted and not reservation.enter_abort():
                 self._last_round = self.state.round
             if self._withholds_statistics:
                 self.state = replace(self.state, rejected=0)
         self.cost = self.cost.after(counts.completing, counts.bytes_up, counts.bytes_down)
-        if self._spec.early_stopping:
+        if self._back_to is not None:
+            self._go_back()
+        elif self._spec.early_stopping:
             self._keep_if_best(sent, by_clients=self._spec.early_stopping.watch == "clients")
         if self._spec.checks_in and (self._charges_are_final or self._is_real):
             self._save(wait=True)  # Until then the round is open, and would get other noise.
@@ -212,6 +221,12 @@ class _Loop:
             if self._charges_are_final or time.perf_counter() - self._saved_at > CHECKPOINT_SECONDS:
                 self._save()
         return line
+
+    def _go_back(self) -> None:
+        """Carry out the ledger's last rewind, unless that was done."""
+        if self._back_to is not None:
+            self.state, self._back_to = replace(self.state, server=self._back_to), None
+            self._rewinds, self._best, self._best_server = len(self._ledger.chain.rewinds), None, {}
 
     def _keep_if_best(self, sent: State, by_clients: bool) -> None:
         loss, server = self.figures.watched_loss(self.state), self.state.server
@@ -252,8 +267,10 @@ class _Loop:
                 self._save(wait=True)
 
     def _save(self, wait: bool = False) -> None:
-        saved = Saved(self.state, self.cost, self._fleet.kept(), self._best, self._best_server)
-        self._checkpoints.save(saved, self._ledger.chain.head)
+        saved = Saved(
+            self.state, self.cost, self._fleet.kept(), self._best, self._best_server, self._rewinds
+        )
+        self._checkpoints.save(saved, self._ledger.chain)
         if wait:
             self._checkpoints.wait()
         self._saved_at = time.perf_counter()
@@ -298,7 +315,9 @@ def _summary(
         stopped=stopped,
         engine=setup.engine[0],
         engine_reason=setup.engine[1],
-        rounds=Rounds(completed=state.round - state.aborted, aborted=state.aborted),
+        rounds=Rounds(
+            completed=state.round - state.aborted, aborted=state.aborted, skipped=state.skipped
+        ),
         clients=setup.clients,
         quality=loop.figures.quality(state, by_segment=True),
         client_quality=loop.figures.client_quality(state),

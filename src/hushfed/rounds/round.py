@@ -11,7 +11,9 @@ from hushfed.privacy.sampling import Cohort
 from hushfed.privacy.steering import exact_disagreement
 from hushfed.rounds.algorithm import PARAMS, Algorithm, Request, State
 from hushfed.rounds.fleet import Aggregate, Fleet
+from hushfed.rounds.lengths import is_garbage
 from hushfed.rounds.memory import checked_state
+from hushfed.rounds.plan import Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class RoundState:
     mechanism: Mechanism
     steps: int = 0  # Rounds that updated `server`.
     aborted: int = 0
+    skipped: int = 0  # Rounds whose sum was far too long, and was not used.
     rejected: int = 0  # Answers that were not finite.
 
     @property
@@ -35,8 +38,9 @@ class RoundState:
 
 
 def run_round(
-    algorithm: Algorithm, state: RoundState, fleet: Fleet, budget: Budget
+    algorithm: Algorithm, state: RoundState, fleet: Fleet, budget: Budget, plan: Plan | None
 ) -> tuple[RoundState, "RoundCounts"]:
+    """Without the `plan` no sum is skipped, which is for an audit that must see every release."""
     query, mechanism = algorithm.query(state.server), state.mechanism
     if not mechanism.adaptive_clip:
         mechanism = mechanism.with_clip(query.clip)
@@ -54,11 +58,15 @@ def run_round(
     release, following = (
         (None, mechanism.skip()) if aborted else mechanism.release(aggregate.total, receipt)
     )
-    if release and not release.swamped:
+    skipped = bool(plan and release and is_garbage(plan, mechanism, request, aggregate, release))
+    if skipped:  # The counts beside it are garbage too.
+        following = replace(following, adaptive_clip=mechanism.adaptive_clip)
+        following = following.with_clip(mechanism.clip)
+    elif release and not release.swamped:
         server = checked_state(algorithm.update(state.server, release), "An algorithm's state")
         state = replace(state, server=server, steps=state.steps + 1)
 
-    counts = RoundCounts.of(mechanism, invited, aggregate, release, aborted)
+    counts = RoundCounts.of(mechanism, invited, aggregate, release, aborted, skipped)
     return counts.entered_in(state, following), counts
 
 
@@ -75,6 +83,7 @@ class RoundCounts:
     clipped: int
     denominator: float
     aborted: bool
+    skipped: bool = False
     cohort: int
     clip: float | None
     v_c: float | None  # The variance between clients, as a mean over the coordinates.
@@ -92,6 +101,7 @@ class RoundCounts:
         aggregate: Aggregate,
         release: Release | None,
         aborted: bool,
+        skipped: bool = False,
     ) -> "RoundCounts":
         total = aggregate.total
         v_c, u_c = exact_disagreement(total) or (None, None)
@@ -102,10 +112,11 @@ class RoundCounts:
             participating=aggregate.participating,
             completing=aggregate.completing,
             included=total.included,
-            rejected=aggregate.summed - total.included,
+            rejected=0 if skipped else aggregate.summed - total.included,
             clipped=total.clipped,
             denominator=mechanism.denominator(total),
             aborted=aborted,
+            skipped=skipped,
             cohort=mechanism.sampler.cohort,
             clip=mechanism.clipper.clip,
             v_c=v_c,
@@ -119,6 +130,7 @@ class RoundCounts:
 
     def entered_in(self, state: RoundState, following: Mechanism) -> RoundState:
         aborted, rejected = state.aborted + self.aborted, state.rejected + self.rejected
+        state = replace(state, skipped=state.skipped + self.skipped)
         return replace(state, mechanism=following, aborted=aborted, rejected=rejected)
 
     def line(self) -> dict[str, object]:

@@ -111,6 +111,7 @@ class EncodedSum:
             weight=float(weight),
             included=round(included),
             clipped=round(over),
+            garbled=round(included) != float(included),
             squares=float(shares) * (self.clipper.clip or math.nan) ** 2,
             scores=scores,
         )

@@ -28,6 +28,10 @@ CHANGED_LENGTH = (
     "The number of rounds was changed during the run. ε is that of the longest plan, and no ε "
     "covers the choice of the round at which the run stopped."
 )
+REWOUND = (
+    "The operator went back to an earlier model during the run. ε includes the rounds that were "
+    "discarded, and no ε covers the choice of which to discard."
+)
 TUNED = "Settings were chosen by exact scores on the private data, and no ε covers that choice."
 FROM_PYTHON = (
     "The run's {} came from Python, so its code is not stored here. As for any code, ε assumes "
@@ -87,6 +91,7 @@ def caveats(chain: Chain, spec: Spec, folder: RunFolder | None = None) -> Iterat
     own = {
         FROM_PYTHON.format(" and ".join(live)): bool(live),
         CHANGED_LENGTH: listed and len({plan.rounds for plan in plans}) > 1,
+        REWOUND: bool(chain.rewinds),
         TUNED: spec.tuned_on_data,
         GIVEN_WEIGHTS: listed
         and not (spec.model.kind or spec.model.init or spec.task_is_statistics),

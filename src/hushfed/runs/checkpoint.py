@@ -25,7 +25,9 @@ class Position(Struct, frozen=True, kw_only=True):
     round: int
     aborted: int
     steps: int
+    skipped: int = 0
     rejected: int = 0
+    rewinds: int = 0  # Of those in the ledger, the number that this state has been through.
     best: tuple[int, float] | None = None
     cost: Cost
     ledger_head: str

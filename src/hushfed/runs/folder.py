@@ -58,6 +58,10 @@ class RunFolder:
         return self.checkpoint, *map(self.stage_checkpoint, get_args(StageName))
 
     @property
+    def earlier(self) -> Path:
+        return self.path / "earlier"
+
+    @property
     def statistics(self) -> Path:
         return self.path / "statistics.json"
 

@@ -91,6 +91,12 @@ class Aborted(_Entry, frozen=True, kw_only=True, tag="aborted"):
     """A round aborted under an amplified claim. From here on, the claim is unamplified."""
 
 
+class Rewound(_Entry, frozen=True, kw_only=True, tag="rewound"):
+    """The run goes on from the model that it had after an earlier round. No charge is undone."""
+
+    to: int
+
+
 class Sealed(_Entry, frozen=True, kw_only=True, tag="sealed"):
     """Ties a saved model to all the charges before it."""
 
@@ -102,7 +108,7 @@ class Sealed(_Entry, frozen=True, kw_only=True, tag="sealed"):
     statistics_hash: str | None = None
 
 
-Entry = Opened | Reserving | Planned | Charged | StageCharged | Aborted | Sealed
+Entry = Opened | Reserving | Planned | Charged | StageCharged | Aborted | Rewound | Sealed
 _DECODER: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry)
 
 
@@ -114,6 +120,7 @@ class Chain:
     all_charges: int = 0  # With those of its stages.
     plans: list[Planned] = field(default_factory=list)  # Since the first charge's.
     aborted: bool = False
+    rewinds: list[int] = field(default_factory=list)  # The round that each went back to.
 
     @staticmethod
     def checked(rows: Iterable[Row]) -> "Chain":
@@ -181,6 +188,8 @@ class Chain:
         self.charges += isinstance(entry, Charged)
         self.all_charges += isinstance(entry, Charged | StageCharged)
         self.aborted |= isinstance(entry, Aborted)
+        if isinstance(entry, Rewound):
+            self.rewinds.append(entry.to)
         if isinstance(entry, Planned):
             self.plans = [*(self.plans if self.all_charges else ()), entry]
 

@@ -15,7 +15,7 @@ OPERATOR_ONLY = "Exact counts, timings and test quality are outside the privacy 
 Stopped = Literal["rounds", "budget", "interrupted", "early"]
 
 
-class Rounds(Struct, frozen=True, kw_only=True):
+class Rounds(Struct, frozen=True, kw_only=True, omit_defaults=True):
     completed: int
     aborted: int
     skipped: int = 0  # Of the completed. Their sum was far too long, and was not used.

@@ -64,7 +64,9 @@ def _fleet(
 
 def _gossip() -> Round:
     network = cache(lambda fleet: Network.of(fleet.setup, fleet.side.memory))
-    return lambda _, state, fleet, budget: gossip_round(network(fleet), fleet.call, state, budget)
+    return lambda _, state, fleet, budget, _plan: gossip_round(
+        network(fleet), fleet.call, state, budget
+    )
 
 
 def open_workers(spec: Spec, side: ClientSide, clients: Clients) -> AbstractContextManager[Workers]:

@@ -38,7 +38,9 @@ def undisturbed(plan: Plan, **sections: Any) -> Plan:
 def next_state(setup: Setup, fleet: Fleet, state: RoundState) -> RoundState | None:
     """None where a controller's budget is spent."""
     return (
-        run_round(setup.algorithm, state, fleet, _NoBudget())[0] if state.mechanism.fits else None
+        run_round(setup.algorithm, state, fleet, _NoBudget(), None)[0]
+        if state.mechanism.fits
+        else None
     )
 
 

@@ -46,6 +46,7 @@ class PartialSum:
     clipped: int = 0
     squares: float = 0.0  # The weighted sum of the clipped updates' squared norms, or NaN.
     scores: Tensor | None = None  # The sum of the clients' scores on their held-out rows.
+    garbled: bool = False  # A masked count is not whole, so some client's upload was garbage.
     # Each client's norm before the clip, where a simulation knows it.
     members: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     norms: Floats = field(default_factory=lambda: np.empty(0))
@@ -55,13 +56,14 @@ class PartialSum:
         """In float64 and in the given order, holding one part at a time."""
         total = np.zeros(dimension)
         weight, included, clipped, squares = 0.0, 0, 0, 0.0
-        scores, known = None, KnownNorms()
+        scores, known, garbled = None, KnownNorms(), False
         for part in parts:
             np.add(total, part.total.numpy(), out=total)  # Faster than torch at widening.
             weight += part.weight
             included += part.included
             clipped += part.clipped
             squares += part.squares
+            garbled |= part.garbled
             if part.scores is not None:
                 scores = part.scores if scores is None else scores + part.scores
             known.add(part.members, part.norms)
@@ -72,6 +74,7 @@ class PartialSum:
             clipped=clipped,
             squares=squares,
             scores=scores,
+            garbled=garbled,
             members=known.members,
             norms=known.norms,
         )

@@ -191,6 +191,11 @@ class Run(Section, frozen=True, kw_only=True):
 
     Default: about 20 times a run
     """
+    keep_checkpoints: Annotated[int, Meta(ge=0, le=1000, description="0 to 1,000")] | None = None
+    """How many earlier checkpoints are kept, to [go back to](run-folder.md#going-back).
+
+    Default: `8` under `serve`, and none in a simulation
+    """
     tensorboard: Flag = False
     """Also writes the round log for [TensorBoard](python.md#watching-a-run), to `tensorboard/` in
     the run's folder. It needs the extra `hushfed[tensorboard]`, and is outside the guarantee.
