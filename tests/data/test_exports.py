@@ -174,6 +174,14 @@ def test_a_spec_that_is_nested_too_deep_gets_a_message(tmp_path, text):
         hushfed.load_spec(file)
 
 
+def test_an_invitation_that_is_nested_too_deep_gets_a_message(cli, tmp_path):
+    (file := tmp_path / "a.invite").write_text('{"a":' * 100_000 + "1" + "}" * 100_000)
+
+    done = cli("join", file, "--data", file, "--yes")
+
+    assert (done.status, "Traceback" in done.err) == (2, False)
+
+
 def test_a_reader_that_leaves_early_is_no_fault():
     command = [sys.executable, "-m", "hushfed", "schema"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -131,5 +131,5 @@ def read_record(path: Path, kind: type[Record]) -> Record:
         fields = msgspec.json.decode(path.read_bytes(), type=dict)
         require_known_format(path, fields.get("format"))
         return msgspec.convert(fields, kind)
-    except (OSError, msgspec.DecodeError) as error:
+    except (OSError, RecursionError, msgspec.DecodeError) as error:
         raise RunError(f"{path.name} cannot be read ({first_line(error)}).") from None
