@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import norm
 from toys import blobs
 from visits import spec_for, visits
@@ -80,3 +81,32 @@ def test_trees_scale_and_evaluation_run_in_check_in_rounds(tmp_path):
     assert summary["quality"]["auc"] > 0.85
     assert summary["private_quality"]["auc"]["value"] > 0.8
     assert hushfed.verify(tmp_path / "run").ok
+
+
+def test_a_release_that_a_users_algorithm_has_seen_is_never_drawn_again(tmp_path):
+    seen = []
+
+    class FailsOnce(hushfed.Algorithm):
+        def start(self):
+            return {"mean": torch.zeros(1)}
+
+        def query(self, state):
+            return hushfed.Query(length=1)
+
+        def answer(self, query, client):
+            return torch.ones(1)
+
+        def update(self, state, release):
+            seen.append(release.round)
+            if len(seen) == 2:
+                raise ValueError("a bug")
+            return {"mean": release.mean}
+
+    data = hushfed.Federation.from_tensors(**blobs())
+    options = {"data": data, "out": tmp_path, "resume": True, "algorithm": FailsOnce()}
+    with pytest.raises(ValueError, match="a bug"):
+        hushfed.simulate(hushfed.load_spec(SPEC), **options)
+    hushfed.simulate(hushfed.load_spec(SPEC), **options)
+
+    assert seen == [1, 2, 3, 4, 5, 6]
+    assert hushfed.verify(tmp_path).ok

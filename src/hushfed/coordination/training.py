@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from threading import Event
 from typing import Any, Protocol
 
@@ -140,6 +141,9 @@ class _Loop:
         self._back_to = checkpoints.earlier(ledger.chain, rewinds[-1]) if rewinds else None
         # A seeded round can be replayed. Any other round that was charged must not be lost.
         self._charges_are_final = claim is not None and self._spec.seed is None
+        sees_releases = self._spec.training.algorithm or setup.server_optimizer
+        if self._spec.checks_in and self._charges_are_final and sees_releases:
+            self._one_round = partial(run_round, on_noised=self._close_round)
         # Format 1 charged the rounds after an early stop.
         unsaved = self._charges_are_final and not self._is_stale()
         lost, mechanism = (
@@ -227,6 +231,11 @@ class _Loop:
         if self._back_to is not None:
             self.state, self._back_to = replace(self.state, server=self._back_to), None
             self._rewinds, self._best, self._best_server = len(self._ledger.chain.rewinds), None, {}
+
+    def _close_round(self, state: RoundState) -> None:
+        """A user's code could show a release and then fail. An open round would give another."""
+        self.state = state
+        self._save(wait=True)
 
     def _keep_if_best(self, sent: State, by_clients: bool) -> None:
         loss, server = self.figures.watched_loss(self.state), self.state.server

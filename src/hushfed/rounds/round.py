@@ -1,6 +1,6 @@
 """One round, for every algorithm, mechanism and fleet."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -38,9 +38,17 @@ class RoundState:
 
 
 def run_round(
-    algorithm: Algorithm, state: RoundState, fleet: Fleet, budget: Budget, plan: Plan | None
+    algorithm: Algorithm,
+    state: RoundState,
+    fleet: Fleet,
+    budget: Budget,
+    plan: Plan | None,
+    on_noised: Callable[[RoundState], None] = lambda _: None,
 ) -> tuple[RoundState, "RoundCounts"]:
-    """Without the `plan` no sum is skipped, which is for an audit that must see every release."""
+    """Without the `plan` no sum is skipped, which is for an audit that must see every release.
+
+    `on_noised` gets the round as over and of no effect, before the algorithm sees its result.
+    """
     query, mechanism = algorithm.query(state.server), state.mechanism
     if not mechanism.adaptive_clip:
         mechanism = mechanism.with_clip(query.clip)
@@ -63,6 +71,7 @@ def run_round(
         following = replace(following, adaptive_clip=mechanism.adaptive_clip)
         following = following.with_clip(mechanism.clip)
     elif release and not release.swamped:
+        on_noised(replace(state, mechanism=following))
         server = checked_state(algorithm.update(state.server, release), "An algorithm's state")
         state = replace(state, server=server, steps=state.steps + 1)
 
