@@ -141,7 +141,8 @@ class _Loop:
         self._back_to = checkpoints.earlier(ledger.chain, rewinds[-1]) if rewinds else None
         # A seeded round can be replayed. Any other round that was charged must not be lost.
         self._charges_are_final = claim is not None and self._spec.seed is None
-        sees_releases = self._spec.training.algorithm or setup.server_optimizer
+        watches = self._spec.early_stopping and setup.hooks.metrics
+        sees_releases = self._spec.training.algorithm or setup.server_optimizer or watches
         if self._spec.checks_in and self._charges_are_final and sees_releases:
             self._one_round = partial(run_round, on_noised=self._close_round)
         # Format 1 charged the rounds after an early stop.

@@ -133,9 +133,12 @@ def read_workbook(path: Path, wanted: set[str], options: Data) -> RawTable:
     if len(headers) != text.width:
         raise _miscounted(path.name, headers, text.width)
     row = -1 if options.columns else row
+    time = header_key(options.time) if isinstance(options.time, str) else None
     columns = {
-        str(i): _cells(*(cells[row + 1 :] for cells in column))
-        for i, column in enumerate(zip(text, values, truths, strict=True))
+        str(i): _cells(words, numbers, flags, header_key(header) == time)
+        for i, (header, words, numbers, flags) in enumerate(
+            zip(headers, text[row + 1 :], values[row + 1 :], truths[row + 1 :], strict=True)
+        )
     }
     label = path.name if len(book.sheet_names) == 1 else f"{path.name} ({name})"
     parts = (Part(label, may_group_with_points=True),)
@@ -171,15 +174,13 @@ def _choose_sheet(
     return best[0]
 
 
-def _cells(text: pl.Series, values: pl.Series, truths: pl.Series) -> pl.Series:
+def _cells(text: pl.Series, values: pl.Series, truths: pl.Series, is_time: bool) -> pl.Series:
     """Only a cell that holds a number has a truth value."""
     fraction = pl.lit(truths.is_not_null() & (values != values.round()))
     cells = pl.when(fraction).then(exact_text(pl.lit(values))).otherwise(pl.lit(text))
-    # A time of day comes on Excel's day zero, and a date at midnight.
+    # A time of day comes on Excel's day zero, and a date at midnight. Times keep one spelling.
     cells = cells.str.strip_prefix("1899-12-31 ")
-    if text.str.contains(r"^\d{4}-\d\d-\d\d 00:00:00$").sum() > text.count() / 2:
-        cells = cells.str.strip_suffix(" 00:00:00")
-    return pl.select(cells).to_series()
+    return pl.select(cells if is_time else cells.str.strip_suffix(" 00:00:00")).to_series()
 
 
 def _check_size(path: Path) -> None:
@@ -415,7 +416,12 @@ def _stacked(table: RawTable, options: Data) -> RawTable:
         )
     index = [str(slots.pop(key)) for key in times]
     ids = {str(slot): table.headers[slot].strip() for slot in slots.values()}
-    rows = table.frame.drop_nulls(index).collect().unpivot(list(ids), index=index)
+    types = table.frame.collect_schema()
+    as_text = not all(types[slot].is_numeric() for slot in ids)  # Under either decimal mark.
+    alike = table.frame.with_columns(
+        _column(int(slot), types[slot], as_text).alias(slot) for slot in ids
+    )
+    rows = alike.drop_nulls(index).collect().unpivot(list(ids), index=index)
     rows = rows.select(*index, pl.col("variable").replace_strict(ids), "value")
     rows.columns = list(map(str, range(rows.width)))
     return replace(table, headers=(*options.time_columns, client, target), frame=rows.lazy())

@@ -391,12 +391,22 @@ def _with_local_state(learner: Learner, trial: nn.Module, x: Array) -> Learner:
     )
 
 
+def _follows_weights(trial: nn.Module, buffer: str) -> bool:
+    owner = trial.get_submodule(buffer.rpartition(".")[0])
+    return type(owner).__name__ == "_SpectralNorm" and owner.training
+
+
 def _with_changing_buffers(learner: Learner, trial: nn.Module) -> Learner:
     module = learner.module
     before = dict(module.named_buffers())
     if gone := [name for name in before if trial.get_buffer(name) is None]:
         raise ModelError(f"A forward pass sets the buffer {gone[0]!r} to None. Keep it a tensor.")
-    changing = [n for n, buffer in before.items() if differs(buffer, trial.get_buffer(n))]
+    # Spectral norm's vectors may have converged for the first weights, and still follow later ones.
+    changing = [
+        name
+        for name, buffer in before.items()
+        if differs(buffer, trial.get_buffer(name)) or _follows_weights(trial, name)
+    ]
     saved = module.state_dict()
     statistics = [n for n in changing if before[n].is_floating_point() and n in saved]
     if reshaped := [n for n in statistics if before[n].shape != trial.get_buffer(n).shape]:
