@@ -122,6 +122,7 @@ def test_the_guides_from_a_budget_to_a_published_copy(follow):
     Path("readings.csv").write_text("household,hour,load\n" + "".join(rows))
     Path("spec.toml").write_text(
         "training.rounds = 2\naggregation.clip = 1.0\npopulation.size = 100\n"
+        "run.keep_checkpoints = 8\n"
         "privacy = { epsilon = 1.0, delta = 1e-5 }\n"
         '[data]\npath = "readings.csv"\nclient = "household"\ntarget = "load"\n'
         'encoding = { source = "public", target_range = [0, 3], ranges = { hour = [0, 23] } }\n'

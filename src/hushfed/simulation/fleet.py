@@ -113,9 +113,13 @@ class SimulatedFleet:
         if not self.workers.in_process:
             receipt.wait()
         plan, call = self.setup.plan, self.call(request, invited)
-        if not self.spec.uses_helper:
-            return aggregate(plan, request, call)
-        secure = helper_sum(plan, request)
+        found = self._with_helper(call) if self.spec.uses_helper else aggregate(plan, request, call)
+        # Zeros that stand for no answer were not rejected.
+        idle = len(call.turnout.idle) * plan.mechanism.sends_counts
+        return replace(found, summed=found.summed - idle)
+
+    def _with_helper(self, call: "SimulatedCall") -> Aggregate:
+        secure = helper_sum(self.setup.plan, call.request)
         total, count = self._helper.sum(secure, call.uploads())
         sent = count * (SEALED_SEED_BYTES + secure.encoding.shape.size)
         return aggregate_with_helper(secure, total, count, replace(call.close(), bytes_up=sent))
