@@ -10,7 +10,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml setup.py $(wildcard src/hushfed/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$(TORCH)"
-	$(BIN)/python -m pip install --quiet --editable ".[deploy,dev,ray,tensorboard]"
+	$(BIN)/python -m pip install --quiet --editable ".[deploy,dev,onnx,ray,tensorboard]"
 	touch $@
 
 demo: install

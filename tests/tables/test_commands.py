@@ -7,7 +7,7 @@ import pytest
 from visits import spec_for, visits
 
 import hushfed
-from hushfed.deployment.protocol.terms import portable
+from hushfed.coordination.client_view import portable
 from hushfed.leakage.canaries import audit_canaries, audit_held_out_canaries
 from hushfed.privacy import mechanism
 from hushfed.runs.audit_record import ABLATIONS

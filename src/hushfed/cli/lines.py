@@ -68,6 +68,7 @@ def plan_lines(plan: "Forecast") -> Iterator[str]:
             f"{budget.delta:g}; the rest pays for {count(budget.rounds_left, 'round')} of this "
             f"run, which would take it to {rounded_up(budget.after)}",
         )
+    yield line("Devices", plan.javascript.sentence())
     yield from note_lines(plan.notes)
 
 

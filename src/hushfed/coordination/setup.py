@@ -269,7 +269,7 @@ def set_up_model(
     hooks = hooks.completed(spec, code)
     encoding = spec.data.encoding or Encoding()
     scale = scale_from_ranges(encoding) if spec.reads_cells else ()
-    x, y = _as_inputs(sample, encoding, scale)
+    x, y = as_network_rows(sample, encoding, scale)
     if spec.works_on_cells:  # They use only the loss of this stand-in.
         module, scale = nn.Linear(x.shape[1], len(encoding.classes or (0,))), ()
     classes = len(encoding.classes or ()) if spec.data.task == "classification" else None
@@ -330,7 +330,7 @@ def set_up_model(
     )
 
 
-def _as_inputs(
+def as_network_rows(
     sample: tuple[Array, Array], encoding: Encoding, scale: Scale
 ) -> tuple[Array, Array]:
     """Rows in cell form, as a network takes them. Any others stay as they are."""
@@ -348,7 +348,7 @@ def with_rows(setup: Setup, dataset: Dataset, rows: int | None = None) -> LocalS
     eligible = sizes[dataset.unit_counts >= spec.training.min_examples]
     training, persons = engine_training(spec), dataset.persons
     whole = setup.whole.on(spec.run.device)
-    sample = _as_inputs(dataset.sample(), dataset.encoding, setup.interface.scale)
+    sample = as_network_rows(dataset.sample(), dataset.encoding, setup.interface.scale)
     if own := own_engine(setup.hooks, whole, spec, dataset.clients):
         choice = Choice(own, "the clients train by code of your own")
     elif spec.trains_by_fedavg and is_lazy(dataset.clients):

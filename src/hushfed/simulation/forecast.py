@@ -11,6 +11,7 @@ from msgspec import Struct
 from torch import nn
 
 from hushfed.algorithms.tables.settings import SLACK, boosting_settings, power_of, settled
+from hushfed.coordination.javascript import Support, support
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import LocalSetup
 from hushfed.coordination.warm_start import plan_from
@@ -84,6 +85,7 @@ class Forecast(Struct, frozen=True, kw_only=True):
     noise: NoiseLevel | None
     turnout: dict[str, Any] | None  # What a population model expects.
     cost: PlannedCost
+    javascript: Support
     notes: tuple[str, ...]
 
 
@@ -145,6 +147,7 @@ def _forecast(given: Spec, plan: Plan, setup: LocalSetup | None, notes: Iterable
         noise=_noise_level(plan, setup.answer_length) if setup and layout else None,
         turnout=turnout,
         cost=planned_cost(plan, setup, rounds, hidden, turnout),
+        javascript=support(plan, setup),
         notes=(*notes, *modelled, *_unlimited_turns(plan, rounds)),
     )
 

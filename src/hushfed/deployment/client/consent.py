@@ -7,10 +7,11 @@ from dataclasses import replace as replace_fact
 
 from msgspec.structs import asdict, replace
 
+from hushfed.coordination.client_view import portable
 from hushfed.deployment.client.lifetime import lifetime_epsilon
 from hushfed.deployment.client.state import Entry, Spent
 from hushfed.deployment.protocol.outline import Outline
-from hushfed.deployment.protocol.terms import Terms, outline_of, portable, read_terms
+from hushfed.deployment.protocol.terms import Terms, outline_of, read_terms
 from hushfed.deployment.protocol.wire import CheatError
 from hushfed.errors import InputError, RunError, SpecError
 from hushfed.privacy.aborts import allows_for_aborts

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hushfed.coordination.javascript import GRAPHS, served_graphs
 from hushfed.coordination.progress import Observer, with_tensorboard
 from hushfed.coordination.setup import Setup
 from hushfed.coordination.training import run_training
@@ -39,6 +40,8 @@ from hushfed.runs.folder import RunFolder, digest, write_atomically
 from hushfed.runs.opening import refuse_overwrite
 from hushfed.runs.summary import Summary, read_summary
 from hushfed.spec.schema import Spec
+
+_PINNED = ("code", "tensors", "files", "helper")
 
 
 def serve(
@@ -78,7 +81,7 @@ def serve(
         def host(plan: Plan) -> tuple[Places | None, bytes]:
             """The server outlives the fleet, so that the clients hear of the end."""
             nonlocal hub
-            offer = _offer(setup, terms_of(setup, plan, bool(federation), key), registry)
+            offer = _offer(setup, terms_of(setup, plan, bool(federation), key), registry, tell)
             hub, places, address = stack.enter_context(
                 hosted(spec, listen, registry, offer, status, store)
             )
@@ -178,8 +181,9 @@ def _require_own_run(folder: RunFolder, registry: Registry, now: Terms, stay: ob
     if before.run_format == 1 and now.spec.population.dropout is None:  # It stored the default.
         population = replace(now.spec.population, dropout=0.0)
         now = replace(now, spec=replace(now.spec, population=population))
+    own = tuple(file for file in before.files if file.name not in GRAPHS)
     changed = _changed(before.spec, now.spec, *Spec.__struct_fields__)
-    if changed := changed or _changed(before, now, "code", "tensors", "files", "helper"):
+    if changed := changed or _changed(replace(before, files=own), now, *_PINNED):
         raise SpecError(
             f"The clients of {folder.path} have pinned another plan: {', '.join(changed)} changed. "
             "Give the spec and the --rehearsal that it began with, or another --out."
@@ -205,14 +209,20 @@ def _changed(before: object, now: object, *keys: str) -> list[str]:
     return [key for key in keys if getattr(before, key) != getattr(now, key)]
 
 
-def _offer(setup: Setup, terms: Terms, registry: Registry) -> Offer:
-    """The terms keep their first bytes, since clients pin those."""
-    text = registry.setting("terms") or encoded(terms).decode()
-    registry.set("terms", text)
+def _offer(setup: Setup, terms: Terms, registry: Registry, tell: Callable[[str], None]) -> Offer:
+    """The terms and the graphs keep their first bytes, since clients pin those."""
+    if not (text := registry.setting("terms")):
+        graphs = served_graphs(setup, tell)
+        for name, content in graphs.items():
+            write_atomically(registry.run_home / name, content)
+        text = encoded(replace(terms, files=terms.files + listed(graphs))).decode()
+        registry.set("terms", text)
+    names = (file.name for file in read_terms(text.encode())[0].files if file.name in GRAPHS)
+    graphs = {name: (registry.run_home / name).read_bytes() for name in names}
     unit = terms.spec.privacy.unit if terms.spec.privacy else None
     return Offer(
         terms=text.encode(),
-        files=files_of(setup),
+        files=files_of(setup) | graphs,
         needs_unit=unit if unit in ("account", "person") else None,
         most_payload=16 * max(setup.learner.layout.size, setup.answer_length) + wire.MOST_EXTRA,
     )

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hushfed.coordination.client_view import portable
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import Setup, in_own_units, resolved, set_up_model
 from hushfed.data.default_unit import with_unit
 from hushfed.data.schema import form_of, load_public_test
-from hushfed.deployment.protocol.terms import portable
 from hushfed.rounds.plan import Plan
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import began_in_format_1

@@ -4,7 +4,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hushfed.deployment.protocol.terms import START, Terms, needed
+from hushfed.coordination.client_view import needed
+from hushfed.deployment.protocol.terms import START, Terms
 from hushfed.deployment.protocol.wire import Listed
 from hushfed.privacy.claim import Claim
 from hushfed.runs.folder import digest

@@ -1,11 +1,11 @@
 """The terms as any client reads them: all that it needs, and nothing of the spec's schema."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
+from hushfed.coordination.client_view import without_defaults
 from hushfed.deployment.protocol.wire import Hash, Key, Listed, Shaped, StageKey, key_of
 from hushfed.privacy.blt import REFERENCE
 from hushfed.privacy.sampling import Turns
@@ -13,21 +13,6 @@ from hushfed.randomness import Randomness
 from hushfed.rounds.plan import Plan
 from hushfed.spec.schema import Encoding, Label, Spec
 from hushfed.spec.stages import StageName, stage_rounds
-
-# The spec's keys that the outline states, or that change nothing on a client. Any other key that a
-# run sets is listed in `requires`, so a client never misses one that was added later.
-STATED = {
-    "": "name purpose authorization seed scaling population run server",
-    "data": "holdout holdout_by task client target features segment time time_format decimal "
-    "charset sheet missing totals encoding window arrays",
-    "model": "kind hidden loss",
-    "training": "rounds sampling cohort min_cohort min_examples max_participations local_epochs "
-    "batch_size optimizer lr schedule warmup_rounds weight_decay momentum proximal",
-    "aggregation": "rule trim weighting cap clip initial_clip clip_quantile",
-    "privacy": "epsilon delta noise_multiplier amplification trust unit noise min_separation "
-    "evaluate",
-    "secure_aggregation": "protocol max_dropout max_corrupt bits",
-}
 
 
 class _Part(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -222,41 +207,3 @@ def rows_of(spec: Spec) -> Rows:
 def training_of(spec: Spec) -> LocalTraining:
     both = msgspec.structs.asdict(spec.aggregation) | msgspec.structs.asdict(spec.training)
     return LocalTraining(**{name: both[name] for name in LocalTraining.__struct_fields__})
-
-
-def requirements(plan: Plan) -> Iterator[str]:
-    """What a client must be able to do beyond what the outline states."""
-    spec = plan.spec
-    if not spec.checks_in:
-        yield "sampled-rounds"
-    if spec.secure_aggregation and not spec.uses_helper:
-        yield "secagg+"
-    if spec.secure_aggregation and spec.secure_aggregation.bits == 16:
-        yield "rotated-words"
-    if spec.privacy and spec.privacy.is_within_clients:
-        yield "dp-sgd"
-    if plan.claim and plan.claim.inherited:
-        yield "inherited-epsilon"
-    for name, value in without_defaults(spec).items():
-        if name in STATED:
-            yield from (f"{name}.{key}" for key in value if key not in STATED[name].split())
-        elif name not in STATED[""].split():
-            yield name
-
-
-def without_defaults(value: Any) -> Any:
-    """As plain data. A key that a later release adds is then sent only by a run that sets it."""
-    if isinstance(value, dict):
-        return {key: without_defaults(inner) for key, inner in value.items()}
-    if isinstance(value, tuple):
-        return list(map(without_defaults, value))
-    if not isinstance(value, Struct):
-        return value
-    config = value.__struct_config__
-    kept: dict[str, Any] = {config.tag_field: config.tag} if config.tag_field else {}
-    for field in msgspec.structs.fields(value):
-        made = field.default_factory
-        default = field.default if made is msgspec.NODEFAULT else made()
-        if (inner := getattr(value, field.name)) != default:
-            kept[field.encode_name] = without_defaults(inner)
-    return kept

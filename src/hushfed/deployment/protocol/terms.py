@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hushfed.coordination.client_view import needed, requirements, without_defaults
 from hushfed.coordination.setup import Setup
 from hushfed.deployment.protocol import outline
 from hushfed.deployment.protocol.outline import Outline
@@ -21,15 +22,12 @@ from hushfed.runs.folder import digest
 from hushfed.runs.ledger import RunFormat
 from hushfed.secagg.helper import HelperTerms
 from hushfed.spec.facts import Facts
-from hushfed.spec.kinds import entries_of, options, under
-from hushfed.spec.loading import as_raw
-from hushfed.spec.schema import Population, Run, Server, Spec
-from hushfed.spec.sections.keys import File, Seed
+from hushfed.spec.schema import Spec
+from hushfed.spec.sections.keys import Seed
 
 FORMAT = 2
 PYTHON = "_python"  # The part that only this client reads, which any other ignores.
 START = "start"  # The file with the model that the run starts from.
-OWN_COPY = "own-copy.py"
 
 
 class _ForPython(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -119,7 +117,7 @@ def outline_of(terms: Terms) -> Outline:
     return Outline(
         format=FORMAT,
         run=about,
-        requires=tuple(outline.requirements(plan)),
+        requires=tuple(requirements(plan)),
         privacy=outline.guarantee_of(plan),
         stages=tuple(outline.stages_of(plan, plan.affordable(spec.training.rounds)).values()),
         data=outline.rows_of(spec),
@@ -135,7 +133,7 @@ def outline_of(terms: Terms) -> Outline:
 def encoded(terms: Terms) -> bytes:
     own = {name: getattr(terms, name) for name in _ForPython.__struct_fields__}
     shown = msgspec.to_builtins(outline_of(terms))
-    return msgspec.json.encode(shown | {PYTHON: outline.without_defaults(own)})
+    return msgspec.json.encode(shown | {PYTHON: without_defaults(own)})
 
 
 def read_terms(text: bytes) -> tuple[Terms, Outline]:
@@ -159,31 +157,3 @@ def read_terms(text: bytes) -> tuple[Terms, Outline]:
         helper=shown.helper.key if shown.helper else None,
     )
     return terms, shown
-
-
-def needed(spec: Spec) -> Spec:
-    """Without what only the coordinator acts on. A user's algorithm may read [server]."""
-    spec = portable(spec).for_clients
-    server = spec.server if spec.training.algorithm else Server()
-    return replace(spec, server=server, early_stopping=None, tuned_on_data=False)
-
-
-def portable(spec: Spec) -> Spec:
-    """Without any file's name, and without what concerns only the coordinator or a simulation."""
-    given = spec.population
-    population = Population(size=given.size, units=given.units, dropout=given.dropout)
-    spec = replace(spec, population=population, deployment=None, run=Run(engine=spec.run.engine))
-    return msgspec.convert(_without_files(as_raw(spec), Spec), Spec)
-
-
-def _without_files(value: Any, kind: Any) -> Any:
-    if isinstance(value, dict):
-        kinds = {key: under(kind, key) for key in value}
-        kept = (key for key in value if File not in options(kinds[key]))
-        return {key: _without_files(value[key], kinds[key]) for key in kept}
-    if isinstance(value, list):
-        return [_without_files(entry, entries_of(kind, list)) for entry in value]
-    patterns = (getattr(meta, "pattern", "") for one in options(kind) for meta in get_args(one))
-    if isinstance(value, str) and ":" in value and any(r"\.py:" in (p or "") for p in patterns):
-        return f"{OWN_COPY}:{value.rpartition(':')[2]}"
-    return value

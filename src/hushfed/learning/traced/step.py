@@ -91,6 +91,22 @@ def trace_step(
     return step
 
 
+def trace_forward(learner: Learner, x: Array) -> Graph:
+    """In evaluation mode, and of ATen operators alone. It takes the parameters, then the inputs."""
+    with learner.working_copy() as module:
+        weights = [module.get_parameter(name) for name in learner.layout.parameters]
+        inputs, sites = learner.inputs(np.zeros_like(x)), list[Site]()
+
+        def outputs(recorder: Recorder) -> list[Tensor]:
+            with _Tracing(recorder, sites):
+                return [logits_of(answer(module.eval(), inputs))]
+
+        graph = record(outputs, [*weights, *leaves(inputs)], weights)
+    if sites:
+        raise UntraceableError("it has dropout in evaluation mode")
+    return graph.with_operators(lambda operator: _UNROLLED.get(operator, operator))
+
+
 def _traced(
     learner: Learner, module: nn.Module, x: Array, y: Array, padded: bool
 ) -> tuple[TracedStep, list[weakref.ref[Tensor]]]:
