@@ -106,6 +106,8 @@ def test_plan_says_when_the_population_is_too_small(tmp_path):
 
     assert "population is too small" in notes(100)
     assert "population is too small" not in notes(1000)
+    local = spec_for(tmp_path, visits(1000), "cost", {"privacy.trust": "local"})
+    assert "scale may be far off" in " ".join(hushfed.plan(local).summary["notes"])
 
 
 def test_a_child_keeps_its_parents_scale(tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hushfed.algorithms.tables.settings import LEAST_POWER, SOUND_POWER, power_of
+from hushfed.algorithms.tables.settings import LEAST_POWER, LOCATING_POWER, SOUND_POWER, power_of
 from hushfed.privacy.statement import rounded_up
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundState
@@ -53,6 +53,8 @@ def _too_few_units(spec: Spec, population: int) -> Iterator[str]:
     result = "the noise will drown much of the result"
     if spec.boosts_trees and power < LEAST_POWER:
         result = "the model will be no better than a constant guess"
+    if spec.data.task == "regression" and power < LOCATING_POWER:
+        result += ", and even the target's scale may be far off"
     local = privacy.trust == "local" and not privacy.is_within_clients
     inside = " (population.units)" if privacy.is_within_clients else ""
     ways = [

@@ -17,6 +17,7 @@ from hushfed.spec.privacy_rules import is_amplified
 from hushfed.spec.schema import Encoding, Scaling, Spec
 from hushfed.spec.stages import allows_evaluation
 
+LOCATING_POWER = 25  # Below this, the noise hides where a numeric target lies.
 LEAST_POWER = 60  # Below this, `auto` fits the constant alone.
 SOUND_POWER = 150  # Below this, a model is mostly noise.
 LEAST_EVALUATION_POWER = 40  # Below this, the noise drowns every measure.
