@@ -12,7 +12,7 @@ from pathlib import Path
 from hushfed.errors import InputError, RunError
 from hushfed.runs.checkpoint import SERVER, Arrays, Position, read_checkpoint, write_checkpoint
 from hushfed.runs.folder import RunFolder
-from hushfed.runs.ledger import Chain, Ledger, Rewound
+from hushfed.runs.ledger import Chain, Ledger, Rewound, read_chain
 
 SERVED_DEFAULT = 8
 
@@ -73,6 +73,11 @@ def rewind(path: str | os.PathLike[str], number: int) -> None:
             )
         read_earlier(folder, ledger.chain, number)
         ledger.append(Rewound(to=number))
+
+
+def was_just_rewound(folder: RunFolder) -> bool:
+    """Whether it has not been resumed since."""
+    return isinstance(read_chain(folder.ledger).entries[-1], Rewound)
 
 
 def _path(folder: RunFolder, number: int) -> Path:

@@ -36,6 +36,7 @@ from hushfed.report.page import write_report
 from hushfed.rounds.algorithm import PARAMS
 from hushfed.rounds.plan import Plan
 from hushfed.runs.checkpoint import SERVER, read_checkpoint
+from hushfed.runs.earlier import was_just_rewound
 from hushfed.runs.folder import RunFolder, digest, write_atomically
 from hushfed.runs.opening import refuse_overwrite
 from hushfed.runs.summary import Summary, read_summary
@@ -72,6 +73,9 @@ def serve(
         for home in {registry.home, registry.run_home}:
             stack.enter_context(alone_in(home, "coordinator"))
         spec, store = setup.plan.spec, None
+        if reopened := bool(registry.setting("finished")) and was_just_rewound(folder):
+            (registry.home / ENDED_FILE).unlink(missing_ok=True)
+            registry.set("finished", "")
         _require_own_run(folder, registry, terms_of(setup, setup.plan, bool(federation), key), stay)
         if spec.checks_in:
             store = stack.enter_context(closing(RoundStore(registry.run_home / "round.sqlite")))
@@ -103,7 +107,8 @@ def serve(
                 )
             else:
                 fleet = RemoteFleet(plan, layout, hub, registry, digest(text), status)
-                fleet.gather(spec, wait_for)
+                if not reopened:  # Its clients have left, and it may have no round to go.
+                    fleet.gather(spec, wait_for)
             yield fleet
 
         if registry.setting("finished"):
