@@ -92,6 +92,8 @@ class Boosting:
         if self._is_additive(state):
             arrays |= {name: state[name] for name in ("base", "coefficients")}
             arrays["weights"] = self._feature_weights(state)
+            # An eigenvector's sign depends on the machine, so clients do not work these out.
+            arrays |= {"basis_columns": self._basis.columns, "basis_shapes": self._basis.shapes}
             return Question(arrays, state["coefficients"].size + 1, float(np.hypot(1, VOTE)))
         arrays |= {name: state[name] for name in MODEL}
         if self._is_trees(state):
@@ -105,7 +107,8 @@ class Boosting:
         asked, target = query.arrays, block.values[:, -1]
         if self._is_additive(asked):
             if "features" not in block.memo:
-                block.memo["features"] = self._basis.features(self.scale, block.values)
+                basis = Basis(asked["basis_columns"], asked["basis_shapes"], np.zeros(0))
+                block.memo["features"] = basis.features(self.scale, block.values)
             features = block.memo["features"]
             residuals, _ = self._slopes(asked["base"] + features @ asked["coefficients"], target)
             answers = Answers(block.members, features * asked["weights"], residuals / asked["clip"])
