@@ -3,7 +3,11 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench docs
+CLIENT := clients/js
+NPM := npm --prefix $(CLIENT)
+HAS_NODE := $(shell command -v npm)
+
+.PHONY: install demo client test lint lint-client bench docs
 
 install: .venv/installed
 
@@ -16,7 +20,14 @@ install: .venv/installed
 demo: install
 	$(BIN)/hushfed demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: install
+$(CLIENT)/node_modules/.package-lock.json: $(CLIENT)/package-lock.json
+	$(NPM) ci --no-audit --no-fund --ignore-scripts
+
+client: $(CLIENT)/node_modules/.package-lock.json
+	$(NPM) run build
+
+test: install $(if $(HAS_NODE),client)
+	$(if $(HAS_NODE),$(NPM) test,@echo "Node is not installed, so the JavaScript client is not tested.")
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: install
@@ -24,6 +35,9 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-client: $(CLIENT)/node_modules/.package-lock.json
+	$(NPM) run lint
 
 bench: install
 	$(BIN)/python -m benchmarks

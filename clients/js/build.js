@@ -1,12 +1,51 @@
 // Bundles the package into dist/, or with `--tests` the tests into build/.
-import { readdirSync } from "node:fs";
+import { chmodSync, copyFileSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
 
-const forNode = { bundle: true, format: "esm", platform: "node", external: ["onnxruntime-web"] };
+const RUNTIME = "node_modules/onnxruntime-web/dist/ort-wasm-simd-threaded.wasm";
+const BUNDLED = ["@hpke/core", "valibot"];
+
+const common = { bundle: true, format: "esm", target: "es2023" };
+const forNode = { ...common, platform: "node", external: ["onnxruntime-web"] };
+const graphWorker = { "graph-worker": "src/graph/worker.ts" };
 
 if (process.argv.includes("--tests")) {
-  const entryPoints = readdirSync("test", { recursive: true })
-    .filter((name) => name.endsWith(".ts"))
-    .map((name) => `test/${name}`);
-  await build({ ...forNode, entryPoints, outdir: "build", outbase: "test" });
+  const tests = readdirSync("test", { recursive: true }).filter((name) => name.endsWith(".ts"));
+  const entryPoints = Object.fromEntries(tests.map((name) => [name.slice(0, -3), `test/${name}`]));
+  rmSync("build", { recursive: true, force: true });
+  await build({ ...forNode, entryPoints: { ...entryPoints, ...graphWorker }, outdir: "build" });
+} else {
+  rmSync("dist", { recursive: true, force: true });
+  await build({
+    ...forNode,
+    entryPoints: {
+      index: "src/node/index.ts",
+      worker: "src/node/worker.ts",
+      cli: "src/node/cli.ts",
+      ...graphWorker,
+    },
+    outdir: "dist",
+  });
+  await build({
+    ...common,
+    entryPoints: { index: "src/browser/index.ts", worker: "src/browser/worker.ts", ...graphWorker },
+    outdir: "dist/browser",
+    minify: true,
+    alias: { "onnxruntime-web": "onnxruntime-web/wasm" },
+    external: ["node:*"],
+  });
+  await build({
+    ...common,
+    entryPoints: ["example/page.ts"],
+    outdir: "example",
+    alias: { hushfed: "./hushfed/index.js" },
+    external: ["./hushfed/index.js"],
+  });
+  copyFileSync(RUNTIME, "dist/browser/ort-wasm-simd-threaded.wasm");
+  chmodSync("dist/cli.js", 0o755);
+  const licences = BUNDLED.map((name) => {
+    const file = readdirSync(`node_modules/${name}`).find((each) => each.startsWith("LICENSE"));
+    return `${name}\n\n${readFileSync(`node_modules/${name}/${file}`, "utf8")}`;
+  });
+  writeFileSync("dist/LICENSES.txt", [readFileSync("../../LICENSE", "utf8"), ...licences].join("\n\n"));
 }

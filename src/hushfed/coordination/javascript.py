@@ -112,6 +112,8 @@ def _beyond_requires(spec: Spec) -> list[str]:
         found.append(f'privacy.unit is "{privacy.unit}"')
     if data.holdout and {"rows": data.window, "time": data.arrays}.get(data.holdout_by):
         found.append(f'data.holdout_by is "{data.holdout_by}"')
+    if data.arrays and (data.arrays.inputs or data.arrays.target_shape):
+        found.append(f"data.arrays.{'inputs' if data.arrays.inputs else 'target_shape'} is set")
     if spec.model.has_own_loss:
         found.append("model.loss is code of your own")
     if ":" in spec.training.optimizer:

@@ -30,11 +30,11 @@ from hushfed.deployment.coordinator.certificates import (
 from hushfed.deployment.coordinator.check_in import RehearsalNumbers
 from hushfed.deployment.coordinator.exchange import CHUNK, HEAD_SECONDS, Exchange, Offer
 from hushfed.deployment.coordinator.hub import Hub
+from hushfed.deployment.coordinator.origins import add_exchange
 from hushfed.deployment.coordinator.places import Places
 from hushfed.deployment.coordinator.registry import Registry
 from hushfed.deployment.coordinator.round_store import RoundStore
 from hushfed.deployment.coordinator.status import RunStatus, StatusPage
-from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.invitation import ADDRESS_FILE, parse_address
 from hushfed.deployment.tls import server_context
 from hushfed.errors import InputError
@@ -92,7 +92,7 @@ def hosted(
                 Exchange(hub, places, own, offer, status.count_refusal),
             )
             app.add_routes(StatusPage(status, hub, own, spec).routes())
-            app.add_routes([web.post(wire.ROUTE, exchange.handle)])
+            add_exchange(app, exchange.handle, timers.origins)
             forgetting = asyncio.create_task(_keep_forgetting(own))
             async with listening(app, port, tls, timers.idle_seconds):
                 yield

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from hushfed.coordination.client_view import without_defaults
 from hushfed.deployment.protocol.wire import Hash, Key, Listed, Shaped, StageKey, key_of
@@ -39,6 +39,7 @@ class Noise(_Part, frozen=True, kw_only=True):
     sensitivity: int  # In clips.
     decays: tuple[float, ...]  # BLT's θ and ω, or none.
     scales: tuple[float, ...]
+    seed: str | UnsetType = UNSET  # In a rehearsal under local trust. As text, since it is long.
 
 
 class StageOutline(_Part, frozen=True, kw_only=True):
@@ -150,6 +151,7 @@ def _stage(whole: Plan, name: StageName | None, rounds: int) -> StageOutline:
             sensitivity=claim.event.sensitivity,
             decays=blt.decays if blt else (),
             scales=blt.scales if blt else (),
+            seed=str(spec.seed) if claim.trust == "local" and spec.seed is not None else UNSET,
         )
     clip = spec.aggregation.clip
     return StageOutline(

@@ -21,6 +21,13 @@ from hushfed.spec.sections.keys import (
 MAX_ROUNDS = 1_000_000
 MAX_CHANGES = 8
 
+Origin = Annotated[
+    str,
+    Meta(
+        pattern=r"^[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]-]+$",
+        description="an origin in lower case and without a path, such as https://app.example.org",
+    ),
+]
 Decay = Literal["constant", "linear", "cosine"]
 
 
@@ -261,3 +268,7 @@ class Deployment(Section, frozen=True, kw_only=True):
     """
     log_days: Annotated[float, Meta(ge=0, le=36500, description="0 to 36,500 days")] = 30.0
     """How long the coordinator keeps its log of who joined, withdrew or was refused."""
+    origins: tuple[Origin, ...] = ()
+    """The web pages that may act as [clients](javascript.md#browsers), such as
+    `["https://app.example.org"]`. Requests from any other page are refused.
+    """
