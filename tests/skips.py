@@ -4,7 +4,12 @@ import os
 
 import pytest
 
-ALLOWED_SKIPS = ("there is no CUDA device", "there is a CUDA device", "set HUSHFED_TEST_DATA")
+ALLOWED_SKIPS = (
+    "there is no CUDA device",
+    "there is a CUDA device",
+    "set HUSHFED_TEST_DATA",
+    "needs nginx",
+)
 
 
 def fail_unlisted_skip(report):

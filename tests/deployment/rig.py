@@ -1,15 +1,21 @@
 """A coordinator and its clients as threads of the test, over TLS on loopback."""
 
 import json
+import math
 import os
+import subprocess
 import time
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPSConnection
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Thread
 
 import numpy as np
 import safetensors.numpy
+from scipy.optimize import brentq
+from scipy.stats import norm
 from toys import blobs, round_log
 
 import hushfed
@@ -22,7 +28,8 @@ from hushfed.deployment.coordinator.server import ListenAddress
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.invitation import parse_address, read_invitation
 from hushfed.deployment.tls import client_context
-from hushfed.runs.folder import RunFolder
+from hushfed.runs.folder import RunFolder, digest
+from hushfed.runs.ledger import read_chain
 from hushfed.simulation.api import train_in
 from hushfed.spec.loading import dump_spec
 
@@ -44,7 +51,8 @@ CENTRAL = {"privacy.delta": 1e-5, "privacy.noise_multiplier": 2.0, "aggregation.
 LOCAL = CENTRAL | {"privacy.trust": "local"}
 SECURE = {"secure_aggregation.max_dropout": 0.34}
 DISTRIBUTED = CENTRAL | SECURE | {"privacy.trust": "distributed"}
-CHECK_IN = {"training.sampling": "check-in", "training.cohort": 3}
+CHECK_IN = {"training.sampling": "check-in", "training.cohort": 3, "deployment.pace_seconds": 0.1}
+HELPER = CHECK_IN | CENTRAL | {"secure_aggregation.protocol": "helper"}
 
 
 def in_thread(function, *arguments, **options):
@@ -71,6 +79,13 @@ def until(condition):
 def weights(folder):
     stored = safetensors.numpy.load_file(folder / "model.safetensors")
     return np.concatenate([stored[name].ravel() for name in sorted(stored)])
+
+
+def gaussian_epsilon(mu, delta=1e-5):
+    def excess(e):
+        return norm.cdf(mu / 2 - e / mu) - math.exp(e) * norm.cdf(-mu / 2 - e / mu) - delta
+
+    return brentq(excess, 0, 100)
 
 
 class Rig:
@@ -159,16 +174,26 @@ class Rig:
         return round_log(self.out)
 
     @property
+    def charges(self):
+        """From a copy, since a running coordinator holds the ledger's lock."""
+        with TemporaryDirectory() as copy:
+            for file in self.out.glob("ledger.sqlite*"):
+                subprocess.run(["cp", file, copy], check=True)  # Closing it here would unlock it.
+            return read_chain(Path(copy, "ledger.sqlite")).all_charges
+
+    @property
     def summary(self):
         return json.loads((self.out / "summary.json").read_text())
 
     @property
     def serve_command(self):
         (file := self.root / "spec.toml").write_text(dump_spec(self.spec))
-        return ["serve", file, "--out", self.out, "--port", 0, *["--rehearsal"] * self.rehearsal]
+        more = ["--helper", self.access] * bool(self.helper) + ["--rehearsal"] * self.rehearsal
+        return ["serve", file, "--out", self.out, "--port", 0, *more]
 
     def join_command(self, name):
         accept = ["--accept-rehearsal"] * self.rehearsal
+        accept += ["--helper", self.helper / "helper.json"] if self.helper else []
         return [
             "join",
             self.invitation(name),
@@ -194,6 +219,13 @@ class Rig:
             response = connection.getresponse()
             return response.status, response.read().decode()
 
+    def post(self, path, body, authorization):
+        port = parse_address(self.address).port
+        with closing(HTTPSConnection("127.0.0.1", port, context=self.tls)) as connection:
+            connection.request("POST", path, body, {"Authorization": authorization})
+            response = connection.getresponse()
+            return response.status, response.read()
+
     def metric(self, name):
         lines = self.get("/metrics", self.token)[1].splitlines()
         return next((float(line.split()[-1]) for line in lines if line.startswith(f"{name} ")), 0)
@@ -213,7 +245,14 @@ class Puppet(Link):
     def __init__(self, invitation):
         self.credential, self.after = os.urandom(32), wire.Turn(0, 0, 0)
         super().__init__(invitation, self.credential, WAIT, print)
-        self.send(wire.Join(invitation.client, invitation.secret, bytes(32)), most=1 << 20)
+        terms = self.send(wire.Join(invitation.client, invitation.secret, bytes(32)), most=1 << 20)
+        self.terms = digest(terms[1])
+
+    def check_in(self):
+        return self.send(wire.CheckIn(self.terms, {"train": 1}), most=1 << 24)[0]
+
+    def answer(self, number, payload, **header):
+        return self.send(wire.Answer(self.terms, "train", number, **header), payload)[0].reason
 
     def task(self):
         while isinstance((found := self.send(wire.Poll(self.after), most=1 << 24))[0], wire.Noted):

@@ -1,21 +1,43 @@
 """Check-in rounds between clients that are never awake together."""
 
+import json
+import os
+import signal
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
-from deployment.rig import CENTRAL, CHECK_IN, LOCAL, Rig, weights
+from deployment.processes import helping, start, status
+from deployment.rig import CENTRAL, CHECK_IN, HELPER, LOCAL, WAIT, Rig, in_thread, until, weights
+from safetensors.numpy import load
 
 import hushfed
+from hushfed.deployment.protocol import wire
 
 BLT = CENTRAL | {"privacy.noise": "blt"}
+SHARED = HELPER | {"privacy.trust": "distributed"}
 STAGED = CENTRAL | {"data.encoding.scale": "private", "scaling.rounds": 2, "model.kind": "trees"}
+ONES = np.full(15, 0.01, "<f4").tobytes()
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, BLT, LOCAL, STAGED],
-    ids=["plain", "blt", "local", "trees"],
-)
-def test_clients_that_come_one_by_one_train_the_simulators_model(tmp_path, settings):
+@pytest.mark.parametrize("settings", [CHECK_IN, SHARED | BLT], ids=["plain", "helper"])
+def test_processes_that_are_never_awake_together_train_the_simulators_model(tmp_path, settings):
+    rig = Rig(tmp_path, settings | {"training.rounds": 2}).enrol()
+    with helping(rig) if settings != CHECK_IN else nullcontext():
+        coordinator = start(*rig.serve_command, "--stay")
+        for name in rig.names * 2:
+            assert status(start(*rig.join_command(name), "--once")) == 0
+    until((rig.home / "ended").exists)
+    outcomes = [rig.once(name) for name in rig.names]
+    coordinator.terminate()
+    assert status(coordinator) == 0
+    np.testing.assert_allclose(weights(rig.out), weights(rig.simulated()), atol=2e-6)
+    assert hushfed.verify(rig.out, [outcome["receipt"] for outcome in outcomes]).ok
+    assert (weights(rig.state("0") / "final") == weights(rig.out)).all()
+
+
+@pytest.mark.parametrize("settings", [LOCAL, STAGED], ids=["local", "trees"])
+def test_other_mechanisms_and_algorithms_give_the_simulators_model_too(tmp_path, settings):
     rig = Rig(tmp_path, CHECK_IN | settings).enrol()
     outcomes = rig.take_turns(rig.serve())
     np.testing.assert_allclose(weights(rig.out), weights(rig.simulated()), atol=2e-5)
@@ -31,3 +53,117 @@ def test_clients_that_stay_get_the_final_model_and_predict_with_it(tmp_path, cli
     for name, folder in (("own.csv", outcomes[0]["final"]), ("run.csv", rig.out)):
         assert cli("predict", folder, tmp_path / "0.npz", "--out", tmp_path / name).status == 0
     assert (tmp_path / "own.csv").read_text() == (tmp_path / "run.csv").read_text()
+
+
+def test_a_scale_and_an_evaluation_run_with_a_helper_and_each_unit_keeps_its_side(tmp_path):
+    settings = STAGED | {"data.holdout": 0.4, "privacy.evaluate": True, "seed": 1}
+    settings |= {"training.rounds": 2, "privacy.noise_multiplier": 0.05}
+    rig = Rig(tmp_path, HELPER | settings | {"population.size": 6, "training.cohort": 2}, clients=7)
+    with helping(rig):
+        outcomes, summary = rig.run()
+    costs = {name: cost.client_updates for name, cost in summary.stage_costs.items()}
+    assert costs == {"scale": 4, "evaluate": 4}
+    assert hushfed.verify(rig.out, [one["receipt"] for one in outcomes if one["receipt"]]).ok
+
+
+def test_a_kill_of_any_party_at_each_write_loses_no_answer_and_repeats_no_noise(
+    tmp_path, eager_clients
+):
+    quiet = {"privacy.noise_multiplier": 1e-3, "training.batch_size": "full", "seed": 0}
+    rig = Rig(tmp_path, SHARED | quiet | {"training.rounds": 5}, rehearsal=False).enrol()
+    rig.helper, releases, lives = tmp_path / "helper", tmp_path / "releases", {}
+
+    def keep_up(party, *command):
+        (tmp_path / party).touch()
+        while party not in lives or status(lives[party]) == -signal.SIGKILL:
+            lives[party] = start(*command, fatal=tmp_path / party, releases=releases)
+        return lives[party].exitcode
+
+    helper = in_thread(keep_up, "h", "helper", rig.helper, "--port", 0)
+    until((rig.helper / "helper.json").exists)
+    served = in_thread(keep_up, "s", *rig.serve_command)
+    killed = in_thread(keep_up, "c", *rig.join_command("2"))
+    others = [rig.join(name) for name in "01"]
+    try:
+        assert (served.result(2 * WAIT), killed.result(WAIT)) == (0, 0)
+    finally:
+        lives["h"].terminate()
+    assert helper.result(WAIT) == 0 and [one.result(WAIT)["rounds"] for one in others] == [5, 5]
+
+    moments = "".join((tmp_path / party).read_text() for party in "sch")
+    for moment in ("COMMIT of REPLACE INTO answers", "after saving checkpoint", "sending ComeBack"):
+        assert moment in moments
+    assert "after saving answer.frame" in moments and "COMMIT" in (tmp_path / "h").read_text()
+    seen = set(releases.read_text().splitlines())
+    assert len(seen) == len({line.rpartition(" ")[0] for line in seen}) == 2 * 5
+    assert rig.summary["privacy"]["charges"] == rig.charges == 5
+    # An answer that was lost or counted twice would move a weight by some 0.01.
+    np.testing.assert_allclose(weights(rig.out), weights(rig.simulated()), atol=1e-3)
+    assert hushfed.verify(rig.out, [rig.state(name) / "receipt.json" for name in rig.names]).ok
+
+
+def test_places_are_held_and_limited_and_waiting_is_free(tmp_path):
+    limits = {"training.cohort": 1, "training.max_participations": 2, "privacy.min_separation": 2}
+    timers = {"deployment.round_seconds": 2.0, "training.rounds": 5}
+    rig = Rig(tmp_path, CHECK_IN | CENTRAL | limits | timers, rehearsal=False).enrol()
+    served = rig.serve()
+    until(lambda: "to check in" in rig.get("/status", rig.token)[1])
+    assert rig.charges == 0
+    with rig.puppet("0") as eager, rig.puppet("1") as slow, rig.puppet("2") as third:
+        assert slow.check_in().round == 1
+        assert (eager.check_in().reason, eager.answer(1, ONES)) == ("full", "full")
+        until(lambda: "stalled" in rig.get("/health")[1])
+        assert json.loads(rig.get("/health")[1])["answers"] == 0 and rig.metric("hushfed_stalled")
+        assert until(lambda: getattr(eager.check_in(), "round", 0)) == 1 == rig.charges
+        with pytest.raises(hushfed.RunError, match="expects 60 bytes"):
+            eager.answer(1, ONES + bytes(4))
+        assert [eager.answer(1, ONES), eager.answer(1, ONES)] == ["counted"] * 2
+        for number, puppet in ((2, slow), (3, eager), (4, slow), (5, third)):
+            assert puppet is eager or eager.check_in().reason == "not-your-turn"
+            assert puppet is eager or eager.answer(number, ONES) == "late"
+            assert puppet.check_in().round == number
+            assert puppet.answer(number, ONES) == "counted"
+    assert served.result(WAIT).cost.client_updates == 5 == rig.charges
+    assert ONES not in b"".join(file.read_bytes() for file in rig.home.iterdir())
+
+
+def test_rows_are_read_afresh_after_the_place_and_a_failure_sends_zeros(tmp_path):
+    quiet = {"training.cohort": 1, "privacy.noise_multiplier": 1e-3, "training.min_examples": 3}
+    rig, models = Rig(tmp_path, CHECK_IN | CENTRAL | quiet, 1, rehearsal=False).enrol(), []
+    rows, told = dict(np.load(file := tmp_path / "0.npz")), []
+    file.write_bytes(b"damaged")
+
+    def tell(line):
+        told.append(line)
+        if line.startswith("Round"):
+            np.savez(file, **{name: v[: 2 if "1 of" in line else None] for name, v in rows.items()})
+
+    def observe(now):
+        models.append(load((rig.out / "checkpoint.safetensors").read_bytes())["server/params"])
+
+    rig.finish(rig.serve(observe=observe), [rig.join("0", tell=tell)])
+    steps = np.linalg.norm(np.diff(models, axis=0), axis=1)
+    assert steps == pytest.approx([0, 0, 0.1], abs=0.005)
+    assert sum("sent zeros" in line for line in told) == 1 == sum("min_examples" in t for t in told)
+
+
+def test_a_bad_seed_frees_its_place_and_an_interrupted_round_goes_on(tmp_path):
+    rig = Rig(tmp_path, SHARED | {"training.rounds": 1, "training.cohort": 2}, rehearsal=False)
+    with helping(rig):
+        coordinator = start(*rig.enrol().serve_command)
+        assert "Give --helper" in str(rig.join("0", helper=None).exception(WAIT))
+        other = json.loads((rig.helper / "helper.json").read_text()) | {"key": "A" * 43 + "="}
+        (wrong := tmp_path / "wrong.json").write_text(json.dumps(other))
+        assert "another helper" in str(rig.join("0", helper=wrong).exception(WAIT))
+        assert "sum of 2 clients" in str(rig.join("0", min_group=3).exception(WAIT))
+        with rig.puppet("2") as puppet:
+            until(lambda: isinstance(puppet.check_in(), wire.Place))
+            assert puppet.answer(1, os.urandom(80 + 4 * 15)) == "counted"
+        assert rig.once("0", require_own_noise=True)["reason"] == "counted"
+        until(lambda: rig.metric("hushfed_uploads_faulty_total") == 1)
+        coordinator.terminate()
+        assert status(coordinator) == 130 and hushfed.verify(rig.out).ok
+        served = rig.serve()
+        assert rig.once("1")["reason"] == "counted"
+        assert served.result(WAIT).rounds.completed == 1 == rig.charges
+    assert abs(weights(rig.out)).max() < 2

@@ -10,10 +10,17 @@ import msgspec
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from deployment.rig import CENTRAL, DISTRIBUTED, LOCAL, SECURE, WAIT, Rig, in_thread
+from deployment.rig import (
+    CENTRAL,
+    DISTRIBUTED,
+    LOCAL,
+    SECURE,
+    WAIT,
+    Rig,
+    gaussian_epsilon,
+    in_thread,
+)
 from msgspec.structs import replace
-from scipy.optimize import brentq
-from scipy.stats import norm
 
 import hushfed
 from hushfed.deployment.client import membership
@@ -331,13 +338,6 @@ def test_the_command_enforces_a_limit_on_delta_alone(cheating, cli):
     refused = cli(*command, "--max-delta", 1e-6)
     assert refused.status == 2 and "over --max-delta" in refused.err
     assert "--min-group is set" in cli(*command, "--min-group", 3).err
-
-
-def gaussian_epsilon(mu, delta=1e-5):
-    def excess(e):
-        return norm.cdf(mu / 2 - e / mu) - math.exp(e) * norm.cdf(-mu / 2 - e / mu) - delta
-
-    return brentq(excess, 0, 100)
 
 
 CROWD = CENTRAL | {"population.size": 5000, "training.cohort": 50, "population.dropout": 0.0}

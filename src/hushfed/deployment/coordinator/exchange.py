@@ -11,7 +11,7 @@ from aiohttp import web
 
 from hushfed.deployment.coordinator.hub import Hub, Step
 from hushfed.deployment.coordinator.places import Places
-from hushfed.deployment.coordinator.registry import Member, Registry
+from hushfed.deployment.coordinator.registry import Member, Registry, require_unit
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.wire import Buffer, DeniedError, VersionError, WireError
 from hushfed.runs.folder import digest
@@ -99,6 +99,8 @@ class Exchange:
             hub.hear(self._registry.redeem(message, credential, self._offer.needs_unit))
             return self._noted, self._offer.terms
         hub.hear(member := self._registry.holder_of(credential))
+        if not isinstance(message, wire.Withdraw):  # It may have joined in an earlier run.
+            require_unit(member, self._offer.needs_unit)
         read, places = partial(self._read, request, member, size), self._places
         if getattr(message, "terms", None) not in (None, self._terms):
             await read(None)

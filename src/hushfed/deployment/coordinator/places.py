@@ -20,7 +20,6 @@ from hushfed.deployment.protocol.wire import Buffer, WireError
 from hushfed.privacy.sampling import Turns
 
 LONGEST_HOLD = 5.0  # Seconds for which a request waits for the next round to open.
-PACE = 1.0
 DAY = 86_400.0
 Read = Callable[[bytearray | None], Awaitable[None]]  # Reads the payload into that, or skips it.
 
@@ -172,7 +171,7 @@ class Places:
     def _later(self, member: Member, reason: wire.Reason) -> wire.ComeBack:
         """If all follow it, a round fills in about `pace_seconds`, and all get the same share."""
         apart = self.round.rounds_apart if self.round and reason != "busy" else 1.0
-        mean = min(PACE * apart, DAY)
+        mean = min(self._hub.timers.pace_seconds * apart, DAY)
         seconds = max(round(mean * random.SystemRandom().uniform(0.5, 1.5), 2), 0.1)
         if member.client in self._due:
             self._due[member.client] = time.monotonic() + seconds

@@ -160,11 +160,7 @@ class Registry:
             member = self._find("client = ? AND invitation", join.client, digest(join.secret))
             if member is None:
                 raise DeniedError("This invitation is not valid here. Ask the operator for one.")
-            if needs_unit and member.unit is None:
-                raise DeniedError(
-                    f"This run protects each {needs_unit}, and the invitation names none. "
-                    "The operator must enrol this client again, with --unit."
-                )
+            require_unit(member, needs_unit)
             holder = self._find("credential", hashed)
             if holder and holder.client != member.client:
                 raise DeniedError("This credential is another client's. Use a new --state.")
@@ -257,6 +253,14 @@ def _opened(folder: Path) -> sqlite3.Connection:
             for statement in DERIVED:
                 db.execute(statement)
     return db
+
+
+def require_unit(member: Member, needed: str | None) -> None:
+    if needed and member.unit is None:
+        raise DeniedError(
+            f"This run protects each {needed}, and the invitation names none. "
+            "The operator must enrol this client again, with --unit."
+        )
 
 
 def _require_active(member: Member) -> None:

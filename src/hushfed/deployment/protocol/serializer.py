@@ -14,6 +14,7 @@ from hushfed.deployment.protocol.wire import Buffer, CheatError, QueryHead, Shap
 from hushfed.errors import ModelError
 from hushfed.rounds.algorithm import Query, Request
 from hushfed.rounds.plan import Plan
+from hushfed.spec.schema import Deployment
 from hushfed.updates.clipping import Clipper, PartialSum, Uploads
 from hushfed.updates.codec import Codec
 from hushfed.updates.updates import DenseUpdates
@@ -106,7 +107,7 @@ class Serializer:
                     skipped,
                     "sent an update far longer than clip and noise allow; it was skipped",
                 )
-        most = 1e6
+        most = (self.plan.spec.deployment or Deployment()).max_weight
         if self._weights(header)[0] > most:
             return replace_field(header, weight=most), "claimed a weight over deployment.max_weight"
         return header, None

@@ -260,12 +260,16 @@ class Deployment(Section, frozen=True, kw_only=True):
 
     round_seconds: Seconds = 600.0
     """The deadline for the clients to fetch the model, train and upload, and again for each phase
-    of secure aggregation.
+    of secure aggregation. A place in a check-in round is kept for this long.
     """
     idle_seconds: Seconds = 30.0
     """A round does not wait for a client that has been silent for this long. One that is training
     is not silent. It is also the deadline for taking up an invitation.
     """
+    pace_seconds: Seconds = 1.0
+    """Clients of check-in rounds are told to come back so that a round fills in about this time."""
+    max_weight: Positive = 1e6
+    """The most rows that a client may claim as its weight, where the coordinator sees it."""
     log_days: Annotated[float, Meta(ge=0, le=36500, description="0 to 36,500 days")] = 30.0
     """How long the coordinator keeps its log of who joined, withdrew or was refused."""
     origins: tuple[Origin, ...] = ()
