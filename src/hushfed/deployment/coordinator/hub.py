@@ -4,7 +4,7 @@ import asyncio
 import math
 import queue
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -61,16 +61,24 @@ class Hub:
         self.ending: tuple[Finished, Buffer] | None = None
         self.files: dict[str, bytes] = {}  # By their hashes.
         self._heard = OrderedDict[str, tuple[float, Member]]()  # The longest silent first.
+        self._by_segment = Counter[str]()
         self._polls: dict[str, asyncio.Event] = {}
         self._polling: dict[str, tuple[float, Member]] = {}  # With the time until which it counts.
 
     def hear(self, member: Member) -> None:
+        self._uncount(member.client)
         self._heard[member.client] = time.monotonic(), member
         self._heard.move_to_end(member.client)
-        while not self.is_present(oldest := next(iter(self._heard))):
-            self.forget(oldest)
+        self._by_segment[member.segment or ""] += 1
+        self._forget_the_silent()
+
+    def connected(self) -> Counter[str]:
+        """How many of each segment are present."""
+        self._forget_the_silent()
+        return +self._by_segment
 
     def forget(self, client: str) -> None:
+        self._uncount(client)
         self._heard.pop(client, None)
         self._polling.pop(client, None)
         if poll := self._polls.pop(client, None):
@@ -119,6 +127,14 @@ class Hub:
                 if self._polling.get(client) is mark:
                     del self._polling[client]
         return self._task(client, after) or self.ending
+
+    def _uncount(self, client: str) -> None:
+        if heard := self._heard.get(client):
+            self._by_segment[heard[1].segment or ""] -= 1
+
+    def _forget_the_silent(self) -> None:
+        while self._heard and not self.is_present(oldest := next(iter(self._heard))):
+            self.forget(oldest)
 
     def _task(self, client: str, after: Turn) -> tuple[Task, Buffer] | None:
         if (step := self.step) and step.turn <= after:

@@ -184,8 +184,8 @@ class StatusPage:
 
     def _by_segment(self) -> dict[str, Counter[str]]:
         counts = self._registry.counts()
-        for member in self._hub.present():
-            counts.setdefault(member.segment or "", Counter())["connected"] += 1
+        for segment, connected in self._hub.connected().items():
+            counts.setdefault(segment, Counter())["connected"] = connected
         return counts
 
     def _admit(self, request: web.Request, in_browser: bool = True) -> None:
