@@ -12,7 +12,7 @@ import xlsxwriter
 from numpy.lib import format as npy
 
 import hushfed
-from hushfed.data import readers
+from hushfed.data import workbook
 from hushfed.data.dataset import load_dataset
 from hushfed.data.draft import draft_spec
 
@@ -143,7 +143,7 @@ def test_a_layout_that_is_not_read_is_named(tmp_path, text, cause):
 def test_a_workbook_that_repeats_a_long_text_is_refused_unread(tmp_path, monkeypatch):
     with xlsxwriter.Workbook(file := tmp_path / "long.xlsx") as book:
         book.add_worksheet().write_column(0, 0, ["site", *["x" * 30_000] * 10_000])
-    monkeypatch.setattr(readers.fastexcel, "read_excel", None)
+    monkeypatch.setattr(workbook.fastexcel, "read_excel", None)
 
     with pytest.raises(hushfed.DataError, match="256 MiB of text"):
         draft_spec(file, ROLES, {})

@@ -77,6 +77,12 @@ def require_header(table: RawTable) -> None:
         )
 
 
+def miscounted(name: str, named: Sequence[str], found: int) -> DataError:
+    return DataError(
+        f"data.columns has {len(named):,} names, and {name} has {found:,} columns. Name each."
+    )
+
+
 def check_width(name: str, columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise DataError(

@@ -37,7 +37,7 @@ class Cost(Struct, frozen=True, kw_only=True):
         )
 
 
-class Clients(Struct, frozen=True, kw_only=True):
+class Clients(Struct, frozen=True, kw_only=True, omit_defaults=True):
     training: int
     eligible: int | None  # A real coordinator learns neither.
     examples: int | None
