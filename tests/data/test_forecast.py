@@ -222,7 +222,7 @@ def test_the_forecaster_starts_by_repeating_a_pattern_and_leaves_zeros_alone(
         ((*FLAGS[:4], "--horizon", 3), "with --time"),
         (FLAGS[:4], "give --time and --horizon"),
         ((*FLAGS, "--horizon", 500), "Lower --horizon"),
-        ((*FLAGS, "--horizon", 3, "--task", "classification"), "forecasts amounts"),
+        ((*FLAGS, "--horizon", 3, "--task", "classification"), "forecasts a continuous amount"),
     ],
 )
 def test_what_cannot_be_forecast_is_refused(cli, flags, words):

@@ -92,6 +92,8 @@ def test_it_gives_the_public_bound_on_participations(original, copy):
     assert real["participations"] < privacy["participations"] == 12
     assert privacy["epsilon_cohort_known"] == pytest.approx(gaussian_epsilon(12))
     assert "12 " in (copy / "report.html").read_text(encoding="utf-8").split("up to ")[1][:3]
+    assert "may show a lower figure" in (copy / "report.html").read_text(encoding="utf-8")
+    assert "may show a higher figure" in (original / "report.html").read_text(encoding="utf-8")
     (copy / "published.json").write_text(json.dumps(figures(copy) | {"privacy": real}))
     assert "privacy.participations" in hushfed.verify(copy).problems[0]
 

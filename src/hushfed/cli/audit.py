@@ -12,9 +12,7 @@ if TYPE_CHECKING:
 
 OUT = "The folder for the audit. If it holds a run, that run is audited and its report added to."
 RUN = "Attack this run's model, or its checkpoint, under SPEC's settings."
-EFFORT = (
-    "From 0.01 to 100. It buys iterations, restarts and trials, and takes about as much longer."
-)
+EFFORT = "From 0.01 to 100. It multiplies the iterations, restarts and trials, and so the time."
 
 
 def audit(

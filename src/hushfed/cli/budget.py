@@ -18,7 +18,7 @@ LedgerFile = Annotated[Path, typer.Argument(metavar="FILE", help="The population
 def create(
     file: LedgerFile,
     epsilon: Annotated[float, typer.Option(metavar="E", help="The cap on all runs together.")],
-    delta: Annotated[float, typer.Option(metavar="D", help="The δ at which they are priced.")],
+    delta: Annotated[float, typer.Option(metavar="D", help="The δ for all runs together.")],
     unit: Annotated[
         str, typer.Option(metavar="U", help="client, account, person, person-at-site or example.")
     ] = "client",
@@ -27,8 +27,8 @@ def create(
         typer.Option(
             "--filter",
             metavar="F",
-            help="renyi admits any run. gaussian is exact, and admits only Gaussian noise "
-            "without credit for sampling.",
+            help="renyi admits any run. gaussian is exact, and admits only Gaussian noise without "
+            "amplification by sampling.",
         ),
     ] = "renyi",
     as_json: AsJson = False,

@@ -32,7 +32,7 @@ def compare(
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set a spec beside its centralized, lone, IID and non-private twins."""
+    """Compare a spec with centralized, local-only, IID and non-private training."""
     from hushfed.spec.loading import parse_overrides
     from hushfed.studies.api import compared
     from hushfed.studies.folder import CompareFolder

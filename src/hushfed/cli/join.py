@@ -43,12 +43,16 @@ def join(
     ] = False,
     max_epsilon: Annotated[
         float | None,
-        typer.Option(metavar="E", min=0, help="Refuse a higher ε over all runs, or none."),
+        typer.Option(
+            metavar="E", min=0, help="Refuse a run with no ε, or a higher ε over all runs."
+        ),
     ] = None,
     max_delta: Annotated[
         float | None,
         typer.Option(
-            metavar="D", min=0, help="Refuse a higher δ, or none. With --max-epsilon it is 1e-5."
+            metavar="D",
+            min=0,
+            help="Refuse a run with no δ, or a higher one. With --max-epsilon it is 1e-5.",
         ),
     ] = None,
     require_secure_aggregation: Annotated[
@@ -67,7 +71,8 @@ def join(
         bool, _flag("--require-own-noise", "Refuse to trust the coordinator with the noise.")
     ] = False,
     patience: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0, help="Give up after so long an outage.")
+        float,
+        typer.Option(metavar="SECONDS", min=0, help="Give up after an outage of this length."),
     ] = 180.0,
     identity: Annotated[
         bool, _flag("--identity", "Only print this client's line for the others' --peers.")
@@ -75,11 +80,11 @@ def join(
     withdraw: Annotated[bool, _flag("--withdraw", "Leave the run, for good.")] = False,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="How FILE is spelled, as data.decimal."),
+        typer.Option("--set", metavar="KEY=VALUE", help="How to read FILE, such as data.decimal."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Take part in a real run until it ends. The same command takes it up again."""
+    """Take part in a real run until it ends. The same command resumes."""
     if sum([identity, withdraw]) > 1 or not (data or identity or withdraw):
         raise InputError("Give this client's rows as --data, or one of --identity and --withdraw.")
 

@@ -16,7 +16,7 @@ def rewind(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Go back to an earlier model. What was spent stays spent."""
+    """Go back to an earlier model. The discarded rounds still count towards ε."""
     from hushfed.runs import earlier
     from hushfed.runs.folder import RunFolder
 

@@ -43,7 +43,7 @@ def serve(
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Coordinate real clients over HTTPS. The same command takes up an unfinished run."""
+    """Coordinate real clients over HTTPS. The same command resumes an unfinished run."""
     from hushfed.cli.lines import summary_lines
     from hushfed.cli.progress import progress_bar
     from hushfed.deployment.coordinator.serving import served, shortfall_of

@@ -17,7 +17,7 @@ def verify(
         list[Path] | None,
         typer.Option(
             metavar="FILE",
-            help="A client's receipt.json, whose heads the ledger must hold. Repeatable.",
+            help="A client's receipt.json, to check against the ledger. Repeatable.",
         ),
     ] = None,
     as_json: AsJson = False,
@@ -45,6 +45,6 @@ def _lines(found: "Verification") -> Iterator[str]:
     second = f"{found.second_accountant} finds {found.epsilon_recomputed:.4f}"
     yield f"ε = {rounded_up(found.epsilon, digits=5)}; {second}."
     yield from (f"Caveat: {caveat}" for caveat in found.caveats)
-    yield "This shows that the books agree, not that the noise was added."
+    yield "This shows that the records agree, not that the noise was added."
     if found.rehearsal:
         yield "The run is a seeded rehearsal, so it is not private from anyone who has the spec."

@@ -136,8 +136,8 @@ class Stages:
                     checkpoints.wait()
                     if not affordable:
                         raise RunError(
-                            "A round that scales the columns aborted, and the budget cannot pay "
-                            "for the run without the credit for sampling. Lower "
+                            "A round that scales the columns aborted, and the budget cannot "
+                            "pay for the run without amplification. Lower "
                             "training.min_cohort, and choose another --out."
                         )
         self.costs[stage.name] = cost

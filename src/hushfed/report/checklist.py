@@ -114,7 +114,7 @@ def _authorization(run: Evidence) -> Item:
 
 
 def _reference(run: Evidence) -> Item:
-    title = "Training is set against a reference"
+    title = "Training is compared with a baseline"
     if run.comparison:
         done = {row.name for row in run.comparison.rows if not row.failure}
         if lacks := [name for name in (SPEC, CENTRALIZED, IID) if name not in done]:
@@ -150,7 +150,7 @@ def _recomputed(run: Evidence) -> Item:
     if run.stated is None:
         return Item(title, "No privacy is claimed, so there is none to check.", _with_privacy(run))
     if check.status == "unchecked":
-        text = f"{' '.join(check.problems)} Train on terms that it can price, and check that run."
+        text = f"{' '.join(check.problems)} Train with settings it supports, and check that run."
         return Item(title, text, commands.verify(run))
     return Item(title, f"A second accountant ({check.second_accountant}) agrees with the ledger.")
 

@@ -20,8 +20,8 @@ from hushfed.spec.privacy_rules import delta_exposes_a_unit
 from hushfed.spec.schema import CODE_KEYS, Spec
 
 ABORTED = (
-    "Rounds aborted, which the credit for sampling allows for only as a rare accident, so only "
-    "the ε for known cohorts holds. State the real population.dropout, or set "
+    "Rounds aborted, and amplification by sampling assumes that they almost never do, so "
+    "only the ε for known cohorts holds. State the real population.dropout, or set "
     "privacy.amplification = false, and train again."
 )
 CHANGED_LENGTH = (
@@ -42,8 +42,8 @@ GIVEN_WEIGHTS = (
     "weights: they must not have been learnt from the clients' data."
 )
 MADE_UP = (
-    "[data.partition] made the clients up, so one person's rows decide how everyone else's are "
-    "dealt, and ε covers no real person. Name the real clients with data.client."
+    "[data.partition] made the clients up, so one person's rows decide which client gets "
+    "everyone else's, and ε covers no real person. Name the real clients with data.client."
 )
 INHERITED = "For a run that this model descends from: "
 AGAIN = "An earlier release began this run: train it again."

@@ -128,7 +128,7 @@ class Population:
     def require_kind(self, cost: Cost) -> None:
         if self.order is None and not is_gaussian(cost):
             raise SpecError(
-                f"{self.path} admits only Gaussian noise without credit for sampling. Set "
+                f"{self.path} admits only Gaussian noise without amplification. Set "
                 "privacy.amplification = false under central or local trust, or give a ledger "
                 "that was made with --filter renyi."
             )

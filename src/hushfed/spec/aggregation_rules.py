@@ -1,4 +1,4 @@
-"""The rows of the table of refusals on aggregation and the remedies."""
+"""The rows of the table of refusals on aggregation, compression, personalisation and gossip."""
 
 from hushfed.spec.facts import Rule, is_sampled
 from hushfed.spec.schema import Server, Spec
@@ -88,14 +88,14 @@ AGGREGATION_RULES: tuple[Rule, ...] = (
     Rule(
         code="masks-undo-compression",
         applies=lambda spec, _: spec.compression and spec.secure_aggregation,
-        why="A masked update takes a whole word for every value, however few or coarse they are.",
+        why="Secure aggregation masks every value at full width, so compression would save "
+        "nothing.",
         fix="Remove [compression] or [secure_aggregation].",
     ),
     Rule(
         code="local-noise-undoes-compression",
         applies=lambda spec, _: spec.compression and _trust(spec) == "local",
-        why="Compression comes before the clip, and the client's noise after it fills every value "
-        "again.",
+        why="The client adds its noise after compressing, which makes the update dense again.",
         fix='Remove [compression], or set privacy.trust = "central".',
     ),
     Rule(

@@ -36,7 +36,7 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
             and partition.scheme == "dirichlet"
             and (partition.examples or partition.repeat)
         ),
-        why="A Dirichlet partition deals every row once and draws its clients' sizes.",
+        why="A Dirichlet partition uses every row once, and draws its clients' sizes at random.",
         fix="Remove data.partition.examples and data.partition.repeat.",
     ),
     Rule(
@@ -56,7 +56,7 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
     Rule(
         code="window-needs-real-clients",
         applies=lambda spec, _: spec.data.window and spec.data.partition,
-        why="[data.partition] would deal windows that share readings to several clients.",
+        why="[data.partition] would give overlapping windows to different clients.",
         fix="Name the real clients with data.client, and remove [data.partition].",
     ),
     Rule(
@@ -90,7 +90,8 @@ DATA_SOURCE_RULES: tuple[Rule, ...] = (
                 or spec.model.loss in ("cross_entropy", "multi_label", "poisson")
             )
         ),
-        why="data.window.horizon forecasts amounts over their level, not classes or counts.",
+        why="data.window.horizon forecasts a continuous amount, and cannot forecast classes or "
+        "counts.",
         fix='Set data.task = "regression" and remove model.loss, or remove data.window.horizon.',
     ),
     Rule(

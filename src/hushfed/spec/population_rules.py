@@ -46,7 +46,7 @@ POPULATION_RULES: tuple[Rule, ...] = (
     Rule(
         code="shares-must-add-up",
         applies=lambda spec, _: _shares_misfit(spec.population),
-        why="The shares under [population.devices] do not deal each client into one segment.",
+        why="The shares under [population.devices] do not put each client in exactly one segment.",
         fix="Give a share to each table but `all`, so that they add up to 1.",
     ),
     Rule(
@@ -60,8 +60,8 @@ POPULATION_RULES: tuple[Rule, ...] = (
             and any(spec.population.stated("share", "spread"))
             and _turns_away(spec.population)
         ),
-        why="A share or a spread deals devices by each client's place among all, so one more "
-        "client changes which others answer, which ε does not allow for.",
+        why="A share or a spread assigns devices by each client's position in the list. Adding "
+        "one client would change which others answer, and ε does not allow for that.",
         fix="Set seed, which makes the run a rehearsal, or describe devices by data.segment or "
         "population.trace.",
     ),
@@ -90,10 +90,11 @@ POPULATION_RULES: tuple[Rule, ...] = (
             and (spec.training.min_cohort or spec.secure_aggregation)
             and _turns_away(spec.population)
         ),
-        why="An aborted round tells who was sampled. δ pays for that at population.dropout, and "
-        "devices that are absent, ineligible or late make it likelier.",
-        fix="Claim the unamplified ε, under which aborts are free, with privacy.amplification = "
-        "false; or remove training.min_cohort and [secure_aggregation].",
+        why="An aborted round reveals that few clients were sampled. δ covers that risk at "
+        "population.dropout, and devices that are absent, ineligible or late make it "
+        "likelier.",
+        fix="Set privacy.amplification = false, so that aborts cost no privacy; or remove "
+        "training.min_cohort and [secure_aggregation].",
     ),
     Rule(
         code="clock-couples-clients",
@@ -126,7 +127,8 @@ POPULATION_RULES: tuple[Rule, ...] = (
                 spec.population.deadline or (_clock_couples(spec.population) and not spec.checks_in)
             )
         ),
-        why="A client that is late for having many rows tells the coordinator so, unnoised.",
+        why="A client with many rows would be late, which shows the coordinator its size without "
+        "any noise.",
         fix='Remove population.trace and examples_per_second, or set privacy.trust = "central" '
         "with the client as unit.",
     ),

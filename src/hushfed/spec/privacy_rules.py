@@ -36,7 +36,7 @@ PRIVACY_RULES = (
     Rule(
         code="privacy-needs-clip",
         applies=lambda spec, _: spec.privacy and spec.aggregation.clip is None,
-        why="Noise can hide only a bounded update, and this spec bounds none.",
+        why="The noise is sized to hide one clipped update, and this spec has no clip.",
         fix="Set aggregation.clip, for example to 1.0.",
     ),
     Rule(
@@ -54,7 +54,8 @@ PRIVACY_RULES = (
             and not spec.privacy.is_within_clients
             and spec.aggregation.weighting == "examples"
         ),
-        why="Weighting by examples lets one large client outweigh the clip that the noise hides.",
+        why="Weighting by examples lets one large client move the sum by more than the clip, and "
+        "the noise is sized for the clip.",
         fix='Set aggregation.weighting = "equal", or "capped" with aggregation.cap.',
     ),
     Rule(
@@ -73,8 +74,8 @@ PRIVACY_RULES = (
             and facts.learning_buffers
             and all(map(_is_spectral, facts.learning_buffers))
         ),
-        why="spectral_norm updates the buffer {facts.learning_buffers[0]!r} from the weights that "
-        "a client trains, and it would leave the client without noise.",
+        why="spectral_norm updates the buffer {facts.learning_buffers[0]!r} from the weights "
+        "that a client trains, and it would leave the client without noise.",
         fix="Use torch.nn.utils.parametrizations.weight_norm or orthogonal in its place.",
     ),
     Rule(
@@ -97,9 +98,10 @@ PRIVACY_RULES = (
         code="min-cohort-breaks-amplification",
         applies=lambda spec, facts: not (facts.abort_cost_fits or spec.secure_aggregation),
         why="Rounds would fall below training.min_cohort = {spec.training.min_cohort} too often: "
-        "an abort tells who was sampled, and that risk does not fit in δ.",
-        fix="Lower training.min_cohort (0 never aborts), or claim the unamplified ε, under which "
-        "aborts are free, with privacy.amplification = false.",
+        "an aborted round reveals that few clients were sampled, and δ is too small to "
+        "cover that risk.",
+        fix="Lower training.min_cohort (0 never aborts), or set privacy.amplification = false, "
+        "so that aborts cost no privacy.",
     ),
     Rule(
         code="epsilon-out-of-reach",
@@ -194,7 +196,8 @@ PRIVACY_RULES = (
             and not spec.privacy.is_within_clients
             and spec.training.min_examples > 1
         ),
-        why="A client that stays silent for having few rows tells the coordinator so, unnoised.",
+        why="A client with too few rows would stay silent, which shows the coordinator its size "
+        "without any noise.",
         fix="Remove training.min_examples.",
     ),
     Rule(
@@ -227,7 +230,8 @@ PRIVACY_RULES = (
             and spec.data.partition
             and spec.data.partition.repeat
         ),
-        why="data.partition.repeat deals one example several times, and ε would cover one copy.",
+        why="data.partition.repeat uses one example several times, and ε would cover only one "
+        "copy.",
         fix="Remove data.partition.repeat.",
     ),
     Rule(
@@ -308,7 +312,8 @@ SCORING_RULES = (
         applies=lambda spec, _: (
             spec.privacy and spec.early_stopping and spec.early_stopping.watch == "test"
         ),
-        why="Stopping on an exact loss would let people's test rows steer the model, unnoised.",
+        why="Stopping on an exact loss would let people's test rows choose the model without any "
+        "noise.",
         fix='Set early_stopping.watch = "clients" with [evaluation], or "public" if '
         "data.test_path holds nobody's private data.",
     ),
@@ -327,8 +332,8 @@ SECURE_RULES = (
     Rule(
         code="helper-needs-check-in",
         applies=lambda spec, _: spec.uses_helper and not spec.checks_in,
-        why="A helper sums no fewer uploads than training.cohort, and only a check-in round stays "
-        "open until so many have come.",
+        why="A helper needs at least training.cohort uploads, and only a check-in round stays "
+        "open until that many have arrived.",
         fix='Set training.sampling = "check-in", or remove secure_aggregation.protocol.',
     ),
     Rule(
@@ -366,18 +371,19 @@ SECURE_RULES = (
     Rule(
         code="group-cannot-hide",
         applies=lambda _, facts: not facts.group_hides,
-        why="A secure sum needs two honest clients beside those that may side with the "
-        "coordinator, and a round of the planned size has fewer.",
+        why="A secure sum needs two honest clients in addition to those that may collude with "
+        "the coordinator, and a round of the planned size has fewer.",
         fix="Raise training.cohort, or lower secure_aggregation.max_corrupt, training.min_cohort "
         "or aggregation.buckets.",
     ),
     Rule(
         code="secure-aborts-break-amplification",
         applies=lambda spec, facts: spec.secure_aggregation and not facts.abort_cost_fits,
-        why="Secure sums would fail too often, for a small group or too many dropouts: an abort "
-        "tells who was sampled, and that risk does not fit in δ.",
-        fix="Raise training.cohort or secure_aggregation.max_dropout, or claim the unamplified ε, "
-        "under which aborts are free, with privacy.amplification = false.",
+        why="Secure sums would fail too often, for a small group or too many dropouts: an "
+        "aborted round reveals that few clients were sampled, and δ is too small to cover "
+        "that risk.",
+        fix="Raise training.cohort or secure_aggregation.max_dropout, or set "
+        "privacy.amplification = false, so that aborts cost no privacy.",
     ),
     Rule(
         code="signers-are-the-population",
@@ -419,7 +425,7 @@ SECURE_RULES = (
         code="words-too-narrow",
         applies=lambda _, facts: not facts.words_fit,
         why="The words of the secure sum are too narrow for so many clients, values and so much "
-        "noise: rounding would drown the updates.",
+        "noise: the rounding error would be larger than the updates.",
         fix="Raise secure_aggregation.bits, or lower training.cohort.",
     ),
     Rule(
@@ -491,7 +497,7 @@ DEPLOYMENT_RULES = (
     Rule(
         code="rehearsal-needs-seed",
         applies=lambda spec, facts: facts.serving and facts.rehearsal and spec.seed is None,
-        why="A rehearsal repeats the simulation of a seed, and the spec has none.",
+        why="A rehearsal repeats a seeded simulation, and the spec has no seed.",
         fix="Set seed, or leave --rehearsal out.",
     ),
     Rule(

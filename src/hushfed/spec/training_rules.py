@@ -86,7 +86,8 @@ TRAINING_RULES: tuple[Rule, ...] = (
     Rule(
         code="check-in-rounds-are-alike",
         applies=lambda spec, _: spec.checks_in and (spec.schedule or spec.gossip),
-        why="Each check-in round has one coordinator, the same places and the same noise.",
+        why="Check-in rounds need a coordinator, and the same cohort size and noise in every "
+        "round.",
         fix="Remove [schedule] and [gossip], or set another training.sampling.",
     ),
     Rule(
@@ -218,7 +219,7 @@ TRAINING_RULES: tuple[Rule, ...] = (
     Rule(
         code="cuda-is-local",
         applies=lambda spec, _: spec.run.device == "cuda" and spec.run.backend == "ray",
-        why="Ray's workers train on their processors.",
+        why="Ray's workers train only on the CPU.",
         fix='Remove run.device, or set run.backend = "local".',
     ),
 )

@@ -33,7 +33,9 @@ Shape = Annotated[tuple[Count, ...], Meta(max_length=8, description="a list of s
 
 
 class Encoding(Section, frozen=True, kw_only=True):
-    """The encoding turns a table's columns into numbers. What it leaves out, the data gives."""
+    """The encoding turns a table's columns into numbers. Whatever you leave out is taken from the
+    data.
+    """
 
     source: Literal["data", "public"] = "data"
     """Set `"public"` once the encoding reveals nobody's extreme value or rare category. Until then
@@ -117,7 +119,7 @@ class Partition(Section, frozen=True, kw_only=True):
     alpha: Positive = 0.5
     """The Dirichlet concentration. Lower is more skewed."""
     repeat: Flag = False
-    """Deals rows more than once, for more clients than the data fills."""
+    """Reuses rows, to make more clients than the data could otherwise fill."""
 
 
 class Window(Section, frozen=True, kw_only=True):
@@ -199,7 +201,9 @@ class Data(Section, frozen=True, kw_only=True):
     test_path: File | None = None
     """Test data of the same form."""
     holdout: Share = 0.0
-    """The share set aside for testing, in place of `test_path`. For a client, it is a chance."""
+    """The share set aside for testing, in place of `test_path`. Each client is held out with this
+    probability.
+    """
     holdout_by: Literal["clients", "rows", "time"] = "clients"
     """Whole `"clients"`, random `"rows"` of each client, or each client's latest by `"time"`."""
     task: Task | None = None
@@ -224,7 +228,7 @@ class Data(Section, frozen=True, kw_only=True):
     `"person-at-site"`.
     """
     account: Column | None = None
-    """The same for `privacy.unit = "account"`."""
+    """The column that names a row's account, for `privacy.unit = "account"`."""
     time: Column | DateAndClock | None = None
     """The column that orders rows for `holdout_by = "time"` and for windows; or two, as in
     `["Date", "Time"]`.

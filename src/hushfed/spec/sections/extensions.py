@@ -15,7 +15,7 @@ class Compression(Section, frozen=True, kw_only=True):
     top_k: Annotated[float, Meta(gt=0, le=0.5, description="a share above 0, up to 0.5")] | None = (
         None
     )
-    """Only this share of the values is sent: those of the largest size."""
+    """Only this share of the values is sent: those of the largest magnitude."""
     error_feedback: Flag = True
     """For `top_k`: a client keeps what it left out, and adds it to its next update."""
 
@@ -48,7 +48,7 @@ class Hostile(Section, frozen=True, kw_only=True):
     share: Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")] = 0.2
     """The share of the clients that is hostile, the same ones in every round."""
     attack: Literal["huge", "flipped_sign", "flipped_labels", "non_finite"] = "huge"
-    """Or `"flipped_sign"`, `"flipped_labels"` or `"non_finite"`."""
+    """What hostile clients do: `"huge"`, `"flipped_sign"`, `"flipped_labels"` or `"non_finite"`."""
     scale: (
         Annotated[float, Meta(gt=0, le=1e30, description="a number above 0, up to 1e30")] | None
     ) = None
@@ -62,7 +62,7 @@ class Gossip(Section, frozen=True, kw_only=True):
     """Simulated clients [average with their neighbours](remedies.md#gossip): no coordinator."""
 
     graph: Literal["ring", "random", "complete"] = "ring"
-    """Or `"random"` or `"complete"`."""
+    """Who is whose neighbour: `"ring"`, `"random"` or `"complete"`."""
     neighbours: Annotated[
         int, Meta(ge=2, le=64, multiple_of=2, description="an even number from 2 to 64")
     ] = 4

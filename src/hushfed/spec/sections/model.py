@@ -48,7 +48,7 @@ class Model(Section, frozen=True, kw_only=True):
     Default: 64, one layer
     """
     depth: Annotated[int, Meta(ge=1, le=8, description="a whole number from 1 to 8")] | None = None
-    """The levels of each of the `"trees"`.
+    """The depth of each tree, for `"trees"`.
 
     Default: 4; 2 where the noise is large
     """
@@ -68,8 +68,9 @@ class Model(Section, frozen=True, kw_only=True):
     over](budget.md).
     """
     loss: Annotated[str, name_or_hook(*map(str, LOSS_TASKS))] | None = None
-    """Also `"mae"`, `"huber"`, `"pinball"`, `"poisson"` or `"multi_label"`: see
-    [losses](models.md#losses). Or `"file.py:name"`: a [loss of your own](extending.md#a-loss).
+    """The loss: `"cross_entropy"`, `"mse"`, `"mae"`, `"huber"`, `"pinball"`, `"poisson"` or
+    `"multi_label"`: see [losses](models.md#losses). Or `"file.py:name"`: a [loss of your
+    own](extending.md#a-loss).
 
     Default: `"cross_entropy"` or `"mse"`, by task
     """

@@ -26,11 +26,11 @@ Conditions = Annotated[
 
 class Device(Section, frozen=True, kw_only=True):
     """The devices of the segment NAME, in a [simulation](populations.md). `all` stands for every
-    client, and a segment's own figures go before it.
+    client, and a segment's own figures override it.
     """
 
     share: Chance | None = None
-    """Where the data has no segments: deals this share of the clients into this one, at random."""
+    """The share of the clients that is put in this segment at random, if the data has none."""
     availability: Chance | Day | None = None
     """The chance of being online when a round starts. A list divides the day from midnight, so 24
     values are hours.
@@ -38,12 +38,12 @@ class Device(Section, frozen=True, kw_only=True):
     Default: `1.0`
     """
     charging: Chance | Day | None = None
-    """The chance of being plugged in, likewise.
+    """The chance of being plugged in, given in the same way.
 
     Default: `1.0`
     """
     unmetered: Chance | Day | None = None
-    """The chance of being on an unmetered network, likewise.
+    """The chance of being on an unmetered network, given in the same way.
 
     Default: `1.0`
     """
@@ -70,7 +70,8 @@ class Device(Section, frozen=True, kw_only=True):
     Default: it takes no time
     """
     spread: Annotated[float, Meta(ge=0, le=5, description="a number from 0 to 5")] | None = None
-    """Each client has two lasting log-normal factors with this σ: on its speed, and on its link.
+    """How much devices differ. Each client's speed and bandwidth get a fixed log-normal factor with
+    this σ.
 
     Default: `0.0`
     """
@@ -80,12 +81,12 @@ class Device(Section, frozen=True, kw_only=True):
     Default: `0.0`
     """
     dropout_training: Chance | None = None
-    """The same for training, among those who get that far.
+    """The chance of leaving during training, among those who get that far.
 
     Default: `0.0`
     """
     dropout_upload: Chance | None = None
-    """The same for the upload.
+    """The chance of leaving during the upload.
 
     Default: `0.0`
     """
@@ -127,7 +128,7 @@ class Population(Section, frozen=True, kw_only=True):
     deadline: Amount | None = None
     """Simulated seconds after which a round closes without its stragglers."""
     interval: Amount | None = None
-    """The least simulated seconds from one round's start to the next's.
+    """The minimum time between the starts of two rounds, in simulated seconds.
 
     Default: `60.0`
     """
@@ -139,7 +140,7 @@ class Population(Section, frozen=True, kw_only=True):
     Default: `0.0`
     """
     require: Conditions | None = None
-    """A device takes part only while it is each of these: `"charging"`, `"unmetered"`."""
+    """Conditions that a device must meet to take part: `"charging"`, `"unmetered"`."""
     min_battery: Chance | None = None
     """A device with a lower battery level does not take part."""
     trace: File | None = None

@@ -25,25 +25,31 @@ class Privacy(Section, frozen=True, kw_only=True):
     """
 
     epsilon: Positive | None = None
-    """The budget."""
+    """The privacy budget ε for the whole run. Lower is more private."""
     delta: Annotated[
         float, Meta(ge=1e-30, lt=1, description="a number from 1e-30 up to 1, such as 1e-5")
     ]
-    """Keep it well below 1 / units. From there on, `serve` and `publish` refuse."""
+    """The δ of the guarantee. Keep it well below 1 / the number of units: `serve` and `publish`
+    refuse a δ that large.
+    """
     noise_multiplier: (
         Annotated[float, Meta(ge=1e-3, le=1e6, description="a number from 0.001 to 1e6")] | None
     ) = None
-    """The noise's deviation on a round's sum, divided by the clip. If absent, `rounds` spends
-    `epsilon`. If given, the run stops before it passes any `epsilon`.
+    """The standard deviation of the noise on a round's sum, divided by the clip. If you leave it
+    out, it is calibrated so that the run spends `epsilon`. If you give both, the run stops before
+    it exceeds `epsilon`.
 
     Default: calibrated
     """
     amplification: Flag = True
-    """Takes credit for sampling. With `false`, ε also holds against those who know the cohorts."""
+    """Uses amplification by sampling, which needs the cohorts to stay secret. With `false`, ε also
+    holds against those who know the cohorts.
+    """
     trust: Literal["central", "distributed", "local"] = "central"
-    """The coordinator adds the noise, so there is no guarantee against it. With `"distributed"`,
-    each client adds a share of it under [secure aggregation](secure-aggregation.md), or a helper
-    and the coordinator each add all of it. With `"local"`, each client adds all of it.
+    """Who adds the noise. With `"central"` the coordinator does, so there is no guarantee against
+    it. With `"distributed"`, each client adds a share of it under [secure
+    aggregation](secure-aggregation.md), or a helper and the coordinator each add all of it. With
+    `"local"`, each client adds all of it.
     """
     unit: Unit | None = None
     """What ε protects: one `"client"`, all the clients of one `"account"` or `"person"`, one
@@ -53,9 +59,11 @@ class Privacy(Section, frozen=True, kw_only=True):
     `"client"`
     """
     noise: Literal["independent", "blt"] = "independent"
-    """Or `"blt"`: correlated between rounds, for clients that cannot be sampled in secret."""
+    """With `"blt"` the noise is correlated between rounds, as in DP-FTRL. Use it where clients
+    cannot be sampled in secret.
+    """
     min_separation: Count = 1
-    """For `"blt"`: a client's rounds are at least this far apart."""
+    """For `"blt"` and check-in rounds: a client's rounds are at least this far apart."""
     evaluate: Flag | None = None
     """Has the held-out units [score the final model](tables.md#private-quality), at no further ε.
 
@@ -75,30 +83,32 @@ class Scaling(Section, frozen=True, kw_only=True):
     """
 
     rounds: Annotated[int, Meta(ge=1, le=8, description="a whole number from 1 to 8")] | None = None
-    """Each zooms in on what the one before found.
+    """The number of rounds. Each refines the histogram of the one before.
 
     Default: 1 to 5, by the population and ε
     """
     share: Annotated[float, Meta(ge=0.001, le=0.9, description="0.001 to 0.9")] | None = None
-    """Their share of the budget, as a share of μ².
+    """The share of the budget that these rounds spend, measured in μ² of Gaussian DP.
 
     Default: 0.04 to 0.7, by the population and ε
     """
 
 
 class SecureAggregation(Section, frozen=True, kw_only=True):
-    """The coordinator learns the sum of a round's updates, and no single one: see
-    [Secure aggregation](secure-aggregation.md). Shares of a group are rounded down.
+    """The coordinator learns the sum of a round's updates, and no single one: see [Secure
+    aggregation](secure-aggregation.md). A share of a group's clients is rounded down to a whole
+    number.
     """
 
     protocol: Literal["secagg+", "helper"] = "secagg+"
-    """Or `"helper"`, for check-in rounds: one message from each client, and
-    [a second server](secure-aggregation.md#with-a-helper). The next three keys are SecAgg+'s.
+    """`"secagg+"` is for clients that stay online. `"helper"` is for check-in rounds: it needs one
+    message from each client, and [a second server](secure-aggregation.md#with-a-helper). The next
+    three keys are SecAgg+'s.
     """
     max_dropout: Share = 0.2
     """The share of a round's clients that may drop out before it is aborted."""
     max_corrupt: Share = 0.05
-    """The share of a round's clients that may side with the coordinator. A share above 0 allows
+    """The share of a round's clients that may collude with the coordinator. A share above 0 allows
     for at least one client, unless `max_dropout` or the group's size lets a sum hold only two.
     """
     signed: Flag = False
@@ -106,7 +116,7 @@ class SecureAggregation(Section, frozen=True, kw_only=True):
     have exchanged identities, and `max_corrupt` is then a share of them all.
     """
     bits: Literal[16, 32, 64] | None = None
-    """The width of a word. 16 halves the traffic, after a random rotation.
+    """The bits of each masked value. 16 halves the traffic, after a random rotation.
 
     Default: `32`; `64` where an upload has no bound
     """
@@ -136,6 +146,7 @@ class EarlyStopping(Section, frozen=True, kw_only=True):
     patience: Count = 10
     """The rounds to go on for after the best one."""
     watch: Literal["test", "public", "clients"] = "test"
-    """Whose loss: the `"test"` data's, the same where you declare `data.test_path` to be
-    `"public"`, or the `"clients"`' under `[evaluation]`. Only the last two may steer a private run.
+    """Which loss to watch. `"test"` is that of the test data, `"public"` is the same but declares
+    `data.test_path` to be public, and `"clients"` is the clients' under `[evaluation]`. Only the
+    last two may steer a private run.
     """
