@@ -87,13 +87,15 @@ def test_the_copy_verifies_reports_and_predicts(original, copy, tmp_path, cli):
     assert (tmp_path / "a.csv").read_text() == (tmp_path / "b.csv").read_text()
 
 
-def test_it_gives_the_public_bound_on_participations(original, copy):
+def test_it_gives_the_public_bound_on_participations(original, copy, cli):
     real, privacy = summary(original)["privacy"], figures(copy)["privacy"]
     assert real["participations"] < privacy["participations"] == 12
     assert privacy["epsilon_cohort_known"] == pytest.approx(gaussian_epsilon(12))
     assert "12 " in (copy / "report.html").read_text(encoding="utf-8").split("up to ")[1][:3]
     assert "may show a lower figure" in (copy / "report.html").read_text(encoding="utf-8")
-    assert "may show a higher figure" in (original / "report.html").read_text(encoding="utf-8")
+    own = shutil.copytree(original, copy.parent / "own")
+    assert cli("report", own).status == 0
+    assert "may show a higher figure" in (own / "report.html").read_text(encoding="utf-8")
     (copy / "published.json").write_text(json.dumps(figures(copy) | {"privacy": real}))
     assert "privacy.participations" in hushfed.verify(copy).problems[0]
 

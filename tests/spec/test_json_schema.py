@@ -31,7 +31,9 @@ def test_the_command_prints_a_valid_schema_with_meanings_and_defaults(cli):
     Draft7Validator.check_schema(schema)
     training = schema["properties"]["training"]["properties"]
     assert training["rounds"]["default"] == 100
-    assert "A spent budget stops the run earlier" in training["rounds"]["description"]
+    assert (
+        "The run stops earlier if its privacy budget is spent" in training["rounds"]["description"]
+    )
     assert "0.001 for Adam" in training["lr"]["description"]
     assert not re.search(r"\]\(\w+\.md", str(schema))
 

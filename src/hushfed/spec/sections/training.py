@@ -41,7 +41,7 @@ class Training(Section, frozen=True, kw_only=True):
     rounds: Annotated[
         int, Meta(ge=1, le=MAX_ROUNDS, description=f"a whole number from 1 to {MAX_ROUNDS:,}")
     ] = 100
-    """At most. A spent budget stops the run earlier."""
+    """The number of rounds. The run stops earlier if its privacy budget is spent."""
     algorithm: Hook | None = None
     """`"file.py:name"`, in place of FedAvg: an
     [algorithm of your own](extending.md#an-algorithm).
@@ -78,8 +78,8 @@ class Training(Section, frozen=True, kw_only=True):
     expected batch of a client with `min_examples` rows.
     """
     optimizer: Annotated[str, name_or_hook("sgd", "adam", "adamw")] = "sgd"
-    """Or `"adam"` or `"adamw"`, or `"file.py:name"`: [any of torch's](extending.md#optimisers),
-    with its own learning rate. Its state never outlives a client's round.
+    """The clients' optimiser: `"sgd"`, `"adam"`, `"adamw"`, or `"file.py:name"`: [any of
+    torch's](extending.md#optimisers), with its own learning rate. Its state is reset in each round.
     """
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.1
     """The local learning rate.
@@ -87,13 +87,15 @@ class Training(Section, frozen=True, kw_only=True):
     Default: `0.1`; 0.001 for Adam and AdamW
     """
     schedule: Decay = "constant"
-    """Or a `"linear"` or `"cosine"` decay of `lr` towards 0, over the rounds after the warm-up. The
-    rate stays the same within a round.
+    """Keeps `lr` constant, or gives it a `"linear"` or `"cosine"` decay towards 0, over the rounds
+    after the warm-up. The rate stays the same within a round.
     """
     warmup_rounds: Annotated[
         int, Meta(ge=0, le=MAX_ROUNDS, description=f"a whole number from 0 to {MAX_ROUNDS:,}")
     ] = 0
-    """In so many first rounds the rate rises in equal steps. It reaches `lr` in the next one."""
+    """During this many first rounds, the learning rate rises in equal steps. It reaches `lr` in the
+    next one.
+    """
     weight_decay: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.0
     """As in `torch.optim`: SGD and Adam add it to the gradient, and AdamW shrinks the weights
     directly. It is part of a client's update, and is clipped with it.
@@ -101,7 +103,7 @@ class Training(Section, frozen=True, kw_only=True):
     Default: `0.0`; 0.01 for AdamW
     """
     momentum: Share = 0.0
-    """For local SGD."""
+    """The momentum of the clients' SGD."""
     proximal: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.0
     """FedProx's μ: adds μ/2 times the squared distance from the round's starting weights to each
     client's loss, which limits its drift. It changes nothing where a client takes one step a round.
@@ -121,8 +123,9 @@ class Server(Section, frozen=True, kw_only=True):
     """The server treats the mean update as a negative gradient. The defaults are FedAvg."""
 
     optimizer: Annotated[str, name_or_hook("sgd", "adam", "yogi")] = "sgd"
-    """Or `"adam"` or `"yogi"`, both with bias correction. Or `"file.py:name"`:
-    [any of torch's](extending.md#optimisers), on which only `schedule` of these keys bears.
+    """`"sgd"` is FedAvg, and `"adam"` and `"yogi"` are FedAdam and FedYogi, both with bias
+    correction. Or `"file.py:name"`: [any of torch's](extending.md#optimisers), which uses only
+    `schedule` of these keys.
     """
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 1.0
     """The server's learning rate.
@@ -130,7 +133,9 @@ class Server(Section, frozen=True, kw_only=True):
     Default: `1.0`; 0.01 for Adam and Yogi
     """
     schedule: Decay = "constant"
-    """Or a `"linear"` or `"cosine"` decay towards 0 over `training.rounds`."""
+    """Keeps `lr` constant, or gives it a `"linear"` or `"cosine"` decay towards 0 over
+    `training.rounds`.
+    """
     momentum: Share = 0.0
     """SGD's momentum, or β₁.
 
@@ -188,9 +193,11 @@ class Run(Section, frozen=True, kw_only=True):
     Default: every core
     """
     device: Literal["cpu", "cuda"] = "cpu"
-    """Or `"cuda"`, which is [untested](engines.md#cuda)."""
+    """Where to train: `"cpu"`, or `"cuda"`, which is [untested](engines.md#cuda)."""
     backend: Literal["local", "ray"] = "local"
-    """Or `"ray"`, which needs the extra `hushfed[ray]`."""
+    """`"local"` trains on this machine. `"ray"` trains on a cluster, and needs the extra
+    `hushfed[ray]`.
+    """
     address: Text | None = None
     """The Ray cluster to join. Without it, a private one runs on this machine."""
     evaluate_every: Count | None = None
@@ -215,9 +222,9 @@ class Aggregation(Section, frozen=True, kw_only=True):
     """
 
     rule: Literal["mean", "median", "trimmed_mean"] = "mean"
-    """Or `"median"` or `"trimmed_mean"`, which are [robust](remedies.md#robust-rules) and give
-    each client one vote, whatever the `weighting`. Under every rule, an update that is not finite
-    is rejected.
+    """How updates are combined. The default is the mean. `"median"` and `"trimmed_mean"` are
+    [robust](remedies.md#robust-rules) and give each client one vote, whatever the `weighting`.
+    Under every rule, an update that is not finite is rejected.
     """
     trim: Annotated[
         float, Meta(ge=0, lt=0.5, description="a number of at least 0 and below 0.5")
@@ -226,16 +233,18 @@ class Aggregation(Section, frozen=True, kw_only=True):
     buckets: (
         Annotated[int, Meta(ge=3, le=10_000, description="a whole number from 3 to 10,000")] | None
     ) = None
-    """For a robust rule under `[secure_aggregation]`: each cohort is dealt into this many buckets,
-    and the rule compares their means. An update is then hidden only among those of its bucket.
+    """For a robust rule under `[secure_aggregation]`: each cohort is split at random into this many
+    buckets, and the rule compares their means. An update is then hidden only among those of its
+    bucket.
     """
     weighting: Literal["equal", "examples", "capped"] = "examples"
-    """Or `"capped"`: min(examples / cap, 1), applied after the clip.
+    """A client's weight, applied after the clip: its number of `"examples"`, `"equal"` for all, or
+    `"capped"`, which is min(examples / cap, 1).
 
     Default: `"examples"`; `"equal"` under `[privacy]`
     """
     cap: Positive | None = None
-    """For `"capped"`."""
+    """For `"capped"`: the number of examples at which a client gets full weight."""
     clip: Clip | Literal["adaptive"] | None = None
     """The largest L2 norm of one unit's update, or [`"adaptive"`](mechanisms.md#adaptive-clipping).
     Without `[privacy]` it guarantees nothing.
@@ -243,7 +252,7 @@ class Aggregation(Section, frozen=True, kw_only=True):
     initial_clip: Clip = 0.1
     """Where an adaptive clip starts."""
     clip_quantile: Annotated[float, Meta(gt=0, lt=1, description="a number between 0 and 1")] = 0.5
-    """The share of updates that an adaptive clip leaves whole."""
+    """The share of updates that an adaptive clip aims to leave unclipped."""
 
     @property
     def robust(self) -> bool:
