@@ -85,7 +85,9 @@ def test_a_kill_of_any_party_at_each_write_loses_no_answer_and_repeats_no_noise(
     killed = in_thread(keep_up, "c", *rig.join_command("2"))
     others = [rig.join(name) for name in "01"]
     try:
-        assert (served.result(2 * WAIT), killed.result(WAIT)) == (0, 0)
+        statuses = served.result(2 * WAIT), killed.result(WAIT)
+        # A client that is started again after it has finished is refused.
+        assert statuses == (0, 2 * (rig.state("2") / "finished").exists())
     finally:
         lives["h"].terminate()
     assert helper.result(WAIT) == 0 and [one.result(WAIT)["rounds"] for one in others] == [5, 5]
