@@ -3,7 +3,8 @@
 import json
 import os
 import signal
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from threading import Event
 
 import numpy as np
 import pytest
@@ -127,6 +128,24 @@ def test_places_are_held_and_limited_and_waiting_is_free(tmp_path):
             assert puppet.answer(number, ONES) == "counted"
     assert served.result(WAIT).cost.client_updates == 5 == rig.charges
     assert ONES not in b"".join(file.read_bytes() for file in rig.home.iterdir())
+
+
+def test_a_run_does_not_go_on_without_its_count_of_each_units_rounds(tmp_path):
+    rig = Rig(tmp_path, CHECK_IN | CENTRAL | {"training.cohort": 1}, rehearsal=False).enrol()
+    served = rig.serve(observe=lambda now: now.round and 1 / 0)
+    assert rig.address
+    with rig.puppet("0") as puppet, suppress(hushfed.RunError):
+        assert until(lambda: getattr(puppet.check_in(), "round", 0)) == 1
+        puppet.send(wire.Answer(puppet.terms, "train", 1), ONES, patience=0)
+    assert isinstance(served.exception(WAIT), ZeroDivisionError)
+    for file in rig.home.glob("round.sqlite*"):
+        file.unlink()
+    listening = Event()
+    served = rig.serve(observe=lambda _: listening.set())
+    assert listening.wait(WAIT)
+    with rig.puppet("1") as puppet, suppress(hushfed.RunError):
+        puppet.send(wire.CheckIn(puppet.terms, {"train": 1}), patience=0)
+    assert "count of each unit's rounds" in str(served.exception(WAIT))
 
 
 def test_rows_are_read_afresh_after_the_place_and_a_failure_sends_zeros(tmp_path):

@@ -89,6 +89,7 @@ class CheckInFleet:
         self._helper = helper(lambda: self._interrupted.is_set()) if helper else None
         self._helper_terms = self._terms.for_helper() if helper else None
         self._has_reached_helper = False
+        self._counted: set[wire.StageKey] = set()  # The stages whose turns were found whole.
 
     def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
         self._ledger = ledger
@@ -197,6 +198,9 @@ class CheckInFleet:
         held_out = bool(stage and stage.asks_held_out_clients)
         places, answered = self._store.places(), {unit for unit, _ in self._store.senders()}
         cohort, turns = plan.spec.training.cohort or 1, Turns.of(plan.spec)
+        if plan.claim and key not in self._counted:
+            self._store.require_turns(key, (request.round - 1) * cohort)
+            self._counted.add(key)
         return OpenRound(
             place=place,
             payload=payload,

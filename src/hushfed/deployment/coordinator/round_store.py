@@ -70,6 +70,15 @@ class RoundStore:
         first: tuple[bytes, bytes] = self._rows("SELECT place, payload FROM round")[0]
         return first
 
+    def require_turns(self, stage: StageKey, answers: int) -> None:
+        """A file that was lost or restored would let a unit's other devices pass its limits."""
+        (counted,) = self._rows("SELECT total(joined) FROM turns WHERE stage = ?", stage)[0]
+        if counted < answers:
+            raise RunError(
+                f"{self._path} is new or older than the checkpoint, and lacks the count of each "
+                "unit's rounds that ε rests on. Restore its latest copy, or choose another --out."
+            )
+
     def places(self) -> list[Held]:
         return [Held(*row) for row in self._rows("SELECT * FROM places ORDER BY until")]
 
