@@ -3,7 +3,9 @@
 import base64
 import json
 import math
+from contextlib import closing
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 from deployment.rig import CENTRAL, CHECK_IN, WAIT, Rig, gaussian_epsilon, until, weights
@@ -12,6 +14,9 @@ import hushfed
 from hushfed.deployment.client import session
 from hushfed.deployment.client.lifetime import lifetime_epsilon
 from hushfed.deployment.client.state import Spent
+from hushfed.deployment.coordinator.registry import Member, Registry
+from hushfed.deployment.protocol import terms as protocol_terms
+from hushfed.deployment.protocol import wire
 from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.costs import Gaussian, Sampled
 from hushfed.privacy.events import PoissonGaussian
@@ -49,6 +54,45 @@ def test_clients_enrol_once_and_follow_from_run_to_run_within_their_total(tmp_pa
     assert "began with --federation" in str(rig.serve().exception(WAIT))
 
 
+def test_a_client_never_answers_under_the_id_of_a_run_that_it_has_left(tmp_path, monkeypatch):
+    """A helper knows a run by its id, and would put both of the client's answers in one sum."""
+    rig = federated(tmp_path, CHECK_IN | ONE_ROUND | {"training.cohort": 1})
+    first = rig.spec
+
+    def begin(name, run):
+        monkeypatch.setattr(protocol_terms, "secrets", SimpleNamespace(token_hex=lambda n: run * n))
+        rig.out, rig.spec = tmp_path / name, hushfed.load_spec(first, {"name": name})
+
+    for name, run in (("a", "aa"), ("b", "bb")):
+        begin(name, run)
+        served = rig.serve(stay=(stop := Event()))
+        until(lambda name=name: (got := rig.once("0"))["name"] == name and got["rounds"])
+        stop.set()
+        served.result(WAIT)
+    begin("c", "aa")
+    listening, refused = Event(), Event()
+    served = rig.serve(observe=lambda _: listening.set() or (refused.wait(WAIT) and 1 / 0))
+    assert listening.wait(WAIT)
+    error = rig.join("0", once=True, consent=lambda _: False).exception(WAIT)
+    refused.set()
+    assert "cannot return to this one" in str(error) and served.exception(WAIT)
+
+
+def test_a_client_that_has_joined_keeps_its_unit_however_often_it_is_enrolled(tmp_path):
+    with closing(Registry(tmp_path)) as registry:
+        registry.invite(Member("phone", "ann"), bytes(32))
+        registry.redeem(wire.Join("phone", bytes(32), bytes(32)), b"1" * 32, "person")
+        for _ in range(2):
+            registry.remove("phone", "revoked")
+            with pytest.raises(hushfed.InputError, match="cannot change"):
+                registry.invite(Member("phone", "bob"), bytes(32))
+            registry.invite(Member("phone"), bytes(32))
+        with pytest.raises(wire.DeniedError):
+            registry.holder_of(b"1" * 32)
+        registry.redeem(wire.Join("phone", bytes(32), bytes(32)), b"2" * 32, "person")
+        assert registry.holder_of(b"2" * 32).unit == "ann"
+
+
 def test_a_back_end_mints_invitations_and_a_finished_run_still_hands_out_its_model(tmp_path):
     rig = federated(tmp_path, CHECK_IN | ONE_ROUND)
     served, new = rig.serve(), json.dumps({"client": "app", "segment": "north"})
@@ -73,7 +117,7 @@ def test_a_back_end_mints_invitations_and_a_finished_run_still_hands_out_its_mod
 
 def test_the_total_is_a_filter_whose_kind_the_first_run_fixes():
     def spent(*cost, unit="client"):
-        return Spent(terms="", name="", cost=cost, unit=unit, adjacency="zero-out")
+        return Spent(terms="", name="", run="", cost=cost, unit=unit, adjacency="zero-out")
 
     plain, steps = (
         spent(Gaussian(0.25)),
@@ -84,5 +128,9 @@ def test_the_total_is_a_filter_whose_kind_the_first_run_fixes():
     )
     fixed_in_advance = epsilon_of(steps.cost + plain.cost, 1e-5)
     assert fixed_in_advance < lifetime_epsilon([steps, plain], 1e-5) < 1.3 * fixed_in_advance
-    for later in (steps, spent(Gaussian(0.25), unit="person"), Spent(terms="", name="", cost=None)):
+    for later in (
+        steps,
+        spent(Gaussian(0.25), unit="person"),
+        Spent(terms="", name="", run="", cost=None),
+    ):
         assert lifetime_epsilon([plain, later], 1e-5) == math.inf

@@ -117,5 +117,5 @@ function privacyInWords({ guarantee, terms }: Agreement): string[] {
 function inAll(squaredMu: number, limits: Limits): string {
   const before = "With the earlier runs that this client joined,";
   if (squaredMu === Infinity) return `${before} there is no joint guarantee, since one has none.`;
-  return `${before} ε = ${roundedUp(epsilonInAll(squaredMu, limits))} at δ = ${limits.maxDelta ?? USUAL_DELTA}.`;
+  return `${before} ε = ${roundedUp(epsilonInAll(squaredMu, limits))} at δ = ${limits.maxDelta ?? USUAL_DELTA}. That total holds against the coordinator only if each run's own ε does.`;
 }

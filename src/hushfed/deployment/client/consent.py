@@ -90,8 +90,10 @@ class Agreement:
 
     def as_spent(self, sent_anything: bool = True) -> Spent:
         """The whole of what was accepted, however few of its rounds this client joined."""
-        claim, spent = self.plan.claim, Spent(terms=self.hash, name=self.terms.spec.name, cost=())
-        if not sent_anything:
+        claim, terms = self.plan.claim, self.terms
+        spent = Spent(terms=self.hash, name=terms.spec.name, run=terms.run, cost=())
+        has_other_devices = claim is not None and claim.unit in ("account", "person")
+        if not (sent_anything or has_other_devices):
             return spent
         if claim is None or self.terms.is_rehearsal:
             return replace(spent, cost=None)
@@ -284,7 +286,8 @@ def _in_all(total: float, limits: Limits) -> str:
         )
     return (
         f"With the earlier runs that this client joined, ε = {rounded_up(total)} at "
-        f"δ = {limits.delta:g} against those who know the cohorts."
+        f"δ = {limits.delta:g} against those who know the cohorts. That total holds against the "
+        "coordinator only if each run's own ε does."
     )
 
 

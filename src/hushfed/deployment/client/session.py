@@ -25,7 +25,7 @@ from hushfed.deployment.protocol.storage import make_private_folder
 from hushfed.deployment.protocol.terms import read_terms
 from hushfed.deployment.protocol.wire import CheatError, DeniedError
 from hushfed.errors import InputError, RunError
-from hushfed.runs.folder import FORMAT, RunFolder, digest, write_atomically
+from hushfed.runs.folder import FORMAT, RunFolder, write_atomically
 from hushfed.spec.loading import dump_spec
 
 GONE_AFTER = 7 * 86_400  # Seconds of silence after which a run counts as over.
@@ -163,7 +163,8 @@ class Session:
     def _agreed(self, text: bytes) -> Agreement:
         state, pinned, left = self.state, self.state.pinned, None
         earlier = state.secrets.earlier
-        if any(run.terms == digest(text) for run in earlier):
+        # By its id, whatever the terms: a helper would add this client's two answers in one sum.
+        if earlier and read_terms(text)[0].run in {left.run for left in earlier}:
             raise InputError(
                 "This client has gone on to a later run, and cannot return to this one."
             )

@@ -42,6 +42,7 @@ class Spent(Struct, frozen=True, kw_only=True):
 
     terms: str  # Their hash.
     name: str
+    run: str  # Its id, by which a helper knows it.
     cost: Cost | None  # None where it sent something under no guarantee.
     unit: str | None = None
     adjacency: Adjacency | None = None

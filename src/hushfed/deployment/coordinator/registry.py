@@ -146,11 +146,13 @@ class Registry:
                 f"{new.client!r} took part as the unit {old.unit_name!r}, which cannot change. "
                 "Leave the unit out."
             )
-        row = (new.client, new.unit or (old and old.unit), new.segment, digest(secret))
+        # No credential has this hash. It records that the client has joined before.
+        mark = f"earlier/{new.client}" if self._has_joined(new.client) else None
+        row = (new.client, new.unit or (old and old.unit), new.segment, digest(secret), mark)
         if new.unit:
             self._require_one_spelling(new.unit)
         self._db.execute("DELETE FROM clients WHERE client = ?", (new.client,))
-        self._db.execute("INSERT INTO clients VALUES (?, ?, ?, 'invited', ?, NULL, NULL)", row)
+        self._db.execute("INSERT INTO clients VALUES (?, ?, ?, 'invited', ?, ?, NULL)", row)
         self.set("invitations", int(self.setting("invitations") or 0) + 1)
         self.log(new.client, "enrolled")
 
