@@ -162,7 +162,7 @@ class Recorder(TorchDispatchMode):
         if tensors or func._schema.is_mutable:
             values = [self._new_value(r) if isinstance(r, Tensor) else None for r in results]
             self._nodes.append(Node(func, *noted, values))
-        elif varies:
+        elif varies and results:  # An empty list, as from unbinding no channels, reads nothing.
             raise UntraceableError(READS_VALUES)
         return found
 
