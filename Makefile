@@ -7,7 +7,7 @@ CLIENT := clients/js
 NPM := npm --prefix $(CLIENT)
 HAS_NODE := $(shell command -v npm)
 
-.PHONY: install demo client test lint lint-client bench docs
+.PHONY: install demo client example test lint lint-client bench docs
 
 install: .venv/installed
 
@@ -25,6 +25,9 @@ $(CLIENT)/node_modules/.package-lock.json: $(CLIENT)/package-lock.json
 
 client: $(CLIENT)/node_modules/.package-lock.json
 	$(NPM) run build
+
+example: install client
+	$(BIN)/python $(CLIENT)/example/run.py
 
 test: install $(if $(HAS_NODE),client)
 	$(if $(HAS_NODE),$(NPM) test,@echo "Node is not installed, so the JavaScript client is not tested.")

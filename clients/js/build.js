@@ -6,14 +6,20 @@ const RUNTIME = "node_modules/onnxruntime-web/dist/ort-wasm-simd-threaded.wasm";
 const BUNDLED = ["@hpke/core", "valibot"];
 
 const common = { bundle: true, format: "esm", target: "es2023" };
-const forNode = { ...common, platform: "node", external: ["onnxruntime-web"] };
+const forNode = { ...common, platform: "node" };
+const wasmOnly = { alias: { "onnxruntime-web": "onnxruntime-web/wasm" } };
 const graphWorker = { "graph-worker": "src/graph/worker.ts" };
 
 if (process.argv.includes("--tests")) {
   const tests = readdirSync("test", { recursive: true }).filter((name) => name.endsWith(".ts"));
   const entryPoints = Object.fromEntries(tests.map((name) => [name.slice(0, -3), `test/${name}`]));
   rmSync("build", { recursive: true, force: true });
-  await build({ ...forNode, entryPoints: { ...entryPoints, ...graphWorker }, outdir: "build" });
+  await build({
+    ...forNode,
+    external: ["onnxruntime-web"],
+    entryPoints: { ...entryPoints, ...graphWorker },
+    outdir: "build",
+  });
 } else {
   rmSync("dist", { recursive: true, force: true });
   await build({
@@ -22,8 +28,9 @@ if (process.argv.includes("--tests")) {
       index: "src/node/index.ts",
       worker: "src/node/worker.ts",
       cli: "src/node/cli.ts",
-      ...graphWorker,
+      "graph-worker": "src/node/graph-worker.ts",
     },
+    ...wasmOnly,
     outdir: "dist",
   });
   await build({
@@ -31,7 +38,7 @@ if (process.argv.includes("--tests")) {
     entryPoints: { index: "src/browser/index.ts", worker: "src/browser/worker.ts", ...graphWorker },
     outdir: "dist/browser",
     minify: true,
-    alias: { "onnxruntime-web": "onnxruntime-web/wasm" },
+    ...wasmOnly,
     external: ["node:*"],
   });
   await build({

@@ -3,6 +3,7 @@ import shutil
 import pytest
 from deployment.conftest import no_proxy_of_the_environment, quick_report, real_report  # noqa: F401
 from javascript.mixed import PACKAGE
+from report.test_page import browser  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ BASE = {
     "seed": 1,
     "data": {"client": "site", "features": FEATURES, "encoding": SCHEMA},
     "training": {"sampling": "check-in", "rounds": 2},
-    "deployment": {"idle_seconds": 5.0},
+    "deployment": {"pace_seconds": 0.1, "idle_seconds": 5.0},
     "run": {"engine": "loop", "threads": 1},
 }
 CENTRAL = {"privacy.delta": 1e-5, "privacy.noise_multiplier": 0.02}

@@ -10,12 +10,18 @@ import hushfed
 from hushfed.algorithms.tables.method import OnTables
 
 LINEAR = {"model.kind": "linear", "training.batch_size": 16, "aggregation.clip": 0.3}
-TREES = {"model.kind": "trees", "model.additive_share": 0.5, "training.rounds": 3}
+TREES = {
+    "model.kind": "trees",
+    "model.additive_share": 0.5,
+    "training.rounds": 3,
+    "scaling.rounds": 1,
+}
 SCALED = CENTRAL | {"scaling.rounds": 2}
 SEGMENTS = {"data.segment": "stay", "data.encoding.segments": ["no", "yes"]}
+RANGED_TARGET = RANGES | {"data.encoding.target_range": [4.5e4, 5.5e4]}
 RUNS = {
     "statistics": (None, SEGMENTS | {"scaling.rounds": 2}),
-    "trees without privacy": ("stay", TREES | {"scaling.rounds": 1}),
+    "trees without privacy": ("stay", TREES),
     "linear without privacy": (
         "level",
         LINEAR
@@ -69,7 +75,12 @@ def test_a_mixed_rehearsal_is_its_simulation(tmp_path, releases, name):
 
 @pytest.mark.parametrize(
     ("target", "model"),
-    [("level", TREES), ("cost", TREES), ("stay", LINEAR), ("cost", LINEAR)],
+    [
+        ("level", TREES),
+        ("cost", TREES),
+        ("stay", LINEAR | SCALED),
+        ("cost", LINEAR | RANGED_TARGET),
+    ],
     ids=["trees, classes", "trees, amounts", "linear, classes", "linear, amounts"],
 )
 def test_held_out_clients_evaluate_as_in_the_simulation(tmp_path, releases, target, model):
@@ -80,9 +91,9 @@ def test_held_out_clients_evaluate_as_in_the_simulation(tmp_path, releases, targ
         if target == "stay"
         else SEGMENTS
     )
-    rig = Mixed(tmp_path, target, SCALED | model | held_out | sizes | segments)
+    rig = Mixed(tmp_path, target, CENTRAL | model | held_out | sizes | segments)
     rig.assert_as_simulated(rig.together())
-    assert_released_alike(releases, 4)
+    assert_released_alike(releases, 3)
     assert rig.summary["stage_costs"]["evaluate"]["client_updates"] >= 2
     assert_predicts_alike(rig)
 

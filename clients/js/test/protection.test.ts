@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { spawnSync } from "node:child_process";
-import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
-import { tmpdir, uptime } from "node:os";
+import { mkdtempSync, readdirSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { test } from "node:test";
 import { folderStore } from "../src/node/store.ts";
@@ -82,7 +82,10 @@ test("a client that dies at any write has sent nothing uncharged, and never a se
 test("two clients on one folder answer a round once, and a dead one's lock is no bar", async (context) => {
   const [coordinator, folder] = [underLocalTrust(), mkdtempSync(join(tmpdir(), "hushfed-"))];
   context.after(() => rmSync(folder, { recursive: true }));
-  writeFileSync(join(folder, `lock.${spawnSync("true").pid}.dead`), String(uptime()));
+  const name = await folderStore(folder).locked(async () => readdirSync(folder)[0]);
+  const [, , boot, since] = name.split(".");
+  writeFileSync(join(folder, `lock.${spawnSync("true").pid}.${boot}.${since}.dead`), "");
+  writeFileSync(join(folder, `lock.${process.ppid}.earlier-boot.${since}.dead`), "");
   const visits = [0, 1, 2].map(() =>
     Object.assign(coordinator, { store: folderStore(folder) })
       .quick()

@@ -4,6 +4,7 @@ import { readFile } from "node:fs/promises";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { parseArgs } from "node:util";
+import { setFlagsFromString } from "node:v8";
 import { BaseClient } from "../client.ts";
 import { InputError, messageOf, oneLine } from "../errors.ts";
 import { AFTER_WITHDRAWAL } from "../privacy/consent.ts";
@@ -188,6 +189,8 @@ function* linesOf(record: ReturnType<typeof recordOf>): Iterable<string> {
   if (record.receipt) yield `Receipt: ${record.receipt}`;
 }
 
+// Otherwise V8 optimises the runtime's start-up code, which costs several times a small round.
+setFlagsFromString("--wasm-tiering-budget=200000000");
 main().catch((error) => {
   console.error(`Error: ${messageOf(error)}`);
   process.exitCode = error instanceof InputError ? BAD_INPUT : FAILED;

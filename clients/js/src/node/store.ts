@@ -1,9 +1,13 @@
 import { randomUUID } from "node:crypto";
+import { existsSync, readFileSync } from "node:fs";
 import * as fs from "node:fs/promises";
 import { uptime } from "node:os";
 import { join } from "node:path";
 import type { Store } from "../state/store.ts";
 import { sleep } from "../waiting.ts";
+
+const BOOT_ID = "/proc/sys/kernel/random/boot_id";
+const BOOT = existsSync(BOOT_ID) ? readFileSync(BOOT_ID, "utf8").trim() : "";
 
 const codeOf = (error: unknown) => (error as NodeJS.ErrnoException).code;
 
@@ -45,10 +49,10 @@ async function sync(path: string): Promise<void> {
 
 /** Node has no flock. Each contender leaves its mark, and goes ahead only if it then finds no other. */
 async function lock(folder: string, signal?: AbortSignal): Promise<string> {
-  const name = `lock.${process.pid}.${randomUUID()}`;
+  const name = `lock.${process.pid}.${BOOT}.${Math.floor(uptime())}.${randomUUID()}`;
   for (;;) {
     signal?.throwIfAborted();
-    await fs.writeFile(join(folder, name), String(uptime()));
+    await fs.writeFile(join(folder, name), "");
     const others = (await fs.readdir(folder)).filter((other) => other.startsWith("lock.") && other !== name);
     if (!(await Promise.all(others.map((other) => isHeld(folder, other)))).includes(true))
       return join(folder, name);
@@ -59,13 +63,12 @@ async function lock(folder: string, signal?: AbortSignal): Promise<string> {
 
 /** Removes a mark that a dead process left. Its id may be in use again, by this process or after a boot. */
 async function isHeld(folder: string, name: string): Promise<boolean> {
-  const id = Number(name.split(".")[1]);
+  const [, id, boot, since] = name.split(".");
+  const age = uptime() - Number(since);
+  const mayBeAlive = boot === BOOT && age >= 0 && (Number(id) !== process.pid || age <= process.uptime() + 2);
   try {
-    const text = await fs.readFile(join(folder, name), "utf8");
-    const age = text ? uptime() - Number(text) : 0;
-    if (age >= 0 && (id !== process.pid || age <= process.uptime() + 1)) return process.kill(id, 0);
+    if (mayBeAlive) return process.kill(Number(id), 0);
   } catch (error) {
-    if (codeOf(error) === "ENOENT") return false;
     if (codeOf(error) !== "ESRCH") return true;
   }
   await fs.rm(join(folder, name), { force: true });

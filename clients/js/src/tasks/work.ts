@@ -73,12 +73,11 @@ export class Work implements Working {
     } else if (task !== "evaluation") {
       const make = { scale: scaleTask, statistics: statisticsTask, trees: boostingTask }[task];
       const ofRows = make(query, length, this.#terms.data);
-      this.#answerer = this.#onRows(this.#terms.training.min_examples, async (rows) => ofRows(rows));
+      this.#answerer = this.#onRows(this.#terms.training.min_examples, ofRows);
     } else {
-      this.#answerer = this.#onRows(
-        1,
-        this.#learner ? this.#ofNetwork(query, length) : this.#ofTrees(query, length),
-      );
+      this.#answerer = this.#learner
+        ? this.#ofNetwork(query, length)
+        : this.#onRows(1, this.#ofTrees(query, length));
     }
   }
 
@@ -103,11 +102,11 @@ export class Work implements Working {
     return this.#terms.privacy !== null && !this.#terms.run.rehearsal;
   }
 
-  #onRows(least: number, task: (rows: Row[]) => Promise<Float64Array | null>): Answerer {
+  #onRows(least: number, task: Task): Answerer {
     return async (data) => {
       const rows = await readRows(data, this.#terms.data, this.#client);
       requireEnough(rows.length, least);
-      return { values: await task(rows), rows: rows.length };
+      return { values: task(rows), rows: rows.length };
     };
   }
 
@@ -118,16 +117,13 @@ export class Work implements Working {
     const [seed] = await wordsOf(fromBase64(key), [await tagOf(this.#client)]);
     const train = (rows: Examples) =>
       learner.train(params, rows, { training, round, seed, steady: this.#steady });
+    const read = async (data: Data) => {
+      const examples = await readExamples(data, form, this.#client, scale);
+      requireEnough(examples.count, training.min_examples);
+      return examples;
+    };
     return async (data) => {
-      let examples: Examples;
-      try {
-        examples = await readExamples(data, form, this.#client, scale);
-        requireEnough(examples.count, training.min_examples);
-      } catch (error) {
-        // The terms decide which values cannot be read, so an early answer would tell of those.
-        if (this.#steady) await train(blankExamples(data, this.#terms));
-        throw error;
-      }
+      const examples = await this.#orAfterBlanks(read(data), data, train);
       return { values: Float64Array.from(await train(examples)), rows: examples.count };
     };
   }
@@ -153,25 +149,52 @@ export class Work implements Working {
       form.segments.length,
       form.classes ? { chances } : slots.target,
     );
-    return async (rows: Row[]) => task(rows.map((row) => ({ ...row, cells: trees.outputs(row.cells) })));
+    return (rows: Row[]) => task(rows.map((row) => ({ ...row, cells: trees.outputs(row.cells) })));
   }
 
-  #ofNetwork(query: Tensors, length: number) {
+  #ofNetwork(query: Tensors, length: number): Answerer {
     const form = this.#terms.data;
     const [learner, params, scale] = this.#modelIn(query.given);
     const [centre, deviation] = form.classes ? [0, 1] : scale[scale.length - 1];
     const rough = form.classes
       ? { chances: normalised(new Float64Array(form.classes.length).fill(1)) }
       : { centre, scale: deviation / (form.target_range ? REACH : 1) };
-    const task: Task = afterConstant(query, length, form.segments.length, rough);
-    return async (rows: Row[]) => {
-      const found = await learner.evaluate(params, examplesOf(rows, form, scale).x, { steady: this.#steady });
-      const outputs = found && rowsOf(found.predictions, rows.length);
-      return (
-        outputs &&
-        task(rows.map((row, at) => ({ ...row, cells: outputs[at].map((x) => centre + deviation * x) })))
-      );
+    const task = afterConstant(query, length, form.segments.length, rough);
+    const read = async (data: Data): Promise<[Examples, Row[] | null]> => {
+      const rows = form.form === "cells" ? await readRows(data, form, this.#client) : null;
+      const examples = rows
+        ? examplesOf(rows, form, scale)
+        : await readExamples(data, form, this.#client, scale);
+      requireEnough(examples.count, 1);
+      return [examples, rows];
     };
+    const evaluate = ({ x }: Examples) => learner.evaluate(params, x, { steady: this.#steady });
+    return async (data) => {
+      const [examples, rows] = await this.#orAfterBlanks(read(data), data, evaluate);
+      const found = await evaluate(examples);
+      const scored =
+        found &&
+        rowsOf(found.predictions, examples.count).map((outputs, at) => ({
+          cells: outputs.map((output) => centre + deviation * output),
+          target: rows?.[at].target ?? centre + deviation * examples.y[at],
+          segment: rows?.[at].segment ?? -1,
+        }));
+      return { values: scored && task(scored), rows: examples.count };
+    };
+  }
+
+  /** The terms decide which values cannot be read, so a failure must take as long as an answer. */
+  async #orAfterBlanks<Read>(
+    reading: Promise<Read>,
+    data: Data,
+    use: (blanks: Examples) => Promise<unknown>,
+  ) {
+    try {
+      return await reading;
+    } catch (error) {
+      if (this.#steady) await use(blankExamples(data, this.#terms));
+      throw error;
+    }
   }
 }
 
