@@ -71,6 +71,7 @@ MODELS = {
     "activations": lambda: (activations(), SHAPE),
     "frozen batch norm": lambda: (frozen_batch_norm(), SHAPE),
     "forecaster": lambda: (build_forecaster(Window(length=12, horizon=3), 7, 3), (7, 15)),
+    "no features": lambda: (build_forecaster(Window(length=12, horizon=3), 6, 3), (6, 15)),
 }
 
 
