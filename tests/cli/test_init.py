@@ -78,9 +78,9 @@ def test_few_clients_hold_out_rows(cli):
 
 def test_a_column_with_a_stray_word_is_left_out_with_its_place(cli):
     with Path("homes.csv").open("a") as file:
-        file.write("\nh0,a,r,2024-01-01,#DIV/0!,1,no")
+        file.write("\nh0,a,r,2024-01-01,broken,1,no")
     outcome = cli("init", "homes.csv", *ROLES, "--out", "spec.toml")
-    assert "'u' has '#DIV/0!' among its numbers, in row 181" in outcome.out
+    assert "'u' has 'broken' among its numbers, in row 181" in outcome.out
 
 
 def test_a_number_that_stands_for_a_gap_is_pointed_out(cli):

@@ -50,7 +50,9 @@ def test_a_row_may_be_one_number():
     [
         ({"kind": "cnn"}, "at least 4 long"),
         ({"kind": "seq2point"}, "at least 13 long"),
-        ({"hidden": [10**6, 10**6]}, r"Lower model\.hidden"),
+        ({"hidden": [10**9]}, r"Lower model\.hidden"),
+        ({"hidden": [20_000, 20_000]}, r"Lower model\.hidden"),
+        ({"hidden": [2] * 20_000}, "100 layers"),
     ],
 )
 def test_a_built_in_model_that_cannot_be_made_is_refused(model, words):

@@ -104,7 +104,9 @@ def test_two_nodes_give_the_local_result_whatever_is_lost(tmp_path):
     assert facts["left-running"] and facts["disconnected"]
 
     assert "ValueError: a fault in the model" in facts["raised"]["error"]
-    assert re.match(r"Round 1 lost a Ray worker 2 times.* --resume\.$", facts["gave-up"]["error"])
+    assert re.match(
+        r"Round 1 lost a Ray worker 2 times.* resume=True\.$", facts["gave-up"]["error"]
+    )
     assert_same_run(facts["resumed"], facts["local"])
 
     # The benchmark that stands in for the workers still fits them.

@@ -107,7 +107,7 @@ def test_a_lost_workers_clients_count_once(monkeypatch, caplog, during, replaced
 
 def test_a_cluster_that_loses_every_node_gives_one_error(monkeypatch):
     Room(monkeypatch, nodes=1, fails=lambda number, method: number >= 2 or method == "train")
-    with pytest.raises(hushfed.RunError, match=r"No Ray worker is left.*--resume"):
+    with pytest.raises(hushfed.RunError, match=r"No Ray worker is left.*resume=True"):
         simulate(backend="ray")
 
 

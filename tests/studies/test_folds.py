@@ -80,7 +80,8 @@ def test_poisoned_test_rows_change_nothing(write_spec, sweep, kept):
         arrays["x"][held], arrays["y"][held] = 1e6, 1
     write_spec(settings, arrays)
     assert sweep("training.lr=0.01,0.3", out="poisoned").json == clean
-    assert clean["best"] == {"training.lr": 0.3}
+    # On the four clients that a holdout leaves in a fold, the higher rate overfits.
+    assert clean["best"] == {"training.lr": 0.01 if kept == "holdout" else 0.3}
 
 
 def test_a_fold_keeps_every_rate_and_the_noise():
@@ -93,4 +94,5 @@ def test_a_fold_keeps_every_rate_and_the_noise():
     )
     fold = for_a_fold(spec, units=1000, folds=5)
     assert (fold.population.size, fold.training.cohort, fold.training.min_cohort) == (800, 80, 16)
-    assert (fold.schedule.cohort, fold.privacy) == ((200,), spec.privacy)
+    assert (fold.schedule.cohort, fold.privacy.noise_multiplier) == ((200,), 1.5)
+    assert fold.privacy.evaluate is False

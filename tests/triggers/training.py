@@ -6,7 +6,6 @@ HOOKS = Path(__file__).parents[1] / "rounds" / "own_hooks.py"
 
 CHECK_IN = {"training.sampling": "check-in", "training.cohort": 5}
 TRIGGERS = {
-    "built-in-model-too-large": {"model.hidden": [20_000, 20_000]},
     "too-many-local-epochs": {"training.local_epochs": 10**12},
     "check-in-needs-one-message": CHECK_IN | {"secure_aggregation.max_dropout": 0.3},
     "check-in-rounds-are-alike": CHECK_IN | {"schedule": {"from_round": [2], "cohort": [8]}},

@@ -48,7 +48,7 @@ from hushfed.learning.inspection import inspect_model
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
 from hushfed.learning.losses import check_targets, make_loss
-from hushfed.learning.models import build_model
+from hushfed.learning.models import build_model, require_trainable_size
 from hushfed.learning.own_metrics import check_metrics
 from hushfed.learning.usercode import UserCode
 from hushfed.rounds.algorithm import PARAMS, Algorithm, State
@@ -276,6 +276,8 @@ def set_up_model(
     outputs = output_width(encoding, y) if classes is None else classes
     outputs *= len(spec.model.levels) or 1
     try:
+        if module is None and not facts.resumes_format_1:
+            require_trainable_size(spec.model)
         if module is None:
             module = build_model(
                 spec.model,

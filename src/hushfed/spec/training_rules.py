@@ -1,6 +1,5 @@
 """The rows of the table of refusals on the model and its training."""
 
-import math
 from itertools import pairwise
 
 from hushfed.spec.facts import Rule, exceeds, is_sampled, size_of
@@ -12,19 +11,6 @@ MODEL_SOURCE_RULES: tuple[Rule, ...] = (
         applies=lambda spec, _: spec.model.kind and spec.model.factory,
         why="model.kind and model.factory each give the model.",
         fix="Remove one of them.",
-    ),
-    Rule(
-        code="built-in-model-too-large",
-        applies=lambda spec, facts: (
-            not (facts.resumes_format_1 or spec.model.factory)
-            and (
-                len(widths := spec.model.hidden or ()) > 100
-                or sum(map(math.prod, pairwise(widths))) > 50_000_000
-            )
-        ),
-        why="model.hidden is over the limit for built-in models: 100 layers, with 50,000,000 "
-        "weights between them.",
-        fix="Lower it, or give the model as model.factory.",
     ),
     Rule(
         code="too-many-local-epochs",

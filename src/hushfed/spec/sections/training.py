@@ -111,7 +111,7 @@ class Training(Section, frozen=True, kw_only=True):
 
     def in_round(self, number: int) -> "Training":
         """With that round's learning rate as a constant one."""
-        number, warmup = min(number, self.rounds), self.warmup_rounds
+        number, warmup = min(max(number, 1), self.rounds), self.warmup_rounds
         if number <= warmup:
             factor = number / (warmup + 1)
         else:
