@@ -40,7 +40,9 @@ def test_processes_that_are_never_awake_together_train_the_simulators_model(tmp_
 @pytest.mark.parametrize("settings", [LOCAL, STAGED], ids=["local", "trees"])
 def test_other_mechanisms_and_algorithms_give_the_simulators_model_too(tmp_path, settings):
     rig = Rig(tmp_path, CHECK_IN | settings).enrol()
-    outcomes = rig.take_turns(rig.serve())
+    shown = []
+    outcomes = rig.take_turns(rig.serve(), consent=lambda terms: not shown.append(terms))
+    assert ("how long" in shown[0]) == (settings is LOCAL)
     np.testing.assert_allclose(weights(rig.out), weights(rig.simulated()), atol=2e-5)
     assert [outcome["rounds"] for outcome in outcomes] == [3] * 3
     assert hushfed.verify(rig.out, [outcome["receipt"] for outcome in outcomes]).ok

@@ -110,7 +110,7 @@ function privacyInWords({ guarantee, terms }: Agreement): string[] {
   return [
     `All of this device's rows together have differential privacy with ε = ${roundedUp(guarantee.epsilon)} at δ = ${guarantee.delta}.`,
     TRUST[guarantee.trust],
-    "The coordinator sees that this device takes part, and when.",
+    "The coordinator sees that this device takes part, when, and how long its answers take. No ε covers that, and the time can hint at the number of rows.",
   ];
 }
 

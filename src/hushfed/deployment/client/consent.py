@@ -182,6 +182,11 @@ class Agreement:
             yield f"Privacy: {sentence}"
         if self.statement and self.statement.trust == "central":
             yield "Privacy: This client cannot check that the coordinator adds the noise."
+        elif self.statement:
+            yield (
+                "Privacy: The coordinator sees how long this client's answers take. No ε covers "
+                "that, and the time can hint at the number of rows."
+            )
         if (total := self.lifetime(earlier, limits)) is not None:
             yield f"Privacy: {_in_all(total, limits)}"
 
