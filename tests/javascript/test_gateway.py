@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 import subprocess
+from contextlib import closing
 
 import pytest
 from deployment.processes import helping
@@ -11,6 +12,7 @@ from deployment.rig import CHECK_IN, WAIT, Rig, weights
 from javascript.mixed import CENTRAL, PACKAGE, RANGES, Mixed, node
 
 import hushfed
+from hushfed.deployment.coordinator.registry import Registry
 from hushfed.deployment.tls import self_signed
 
 HELPED = {"secure_aggregation.protocol": "helper", "model.kind": "linear"}
@@ -72,6 +74,18 @@ def test_another_certificate_and_a_lost_state_are_refused(tmp_path):
     rig.invitation("0").write_text(text)
     node(*command)
     assert hushfed.verify(rig.out, [rig.state("0") / "receipt.json"]).ok and served.result(WAIT)
+
+
+def test_a_withdrawal_reaches_the_roster(tmp_path):
+    rig = Rig(tmp_path, CHECK_IN | {"model.kind": "linear", "training.cohort": 1}, clients=2)
+    served, command = rig.enrol().serve(), [PACKAGE / "dist" / "cli.js", *rig.join_command("0")]
+    assert rig.address and node(*command, "--once")
+    assert "does not undo" in node(*command, "--withdraw").stdout
+    outcome = json.loads(node(*command, "--json").stdout)
+    assert (outcome["stopped"], outcome["rounds"]) == ("withdrawn", 1)
+    rig.finish(served, [rig.join("1")])
+    with closing(Registry(rig.out)) as registry:
+        assert [m.client for m in registry.members() if m.status == "withdrawn"] == ["0"]
 
 
 def test_the_tarball_trains_a_network_in_a_fresh_project(tmp_path):
