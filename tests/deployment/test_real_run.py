@@ -59,9 +59,7 @@ def test_a_sentinel_loss_and_the_counts_of_rows_are_stored_nowhere(tmp_path, set
 
     stored = list(numbers([rig.summary, rig.log]))
     assert max(stored) < 1e5 and not {37, 74} & set(stored)
-    assert rig.summary["clients"] == {"training": 3} | dict.fromkeys(
-        ("eligible", "examples", "persons")
-    )
+    assert rig.summary["clients"] == {"training": 3} | dict.fromkeys(("eligible", "examples"))
     assert {line.get(key) for line in rig.log for key in ("v_c", "u_c", "clipped")} == {None}
 
 

@@ -61,11 +61,12 @@ def checksum_of(arrays: Arrays, text: str = "") -> str:
 
 def read_checkpoint(path: Path) -> tuple[Position, Arrays]:
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            metadata = file.metadata() or {}
+        stored = path.read_bytes()  # Once, since a run may replace the file meanwhile.
+        arrays = safetensors.numpy.load(stored)
+        header = stored[8 : 8 + int.from_bytes(stored[:8], "little")]
+        metadata = msgspec.json.decode(header).get("__metadata__") or {}
         require_known_format(path, metadata.get("format"), FORMAT)
         position = msgspec.json.decode(metadata.get("position", ""), type=Position)
-        arrays = safetensors.numpy.load(path.read_bytes())
         found = checksum_of(arrays, metadata["position"])
         old = metadata["format"] == "1"
         if metadata.get("checksum", found if old else None) != found or (

@@ -109,6 +109,9 @@ function privacyInWords({ guarantee, terms }: Agreement): string[] {
   if (!guarantee) return ["This run has no privacy guarantee. An answer can reveal the rows behind it."];
   return [
     `All of this device's rows together have differential privacy with ε = ${roundedUp(guarantee.epsilon)} at δ = ${guarantee.delta}.`,
+    guarantee.trust === "local"
+      ? "That ε compares these rows with any others."
+      : "That ε compares this device's answers with answers of zero.",
     TRUST[guarantee.trust],
     "The coordinator sees that this device takes part, when, and how long its answers take. No ε covers that, and the time can hint at the number of rows.",
   ];
