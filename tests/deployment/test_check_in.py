@@ -1,10 +1,13 @@
 """Check-in rounds between clients that are never awake together."""
 
+import asyncio
 import json
 import os
 import signal
+import time
 from contextlib import nullcontext, suppress
 from threading import Event
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +16,8 @@ from deployment.rig import CENTRAL, CHECK_IN, HELPER, LOCAL, WAIT, Rig, in_threa
 from safetensors.numpy import load
 
 import hushfed
+from hushfed.deployment.coordinator.places import Places
+from hushfed.deployment.coordinator.registry import Member
 from hushfed.deployment.protocol import wire
 
 BLT = CENTRAL | {"privacy.noise": "blt"}
@@ -46,6 +51,17 @@ def test_other_mechanisms_and_algorithms_give_the_simulators_model_too(tmp_path,
     np.testing.assert_allclose(weights(rig.out), weights(rig.simulated()), atol=2e-5)
     assert [outcome["rounds"] for outcome in outcomes] == [3] * 3
     assert hushfed.verify(rig.out, [outcome["receipt"] for outcome in outcomes]).ok
+
+
+def test_a_client_that_checks_in_after_the_end_is_waited_for_until_it_has_the_model():
+    hub = SimpleNamespace(ending=("finished", b""), timers=SimpleNamespace(idle_seconds=1.0))
+    places, leaving = Places(hub, None, None), time.monotonic() + 1
+
+    asyncio.run(places.check_in(Member("late"), SimpleNamespace(stays=True)))
+
+    assert places.expects_anyone(leaving)
+    places.forget("late")
+    assert not places.expects_anyone(leaving)
 
 
 def test_clients_that_stay_get_the_final_model_and_predict_with_it(tmp_path, cli):

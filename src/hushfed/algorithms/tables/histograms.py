@@ -97,7 +97,7 @@ class Zoom:
             "round": state["round"],
             "edges": edges,
             "starts": np.r_[0, np.cumsum(sizes)],
-            "weights": np.sqrt(weights / weights.sum()),
+            "weights": np.sqrt(weights / (weights.sum() or 1)),
         }
         return Question(arrays, int(sizes.sum()), 1.0)
 

@@ -84,7 +84,7 @@ class Places:
         return self._callers > 0
 
     def expects_anyone(self, until: float) -> bool:
-        since = time.monotonic() - LONGEST_HOLD
+        since = time.monotonic() - 2 * LONGEST_HOLD
         return any(since < due < until for due in list(self._due.values()))
 
     def forget(self, client: str) -> None:
@@ -92,7 +92,7 @@ class Places:
 
     async def check_in(self, member: Member, asked: wire.CheckIn) -> tuple[wire.Down, Buffer]:
         if asked.stays:
-            self._due[member.client] = time.monotonic() + LONGEST_HOLD
+            self._due[member.client] = time.monotonic()  # It may yet fetch the final model.
         now, unit = await self._next_round(), member.unit_name
         if self._hub.ending:
             return self._hub.ending
