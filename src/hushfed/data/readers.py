@@ -24,7 +24,6 @@ from hushfed.data.cells import (
     require_header,
 )
 from hushfed.data.files import PARQUET, STATISTICAL, TEXT, WORKBOOKS, client_ids, files_in, name_of
-from hushfed.data.workbook import read_workbook
 from hushfed.errors import DataError, first_line
 from hushfed.spec.extras import require_extra
 from hushfed.spec.schema import Data
@@ -275,6 +274,8 @@ def _by_suffix(path: Path, wanted: set[str], options: Data) -> RawTable:
         if suffix in PARQUET:
             return RawTable.of(path.name, pl.scan_parquet(path.absolute(), glob=False))
         if suffix in WORKBOOKS:
+            from hushfed.data.workbook import read_workbook  # Other tables need no Excel reader.
+
             return read_workbook(path, wanted, options)
         if suffix in STATISTICAL:
             return read_statistical(path)
