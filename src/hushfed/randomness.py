@@ -28,6 +28,10 @@ class Randomness:
         context = f"hushfed/{purpose}/{round_number}".encode()
         return HKDF(hashes.SHA256(), KEY_BYTES, None, context).derive(str(self.seed).encode())
 
+    def derived_seed(self, purpose: str, number: int = 0) -> int:
+        """For a part of a rehearsal that must not repeat the rest's draws."""
+        return int.from_bytes(self.key(purpose, number)[:8]) >> 1
+
     def stream(self, purpose: str, round_number: int = 0) -> "Stream":
         return Stream(self.key(purpose, round_number))
 

@@ -93,8 +93,8 @@ def with_own_noise(plan: Plan, start: Start | None) -> Plan:
     """Under its parent's seed a rehearsal would repeat that noise, which two sums then cancel."""
     if start is None or plan.spec.seed is None:
         return plan
-    key = Randomness(plan.spec.seed).key("generation", start.parent.generation)
-    return replace(plan, spec=replace_key(plan.spec, seed=int.from_bytes(key[:8]) >> 1))
+    seed = Randomness(plan.spec.seed).derived_seed("generation", start.parent.generation)
+    return replace(plan, spec=replace_key(plan.spec, seed=seed))
 
 
 def _require_same_unit_and_trust(where: str, before: Privacy, now: Privacy) -> None:

@@ -52,15 +52,19 @@ class ClientSide:
         return mechanism.client_noise(scored, request.round)
 
     def zeros(self, request: Request, members: Indices) -> Uploads:
-        """What leaves clients that hold a place in a check-in round and have no answer.
+        return zero_uploads(self.mechanism, request, members, scored=self.scorer is not None)
 
-        It is what a failed answer becomes: zeros with no weight, and any noise of their own.
-        """
-        mechanism, query = self.mechanism.with_clip(request.query.clip), request.query
-        failed = torch.full((len(members), query.length), torch.nan, dtype=query.dtype)
-        uploads = mechanism.clipper.uploads(members, DenseUpdates(failed), np.ones_like(members))
-        scores = torch.zeros(len(members), SCORES, dtype=torch.float64) if self.scorer else None
-        return mechanism.client_noise(replace(uploads, scores=scores), request.round)
+
+def zero_uploads(mechanism: Mechanism, request: Request, members: Indices, scored: bool) -> Uploads:
+    """What leaves clients that hold a place in a check-in round and have no answer.
+
+    It is what a failed answer becomes: zeros with no weight, and any noise of their own.
+    """
+    mechanism, query = mechanism.with_clip(request.query.clip), request.query
+    failed = torch.full((len(members), query.length), torch.nan, dtype=query.dtype)
+    uploads = mechanism.clipper.uploads(members, DenseUpdates(failed), np.ones_like(members))
+    scores = torch.zeros(len(members), SCORES, dtype=torch.float64) if scored else None
+    return mechanism.client_noise(replace(uploads, scores=scores), request.round)
 
 
 @dataclass(frozen=True)

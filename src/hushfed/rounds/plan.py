@@ -68,8 +68,7 @@ class Plan:
         """Under a seed, with draws of its own."""
         spec = stage_spec(self.spec, name, self.population)
         if spec.seed is not None:
-            key = Randomness(spec.seed).key(f"stage/{name}")
-            spec = replace_term(spec, seed=int.from_bytes(key[:8]) >> 1)
+            spec = replace_term(spec, seed=Randomness(spec.seed).derived_seed(f"stage/{name}"))
         stage = self.claim and self.claim.stage(name)
         claim = self.claim.of_stage(stage) if self.claim and stage else None
         return Plan(spec=spec, population=spec.population.size or 0, claim=claim)

@@ -34,14 +34,14 @@ from hushfed.learning.learner import Learner
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.rounds.algorithm import PARAMS, Request
+from hushfed.rounds.client import zero_uploads
 from hushfed.rounds.plan import Plan
 from hushfed.runs.checkpoint import Arrays
 from hushfed.runs.folder import FORMAT, digest
 from hushfed.spec.loading import load_spec
 from hushfed.spec.schema import Spec
 from hushfed.spec.stages import StageName, stage_rounds
-from hushfed.updates.clipping import SCORES, Uploads
-from hushfed.updates.updates import DenseUpdates
+from hushfed.updates.clipping import Uploads
 
 # torch's generator and its tracing are the process's, so clients that share one take turns.
 _TORCH = RLock()
@@ -163,12 +163,10 @@ class LocalTrainer:
 
     def zeros(self, request: Request, member: int, plan: Plan) -> Uploads:
         """What a failed training sends, with any noise of the client's own."""
-        query = request.query
-        mechanism = plan.mechanism.with_clip(query.clip)
-        failed = DenseUpdates(torch.full((1, query.length), torch.nan, dtype=query.dtype))
-        nothing = mechanism.clipper.uploads(np.array([member]), failed, np.ones(1, np.int64))
-        scores = torch.zeros(1, SCORES, dtype=torch.float64) if plan.spec.evaluation else None
-        return mechanism.client_noise(replace(nothing, scores=scores, norms=None), request.round)
+        scored = plan.spec.evaluation is not None
+        return replace(
+            zero_uploads(plan.mechanism, request, np.array([member]), scored), norms=None
+        )
 
     def quality(self) -> Quality | None:
         """Of the last model that this client was sent to train. It never leaves the client."""
