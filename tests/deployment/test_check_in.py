@@ -33,7 +33,8 @@ def test_processes_that_are_never_awake_together_train_the_simulators_model(tmp_
         coordinator = start(*rig.serve_command, "--stay")
         for name in rig.names * 2:
             assert status(start(*rig.join_command(name), "--once")) == 0
-    until((rig.home / "ended").exists)
+        # The last answer is acknowledged before the helper is asked for its masks.
+        until((rig.home / "ended").exists)
     outcomes = [rig.once(name) for name in rig.names]
     coordinator.terminate()
     assert status(coordinator) == 0
