@@ -4,41 +4,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from threading import Event
-from typing import Any, Protocol
+from typing import Any
 
 from hushfed.algorithms.tables.method import GIVEN, split
 from hushfed.coordination.checkpoints import Checkpoints, Saved
+from hushfed.coordination.loop import ResumableFleet, lost_rounds, unless_interrupted
 from hushfed.coordination.setup import Setup, Stage
 from hushfed.errors import RunError
 from hushfed.rounds.algorithm import State
-from hushfed.rounds.fleet import Fleet, RoundLeftOpen
-from hushfed.rounds.round import RoundState, run_round
-from hushfed.runs.checkpoint import Arrays
+from hushfed.rounds.round import RoundCounts, RoundState, run_round
 from hushfed.runs.folder import RunFolder
-from hushfed.runs.ledger import Chain, Ledger, LedgerBudget
+from hushfed.runs.ledger import Ledger, LedgerBudget
 from hushfed.runs.reservation import Reservation
 from hushfed.runs.summary import Cost
-
-
-class StageFleet(Fleet, Protocol):
-    def begin(self, kept: Arrays, ledger: Callable[[], Chain]) -> None:
-        """Before the first charge. `kept` is what it gave the checkpoint, if there is one."""
-
-    def kept(self) -> Arrays:
-        """What it needs to go on from here. They are written later, so they must not change."""
-
-    def wait_until_ready(self, interrupted: Event) -> None:
-        """Before each charge. It gives up when the event is set."""
-
-
-def still_open(unsaved: int, released: bool) -> int:
-    """No check-in round is lost: one is saved before its result is used, and else is still open."""
-    if unsaved > 1 or (unsaved and released):
-        raise RunError(
-            "The checkpoint is older than the ledger, and a check-in round cannot be given out "
-            "twice. Restore the newer checkpoint."
-        )
-    return 0
 
 
 @dataclass
@@ -46,7 +24,7 @@ class Stages:
     folder: RunFolder
     ledger: Ledger
     reservation: Reservation
-    open_fleet: Callable[[Stage], AbstractContextManager[StageFleet]]
+    open_fleet: Callable[[Stage], AbstractContextManager[ResumableFleet]]
     interrupted: Event
     costs: dict[str, Cost] = field(default_factory=dict)
     unfinished: set[str] = field(default_factory=set)
@@ -95,40 +73,25 @@ class Stages:
         self, setup: Setup, stage: Stage, goes_on: Callable[[State], bool] = lambda _: True
     ) -> RoundState | None:
         """From its checkpoint to its last charge. None if it was interrupted."""
-        spec, algorithm = stage.plan.spec, stage.algorithm
+        rounds = stage.plan.spec.training.rounds
         with closing(Checkpoints(self.folder, setup, stage.name)) as checkpoints:
-            first = RoundState(server=algorithm.start(), mechanism=stage.plan.mechanism)
-            saved = checkpoints.load(first.mechanism) or Saved(first, Cost(), {})
+            saved = self._resumed(stage, checkpoints)
             state, cost = saved.state, saved.cost
-            # A seeded round can be replayed. Any other round that was charged must not be.
-            final = stage.plan.claim is not None and spec.seed is None
-            lost = len(self.ledger.chain.stage_events(stage.name)) - state.round if final else 0
-            if spec.checks_in:
-                chain = self.ledger.chain
-                later = (
-                    chain.sealed and chain.sealed.quality_hash if stage.held_out else chain.charges
-                )
-                lost = still_open(lost, bool(later))
-            state = replace(state, mechanism=state.mechanism.after_lost_rounds(lost))
-            left = spec.training.rounds - lost - state.round if goes_on(state.server) else 0
-            budget = LedgerBudget(self.ledger, spec.training.rounds, stage.name)
+            left = rounds - state.mechanism.lost - state.round if goes_on(state.server) else 0
+            budget = LedgerBudget(self.ledger, rounds, stage.name)
             with self.open_fleet(stage) as fleet:
                 fleet.begin(saved.kept, lambda: self.ledger.chain)
+
+                def one_round() -> tuple[RoundState, RoundCounts]:
+                    grown = replace(state, mechanism=state.mechanism.with_roster(fleet.roster))
+                    return run_round(stage.algorithm, grown, fleet, budget, stage.plan)
+
                 for _ in range(left):
-                    fleet.wait_until_ready(self.interrupted)
-                    if self.interrupted.is_set():
+                    if (done := unless_interrupted(fleet, self.interrupted, one_round)) is None:
                         self.unfinished.add(stage.name)
                         return None
-                    state = replace(state, mechanism=state.mechanism.with_roster(fleet.roster))
-                    try:
-                        state, counts = run_round(algorithm, state, fleet, budget, stage.plan)
-                    except RoundLeftOpen:
-                        self.unfinished.add(stage.name)
-                        return None
-                    state, cost = (
-                        replace(state, rejected=0),
-                        cost.after(counts.completing, counts.bytes_up, counts.bytes_down),
-                    )
+                    state, counts = replace(done[0], rejected=0), done[1]
+                    cost = cost.after(counts.completing, counts.bytes_up, counts.bytes_down)
                     affordable = (
                         not counts.aborted or stage.held_out or self.reservation.enter_abort()
                     )
@@ -147,3 +110,15 @@ class Stages:
                 "and the noise allow, and were skipped. Some client sends garbage."
             )
         return state
+
+    def _resumed(self, stage: Stage, checkpoints: Checkpoints) -> Saved:
+        """Its checkpoint or its start, after any rounds that were charged and then lost."""
+        first = RoundState(server=stage.algorithm.start(), mechanism=stage.plan.mechanism)
+        saved = checkpoints.load(first.mechanism) or Saved(first, Cost(), {})
+        chain, state = self.ledger.chain, saved.state
+        used = chain.sealed and chain.sealed.quality_hash if stage.held_out else chain.charges
+        lost = lost_rounds(
+            stage.plan, len(chain.stage_events(stage.name)) - state.round, bool(used)
+        )
+        state = replace(state, mechanism=state.mechanism.after_lost_rounds(lost))
+        return replace(saved, state=state)

@@ -56,6 +56,11 @@ class Plan:
         """Of a secure sum in the first round, if all who are expected take part."""
         return self.mechanism.sampler.cohort // (self.spec.aggregation.buckets or 1)
 
+    @property
+    def charges_are_final(self) -> bool:
+        """A seeded round can be replayed. Any other would get new noise, and cost ε again."""
+        return self.claim is not None and self.spec.seed is None
+
     def affordable(self, charges: int) -> int:
         """How many of so many charges the budget pays for."""
         return affordable_rounds(self.claim, charges) if self.claim else charges

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from torch import nn
 
+from hushfed.coordination.loop import Round
 from hushfed.coordination.progress import Observer
 from hushfed.coordination.setup import LocalSetup
-from hushfed.coordination.training import Round, run_training
+from hushfed.coordination.training import run_training
 from hushfed.data.clients import Clients
 from hushfed.rounds.client import ClientSide
 from hushfed.rounds.plan import Plan
