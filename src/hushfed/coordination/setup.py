@@ -67,8 +67,6 @@ from hushfed.spec.schema import Data, Encoding, Spec
 from hushfed.spec.stages import StageName
 
 DEFAULT_LOSSES = {"classification": "cross_entropy", "regression": "mse", "statistics": "mse"}
-
-
 NO_DATA = -1  # No checksum is negative, so `simulate --resume` never takes a served run up.
 
 
@@ -104,7 +102,7 @@ class Setup:
     server_optimizer: ServerOptimizer | None = None
     start: Start | None
     clients: Clients
-    test: HeldOut | None = None
+    public_test: HeldOut | None = None  # The rows of a real coordinator's own test file.
     data_fingerprint: int = NO_DATA  # A run is resumed only where this is unchanged.
     notes: tuple[str, ...] = ()
     scaled: Arrays | None = None  # The scale stage's result, once it has run.
@@ -119,6 +117,10 @@ class Setup:
     def engine(self) -> tuple[str, str]:
         """Its name, and why it was chosen."""
         return "remote", "each client trains on its own machine"
+
+    @property
+    def test(self) -> HeldOut | None:
+        return self.public_test
 
     @cached_property
     def methods(self) -> Methods:
@@ -199,6 +201,10 @@ class LocalSetup(Setup):
         return self.choice.engine.name, self.choice.reason
 
     @property
+    def test(self) -> HeldOut | None:
+        return self.dataset.test
+
+    @property
     def fed_clients(self) -> data.Clients:
         """As `client_side` takes them."""
         clients = self.dataset.clients
@@ -215,7 +221,7 @@ class LocalSetup(Setup):
             test=dataset.test and standard_test(dataset.test, cells, scale),
         )
         interface = replace(self.interface, scale=())
-        return replace_field(self, dataset=scaled, test=scaled.test, interface=interface)
+        return replace_field(self, dataset=scaled, interface=interface)
 
     def in_stage(self, stage: Stage, own_rows: bool = False) -> Self:
         """With the units that the stage asks. A real client's `own_rows` are all on one side."""
@@ -378,7 +384,7 @@ def with_rows(setup: Setup, dataset: Dataset, rows: int | None = None) -> LocalS
         examples=int(sizes.sum()),
         persons=int(dataset.unit_counts.sum()) if persons else None,
     )
-    known.update(clients=clients, test=dataset.test)
+    known.update(clients=clients)
     return LocalSetup(**known, dataset=dataset, choice=choice)
 
 

@@ -120,7 +120,7 @@ def score(
 ) -> Score:
     """Only the score outlives the trial: its model and its log are deleted."""
     dataset = replace_field(folds.training(fold), test=folds.validation(fold))
-    setup = replace_field(setup, dataset=dataset, test=dataset.test)
+    setup = replace_field(setup, dataset=dataset)
     try:
         with TemporaryDirectory(prefix="hushfed-", dir=scratch) as path, own_torch_settings():
             _, summary = run_simulation(setup, RunFolder(Path(path)), False, observe)

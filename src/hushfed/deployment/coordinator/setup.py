@@ -38,7 +38,7 @@ def set_up_coordinator(given: Spec, folder: RunFolder, rehearsal: bool) -> Setup
     elif spec.data.test_path:
         notes.append(f"{spec.data.test_path} does not exist, so no quality is measured on it.")
     notes += [*_unlike_a_simulation(given, setup.plan), *plan_notes(setup.plan)]
-    return replace_field(setup, test=test, notes=tuple(notes))
+    return replace_field(setup, public_test=test, notes=tuple(notes))
 
 
 def _unlike_a_simulation(given: Spec, plan: Plan) -> Iterator[str]:

@@ -31,7 +31,7 @@ def populated(setup: LocalSetup) -> tuple[LocalSetup, Clock]:
         down, up = down + (secure.client_bytes_down or 0), secure.client_bytes_up or 0
     devices = load_devices(spec, dataset)
     clock = Clock(spec, dataset.clients.sizes, dataset.unit_counts, devices, down, up)
-    return replace(setup, dataset=dataset, test=dataset.test), clock
+    return replace(setup, dataset=dataset), clock
 
 
 def fingerprint_of(setup: LocalSetup, clock: Clock) -> int:
