@@ -15,6 +15,7 @@ from hushfed.privacy.calibration import (
     with_multiplier,
     with_scale_stage,
 )
+from hushfed.privacy.choice import mechanism_of
 from hushfed.privacy.claim import (
     Claim,
     Hiding,
@@ -24,7 +25,7 @@ from hushfed.privacy.claim import (
     claimed_min_cohort,
     trust_of,
 )
-from hushfed.privacy.mechanism import Mechanism, mechanism_of
+from hushfed.privacy.mechanism import Mechanism
 from hushfed.randomness import Randomness
 from hushfed.secagg.helper import MOST_BATCH
 from hushfed.secagg.sizing import policy_of, size_group

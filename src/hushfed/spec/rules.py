@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from hushfed.errors import SpecError
 from hushfed.spec.aggregation_rules import AGGREGATION_RULES
 from hushfed.spec.data_rules import DATA_RULES, DATA_SOURCE_RULES
+from hushfed.spec.deployment_rules import DEPLOYMENT_RULES
 from hushfed.spec.facts import Facts, Rule, size_of
 from hushfed.spec.population_rules import POPULATION_RULES
-from hushfed.spec.privacy_rules import DEPLOYMENT_RULES, PRIVACY_RULES, SCORING_RULES, SECURE_RULES
+from hushfed.spec.privacy_rules import PRIVACY_RULES, SCORING_RULES
 from hushfed.spec.schema import Spec
+from hushfed.spec.secure_rules import SECURE_RULES
 from hushfed.spec.stages import STAGE_RULES
 from hushfed.spec.training_rules import MODEL_SOURCE_RULES, TRAINING_RULES
 

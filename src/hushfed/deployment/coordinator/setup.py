@@ -15,8 +15,8 @@ from hushfed.rounds.plan import Plan
 from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import began_in_format_1
 from hushfed.runs.lineage import start_of
+from hushfed.spec.deployment_rules import DEPLOYMENT_RULES
 from hushfed.spec.facts import Facts
-from hushfed.spec.privacy_rules import DEPLOYMENT_RULES
 from hushfed.spec.rules import SOURCE_RULES, broken, refuse
 from hushfed.spec.schema import Spec
 
