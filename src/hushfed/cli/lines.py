@@ -27,12 +27,12 @@ from hushfed.runs.summary import Summary
 from hushfed.simulation.population.wording import population_lines
 
 if TYPE_CHECKING:
-    from hushfed.simulation.forecast import Forecast
+    from hushfed.simulation.planning import PlanSummary
 
 INDENT, WIDEST, MOST_COLUMNS = 9, 100, 20
 
 
-def plan_lines(plan: "Forecast") -> Iterator[str]:
+def plan_lines(plan: "PlanSummary") -> Iterator[str]:
     limit = ", where the budget stops it" if plan.rounds.limited_by_budget else ""
     yield line("Plan", f"{plan.name}: {count(plan.rounds.planned, 'round')}{limit}")
     yield line("Clients", f"{plan.cohort:,} of {plan.population:,} a round")

@@ -7,8 +7,8 @@ def plan(spec: SpecFile, settings: Settings = None, as_json: AsJson = False) -> 
     loaded = read_spec(spec, settings)
 
     from hushfed.cli.lines import plan_lines
-    from hushfed.simulation.forecast import forecast
+    from hushfed.simulation.planning import plan_summary
 
     with prints_to_stderr():
-        planned = forecast(loaded)
+        planned = plan_summary(loaded)
     show(planned, plan_lines(planned), as_json)

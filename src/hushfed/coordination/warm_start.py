@@ -29,12 +29,12 @@ USED_UP = 0.999
 def plan_from(start: Start | None, spec: Spec, facts: Facts) -> Plan:
     """A plan whose ε is that of the model's whole history."""
     can_abort = spec.privacy and claimed_min_cohort(spec) and not facts.resumes_format_1
-    if (spec.controller or can_abort) and (books := population_of(spec)):
+    if (spec.controller or can_abort) and (shared := population_of(spec)):
         facts = replace(
             facts,
-            ledger_order=books.order,
-            ledger_room=books.room,
-            ledger_aborts=books.tolerable_aborts,
+            ledger_order=shared.order,
+            ledger_room=shared.room,
+            ledger_aborts=shared.tolerable_aborts,
         )
     if start is None or start.inherited is None or spec.privacy is None:
         return make_plan(spec, facts)

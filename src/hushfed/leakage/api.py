@@ -29,7 +29,7 @@ from hushfed.report.audit import audit_page
 from hushfed.report.page import write_report
 from hushfed.rounds.algorithm import Algorithm
 from hushfed.runs.audit_record import LEAST_EFFORT, MOST_EFFORT, Audit, AuditFiles, ReleaseAudit
-from hushfed.runs.folder import RunFolder, write_atomically, write_record
+from hushfed.runs.folder import RunFolder, as_json_object, write_atomically, write_record
 from hushfed.spec.loading import SpecSource, load_spec
 from hushfed.spec.schema import Spec
 
@@ -70,7 +70,7 @@ def audit(
         algorithm=algorithm,
     )
     record = audit_into(out, load_spec(spec), model, data, run=run, effort=effort, hooks=hooks)
-    return Audited(msgspec.json.decode(msgspec.json.encode(record), type=dict[str, Any]))
+    return Audited(as_json_object(record))
 
 
 def audit_into(

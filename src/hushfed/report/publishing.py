@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from hushfed.privacy.statement import Statement
 from hushfed.report.page import write_report
-from hushfed.runs.folder import RunFolder
+from hushfed.runs.folder import RunFolder, as_json_object
 from hushfed.runs.publication import published_copy
 from hushfed.runs.summary import read_published
 
@@ -23,8 +22,7 @@ class Copy(Struct, frozen=True):
 
 def publish(folder: str | os.PathLike[str], out: str | os.PathLike[str]) -> dict[str, Any]:
     """Copy only what the guarantee covers. The result is what `publish --json` prints."""
-    record = msgspec.json.encode(write_copy(Path(folder), Path(out)))
-    return msgspec.json.decode(record, type=dict[str, Any])
+    return as_json_object(write_copy(Path(folder), Path(out)))
 
 
 def write_copy(folder: Path, out: Path) -> Copy:

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
@@ -124,6 +124,11 @@ Record = TypeVar("Record", bound=msgspec.Struct)
 
 def write_record(path: Path, record: msgspec.Struct) -> None:
     write_atomically(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+
+def as_json_object(record: object) -> dict[str, Any]:
+    """What a command's --json prints, for its Python call to return."""
+    return msgspec.json.decode(msgspec.json.encode(record), type=dict[str, Any])
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:

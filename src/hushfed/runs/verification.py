@@ -1,4 +1,4 @@
-"""Rechecks a run from its folder alone. It shows that the books agree, not that noise was added."""
+"""Rechecks a run from its folder. It shows that its records agree, not that noise was added."""
 
 import os
 from collections import Counter

@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import msgspec
 import polars as pl
 from torch import nn
 
@@ -22,11 +21,11 @@ from hushfed.learning.losses import LossFunction
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.report.page import write_report
 from hushfed.rounds.algorithm import Algorithm
-from hushfed.runs.folder import RunFolder
+from hushfed.runs.folder import RunFolder, as_json_object
 from hushfed.runs.opening import refuse_overwrite
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
-from hushfed.simulation.forecast import forecast
+from hushfed.simulation.planning import plan_summary
 from hushfed.simulation.prediction import Trained
 from hushfed.simulation.runner import run_simulation
 from hushfed.simulation.setup import set_up
@@ -83,7 +82,7 @@ def plan(
         client_update=client_update,
         algorithm=algorithm,
     )
-    return Planned(_plain(forecast(load_spec(spec), model, data, hooks)))
+    return Planned(as_json_object(plan_summary(load_spec(spec), model, data, hooks)))
 
 
 def simulate(
@@ -126,7 +125,7 @@ def simulate(
     def observe(now: Progress) -> None:
         if on_round and now.line and now.model:
             current = [now.model()] if _needs_two(on_round) else []
-            on_round(_plain(now.line) | {"operator_only": True}, *current)
+            on_round(as_json_object(now.line) | {"operator_only": True}, *current)
 
     with nullcontext(out) if out is not None else TemporaryDirectory(prefix="hushfed-") as path:
         folder = RunFolder(Path(path))
@@ -138,7 +137,7 @@ def simulate(
             write_report(folder)
     if summary.stopped == "interrupted":
         raise KeyboardInterrupt
-    return Result(module, _plain(summary), log, trained)
+    return Result(module, as_json_object(summary), log, trained)
 
 
 def predict(
@@ -196,7 +195,3 @@ def train_in(
 
 def _frame(rows: list[dict[str, Any]]) -> pl.DataFrame:
     return pl.DataFrame([flattened(row, ".") for row in rows], infer_schema_length=None)
-
-
-def _plain(record: object) -> dict[str, Any]:
-    return msgspec.json.decode(msgspec.json.encode(record), type=dict[str, Any])

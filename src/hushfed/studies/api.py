@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from hushfed.errors import InputError
+from hushfed.runs.folder import as_json_object
 from hushfed.spec.loading import SpecSource
 from hushfed.studies.folder import CompareFolder, SweepFolder
 from hushfed.studies.grid import VARY, Axes, parse_grid
@@ -34,7 +33,9 @@ def sweep(
 
     `grid` maps dotted keys to their values. `tell` gets the lines that the command prints.
     """
-    return _plain(searched(spec, grid, Path(out), folds, resume, overrides or {}, tell, metric))
+    return as_json_object(
+        searched(spec, grid, Path(out), folds, resume, overrides or {}, tell, metric)
+    )
 
 
 def compare(
@@ -50,7 +51,7 @@ def compare(
 
     `vary` maps dotted keys to other values. `tell` gets the lines that the command prints.
     """
-    return _plain(compared(spec, Path(out), vary, seeds, overrides or {}, tell))
+    return as_json_object(compared(spec, Path(out), vary, seeds, overrides or {}, tell))
 
 
 def searched(
@@ -92,7 +93,3 @@ def compared(
 def _require_count(flag: str, count: object, least: int) -> None:
     if not isinstance(count, int) or count < least:
         raise InputError(f"{flag} cannot be {count!r}. Give a whole number of at least {least}.")
-
-
-def _plain(record: object) -> dict[str, Any]:
-    return msgspec.json.decode(msgspec.json.encode(record), type=dict[str, Any])

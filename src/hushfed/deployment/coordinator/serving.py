@@ -6,10 +6,8 @@ from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from hushfed.errors import InputError, RunError
-from hushfed.runs.folder import RunFolder
+from hushfed.runs.folder import RunFolder, as_json_object
 from hushfed.runs.summary import Summary
 from hushfed.spec.extras import require_extra
 from hushfed.spec.loading import SpecSource, load_spec
@@ -60,7 +58,7 @@ def serve(
         raise KeyboardInterrupt
     if short := shortfall_of(summary):
         raise RunError(short)
-    return msgspec.json.decode(msgspec.json.encode(summary), type=dict[str, Any])
+    return as_json_object(summary)
 
 
 def shortfall_of(summary: Summary) -> str | None:

@@ -67,7 +67,7 @@ class PlannedCost(Struct, frozen=True, kw_only=True):
     bytes_of_data: int | None = None  # To ship the training rows once instead, as they are encoded.
 
 
-class Forecast(Struct, frozen=True, kw_only=True):
+class PlanSummary(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     name: str
     rounds: PlannedRounds
@@ -89,16 +89,16 @@ class Forecast(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...]
 
 
-def forecast(
+def plan_summary(
     spec: Spec,
     module: nn.Module | None = None,
     data: Federation | None = None,
     hooks: Hooks = NO_HOOKS,
-) -> Forecast:
+) -> PlanSummary:
     if data is not None or (spec.data.path and not _plans_without_data(spec)):
         with own_torch_settings():
             setup = set_up(spec, module, data, hooks=hooks)
-        return _forecast(spec, setup.plan, setup, setup_notes(setup))
+        return _summary(spec, setup.plan, setup, setup_notes(setup))
     spec = with_unit(spec)
     plan = plan_from(
         start_of(spec), settled(hooks.named_in(spec), Facts(scorable=spec.reads_cells)), Facts()
@@ -107,30 +107,32 @@ def forecast(
     unseen = f"{absent}, so the model and its traffic were not checked."
     if spec.population.is_modelled:
         unseen += " Nor was the population model."
-    return _forecast(spec, plan, None, (unseen, *plan_notes(plan)))
+    return _summary(spec, plan, None, (unseen, *plan_notes(plan)))
 
 
 def _plans_without_data(spec: Spec) -> bool:
     return spec.population.size is not None and not Path(spec.data.path or "").exists()
 
 
-def _forecast(given: Spec, plan: Plan, setup: LocalSetup | None, notes: Iterable[str]) -> Forecast:
+def _summary(
+    given: Spec, plan: Plan, setup: LocalSetup | None, notes: Iterable[str]
+) -> PlanSummary:
     spec, sampler = plan.spec, plan.mechanism.sampler
     rounds, budget = plan.affordable(spec.training.rounds), None
-    if plan.claim and (books := population_of(spec)):
-        allowed = allowance(books, plan.claim, rounds)
+    if plan.claim and (shared := population_of(spec)):
+        allowed = allowance(shared, plan.claim, rounds)
         rounds, notes = allowed.charges, (*notes, *allowed.notes)
         budget = PlannedBudget(
-            cap=books.cap,
-            delta=books.delta,
-            spent=books.epsilon(),
-            after=books.epsilon(plan.claim.cost(rounds)),
+            cap=shared.cap,
+            delta=shared.delta,
+            spent=shared.epsilon(),
+            after=shared.epsilon(plan.claim.cost(rounds)),
             rounds_left=rounds,
         )
     layout = setup.learner.layout if setup and not spec.works_on_cells else None
     hidden = secure_figures(plan, setup.answer_length if setup else None)
     turnout, modelled = outlook(setup, rounds) if setup and rounds else (None, [])
-    return Forecast(
+    return PlanSummary(
         name=spec.name,
         rounds=PlannedRounds(planned=rounds, limited_by_budget=rounds < spec.training.rounds),
         population=sampler.population,
