@@ -8,7 +8,7 @@ from typing import Any
 
 _SWITCHES = "once|follow|stay|resume|rehearsal|trust-code|accept-rehearsal|require-[a-z-]+"
 _VALUED = (
-    "out|run|effort|code|peers|state|grid|vary|folds|seeds|host|port|wait-for|certificate|key|"
+    "out|run|effort|code|peers|state|grid|vary|folds|metric|seeds|host|port|wait-for|certificate|key|"
     "max-epsilon|max-delta|min-group|helper|federation"
 )
 # How a message advises a flag, and what that is in Python. Any other command stays as it is.

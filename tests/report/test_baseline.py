@@ -146,3 +146,30 @@ def test_a_comparison_names_the_rows_that_do_not_beat_the_constant(rare, cli):
     assert "A constant guess has accuracy 80.0%, AUC 0.500" in done.out
     notes = json.loads(Path("compared/compare.json").read_text())["notes"]
     assert [n.split(":")[0] for n in notes if "does not beat" in n] == ["training.lr=0"]
+
+
+@pytest.fixture
+def own_metrics(rare):
+    """The first grows with the learning rate. The second is named as a column of the report is."""
+    Path("own.py").write_text(
+        "def gap(output, target): return output[:, 1].max() - output[:, 1].min()\n"
+        "def drift(output, target): return len(target) + 7\n"
+    )
+    return "--set", 'model.metrics=["own.py:gap", "own.py:drift"]'
+
+
+def test_a_metric_of_your_own_is_in_the_reports_table(rare, own_metrics, cli):
+    done = cli("simulate", "spec.toml", "--out", "run", *own_metrics)
+    table = part(rare / "run", "quality")
+    assert "drift 207" in done.out and "gapdrift" in table and "207" in table
+
+
+def test_a_sweep_ranks_by_either_end_of_a_metric_of_your_own(own_metrics, cli):
+    for end, best in (("max", 5), ("min", 1)):
+        found = search(cli, "1,5", *own_metrics, "--metric", f"{end}:gap", "--json", out=end).json
+        assert (found["ranked_by"], found["best"]) == ("gap", {"training.lr": best})
+        assert pl.read_csv(f"{end}/results.csv")["gap"][0] == found["rows"][0]["mean"]["gap"]
+    again = search(cli, "1,5", *own_metrics, "--resume", out="max")
+    assert "ranked by gap" in again.out and "Best     training.lr=5" in again.out
+    unsaid = search(cli, "1,5", *own_metrics, "--metric", "gap")
+    assert unsaid.status == 2 and "max:gap or min:gap" in unsaid.err

@@ -1,6 +1,7 @@
 """Each hook against a loop that is written by hand, and what no hook may do."""
 
 import copy
+import inspect
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 from toys import blobs, flat
 
 import hushfed
+from hushfed.learning.hooks import NO_HOOKS
 
 FILE = Path(own_hooks.__file__)
 ROWS = {name: torch.tensor(a) for name, a in blobs(5, [3, 4, 6, 6, 9], classes=2).items()}
@@ -264,3 +266,10 @@ def test_a_published_copy_has_the_files_and_says_what_came_from_python(cli, tmp_
     assert '["stored-code/metric_0.py:rows"]' in spec and '"<live>:update"' in spec
     assert str(FILE.parent) not in spec and hushfed.verify(tmp_path / "copy").ok
     assert "client_update came from Python" in (tmp_path / "copy" / "published.json").read_text()
+
+
+@pytest.mark.parametrize("call", ["simulate", "plan", "audit", "join"])
+def test_each_call_has_a_keyword_for_each_hook(call):
+    """They are spelled out, so that help() and a notebook's completion show them."""
+    missing = vars(NO_HOOKS).keys() - inspect.signature(getattr(hushfed, call)).parameters.keys()
+    assert missing == ({"server_optimizer"} if call == "join" else set())

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hushfed.cli.options import AsJson, RunPath
+from hushfed.cli.options import AsJson
 from hushfed.cli.output import show
 from hushfed.errors import InputError
 
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 def enrol(
-    folder: RunPath,
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The folder of a run or of a federation.")
+    ],
     client: Annotated[
         str | None, typer.Option(metavar="ID", help="The client to invite, as the data names it.")
     ] = None,

@@ -19,7 +19,6 @@ from hushfed.report.wording import (
     extension_lines,
     headline_quality,
     noise_in_words,
-    own_metrics,
     size,
 )
 from hushfed.runs.folder import RunFolder
@@ -123,10 +122,7 @@ def _column_lines(columns: dict[str, Any], summary: Summary, folder: RunFolder) 
 
 def quality_line(label: str, quality: dict[str, Any] | None, mark: str = "") -> str:
     return line(
-        label,
-        headline_quality(quality) + own_metrics(quality) + mark
-        if quality
-        else "not measured: no test data",
+        label, headline_quality(quality) + mark if quality else "not measured: no test data"
     )
 
 

@@ -24,7 +24,8 @@ Metric = Annotated[
     typer.Option(
         "--metric",
         metavar="NAME",
-        help="What to rank by, such as auc or mae. The default is the log loss, or else the loss.",
+        help="What to rank by, such as auc or mae; for a metric of your own, max:NAME or min:NAME. "
+        "The default is the log loss, or else the loss.",
     ),
 ]
 
@@ -68,14 +69,14 @@ def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
 
 def _lines(results: "Results", folder: "SweepFolder") -> Iterator[str]:
     from hushfed.cli.lines import line, note_lines
-    from hushfed.report.wording import METRICS, count, figure
-    from hushfed.runs.measures import guess_of
+    from hushfed.report.wording import count, figure
+    from hushfed.runs.measures import guess_of, title_of
     from hushfed.studies.grid import label
 
     folds = f"{results.folds} folds of {count(results.units, 'unit')}"
-    points = f"{count(len(results.rows), 'point')}, ranked by {METRICS[results.ranked_by]}"
+    points = f"{count(len(results.rows), 'point')}, ranked by {title_of(results.ranked_by)}"
     yield line("Search", f"{results.name}: {points} (mean ± deviation over {folds})")
-    headers = [*results.grid, *(METRICS[name] for name in _shown(results))]
+    headers = [*results.grid, *map(title_of, _shown(results))]
     headers += ["ε of one run"] if results.privacy else []
     yield from aligned([headers, *(list(_cells(row, results)) for row in results.rows)])
     if results.best is None:
@@ -83,7 +84,7 @@ def _lines(results: "Results", folder: "SweepFolder") -> Iterator[str]:
     else:
         yield line("Best", f"{label(results.best)}, in {folder.best}")
     if constant := {n: results.baseline[n] for n in _shown(results) if n in results.baseline}:
-        figures = ", ".join(f"{METRICS[n]} {figure(n, value)}" for n, value in constant.items())
+        figures = ", ".join(f"{title_of(n)} {figure(n, value)}" for n, value in constant.items())
         yield line("Baseline", f"{guess_of(results.baseline)} has {figures}")
     for i, sentence in enumerate(results.statement):
         yield line("" if i else "Privacy", sentence)
@@ -94,8 +95,10 @@ def _lines(results: "Results", folder: "SweepFolder") -> Iterator[str]:
 def _shown(results: "Results") -> list[str]:
     """The one that ranks comes first. results.csv has them all."""
     from hushfed.report.wording import shown_measures
+    from hushfed.runs.measures import own_measures
 
-    return list(dict.fromkeys([results.ranked_by, *shown_measures(results.rows[0].mean)]))
+    best = results.rows[0].mean
+    return list(dict.fromkeys([results.ranked_by, *shown_measures(best), *own_measures(best)]))
 
 
 def _cells(row: "Row", results: "Results") -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from hushfed.report.evidence import Evidence
 from hushfed.report.wording import COUNTS, METRICS, figure, shown_measures
 from hushfed.runs.comparison_record import ALONE, CENTRALIZED, IID, NON_PRIVATE, SPEC, Spread
-from hushfed.runs.measures import CONSTANT, guess_of
+from hushfed.runs.measures import CONSTANT, guess_of, own_measures
 
 MOST_SEGMENTS = 200
 MOST_CLASSES = 20
@@ -57,15 +57,18 @@ def _quality(run: Evidence) -> Table | None:
     tested, trained = run.quality.get("segments", {}), run.population.get("segments", {})
     drift, classes = run.population.get("drift") or {}, run.quality.get("recall", {})
     classes = classes if len(classes) <= CLASSES_INLINE else {}
+    users = [name for quality in (run.quality, *tested.values()) for name in own_measures(quality)]
 
     def joined(quality: Figures, training: Figures, distance: float | None) -> Figures:
         clipping = {name: training.get(name) for name in ("clip_rate", "update_norm")}
-        return {**quality, **_by_class(quality), **clipping, "drift": distance}
+        own = {f"own {name}": quality[name] for name in own_measures(quality)}
+        return {**quality, **own, **_by_class(quality), **clipping, "drift": distance}
 
     shown: Columns = {
         "clients": ("tested clients", _whole),
         "examples": ("examples", _whole),
         **{m: (METRICS[m], _measure(m)) for m in shown_measures(run.quality)},
+        **{f"own {name}": (name, _number) for name in users},
         **{f"recall {label}": (f"recall of {label}", _percent) for label in classes},
         "clip_rate": ("clipped", _share),
         "update_norm": ("update norm", _number),

@@ -5,7 +5,7 @@ from typing import Any
 
 from hushfed.privacy.statement import Statement
 from hushfed.runs.measures import METRICS as METRICS
-from hushfed.runs.measures import guess_of, leading_measure
+from hushfed.runs.measures import guess_of, leading_measure, own_measures, title_of
 from hushfed.spec.sections.privacy import WITHIN_CLIENTS
 
 NO_GUARANTEE = "No privacy is claimed: this run has no [privacy] section."
@@ -47,7 +47,7 @@ def headline_of(measured: Collection[str]) -> str:
 
 
 def headline_quality(quality: Mapping[str, Any], most: int | None = None) -> str:
-    return _listed(quality, shown_measures(quality)[:most])
+    return _listed(quality, [*shown_measures(quality), *own_measures(quality)][:most])
 
 
 def baseline_in_words(quality: Mapping[str, Any]) -> str | None:
@@ -66,13 +66,7 @@ def shown_measures(quality: Mapping[str, Any]) -> list[str]:
 
 
 def _listed(figures: Mapping[str, Any], names: list[str]) -> str:
-    return ", ".join(f"{METRICS[name]} {figure(name, figures[name])}" for name in names)
-
-
-def own_metrics(quality: Mapping[str, Any]) -> str:
-    """Those of the user's own, each after a comma. Ours that METRICS lacks are no floats."""
-    own = (name for name, value in quality.items() if isinstance(value, float))
-    return "".join(f", {name} {figure('', quality[name])}" for name in own if name not in METRICS)
+    return ", ".join(f"{title_of(name)} {figure(name, figures[name])}" for name in names)
 
 
 def _has_helper_noise(privacy: Statement) -> bool:

@@ -20,6 +20,15 @@ CONSTANT = "a constant guess"
 IMBALANCE = 0.1  # By which the commonest class may pass an even share, for accuracy to lead.
 
 
+def own_measures(quality: Figures) -> list[str]:
+    """The user's own metrics that have a value. No other entry that METRICS lacks is a float."""
+    return [n for n, value in quality.items() if isinstance(value, float) and n not in METRICS]
+
+
+def title_of(measure: str) -> str:
+    return METRICS.get(measure, measure)
+
+
 def guess_of(baseline: Figures) -> str:
     """A forecast's baseline has the "period" that it repeats."""
     return "the same time in the period before" if "period" in baseline else CONSTANT

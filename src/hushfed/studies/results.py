@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import mean, stdev
 from typing import Any
 
@@ -14,7 +15,7 @@ from hushfed.data.writers import table_bytes
 from hushfed.errors import InputError, suggestion
 from hushfed.report.wording import count
 from hushfed.runs.folder import FORMAT, read_record, write_atomically
-from hushfed.runs.measures import HIGHER_IS_BETTER, METRICS, guess_of, is_better
+from hushfed.runs.measures import HIGHER_IS_BETTER, METRICS, guess_of, is_better, own_measures
 from hushfed.spec.loading import dump_spec
 from hushfed.spec.schema import Spec
 from hushfed.studies.cost import Bill, Price, sentences
@@ -29,11 +30,23 @@ CLASS_MEASURES = ("log_loss", "auc", "pr_auc", "accuracy", "perplexity", "loss")
 AMOUNT_MEASURES = ("rmse", "mae", "r2", "loss")
 
 
-class _Ranking(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True)
+class Ranking:
+    measure: str
+    highest_first: bool
+
+    @staticmethod
+    def by(measure: str) -> "Ranking":
+        """A built-in one, whose better end is known."""
+        return Ranking(measure, measure in HIGHER_IS_BETTER)
+
+
+class _Ranked(Struct, frozen=True, kw_only=True):
     """Of sweep.json, in any format."""
 
     format: int
     ranked_by: str
+    highest_first: bool | None = None
 
 
 class FoldResult(Struct, frozen=True, kw_only=True):
@@ -66,6 +79,7 @@ class Results(Struct, frozen=True, kw_only=True):
     units: int
     metrics: tuple[str, ...]
     ranked_by: str
+    highest_first: bool
     best: Settings | None
     rows: tuple[Row, ...]
     baseline: Figures  # A constant guess's means over the folds.
@@ -74,52 +88,70 @@ class Results(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...]
 
 
-def ranking_measure(search: Search, folder: SweepFolder, asked: str | None) -> str | None:
+def ranking_of(search: Search, folder: SweepFolder, metric: str | None) -> Ranking | None:
     """A finished search keeps its ranking, since its files are never written again."""
-    offered = (
-        CLASS_MEASURES if search.folds.whole.options.task == "classification" else AMOUNT_MEASURES
-    )
-    if asked is not None and asked not in offered:
-        raise InputError(
-            f"--metric cannot be {asked!r} for this task. {suggestion(asked, offered, 'metrics')}"
-        )
+    asked = None if metric is None else _parsed(search, metric)
     if not folder.record.exists():
         return asked
-    ranked_by = read_record(folder.record, _Ranking).ranked_by
-    if asked not in (None, ranked_by):
+    stored = read_record(folder.record, _Ranked)
+    kept = Ranking.by(stored.ranked_by)
+    if stored.highest_first is not None:
+        kept = Ranking(stored.ranked_by, stored.highest_first)
+    if asked not in (None, kept):
         raise InputError(
-            f"The search in {folder.path} is finished, and was ranked by {ranked_by}. Leave "
+            f"The search in {folder.path} is finished, and was ranked by {kept.measure}. Leave "
             f"--metric out; {folder.table.name} has every metric for each point."
         )
-    return ranked_by
+    return kept
 
 
-def gather(search: Search, journal: Journal, bill: Bill | None, metric: str | None) -> Results:
+def _parsed(search: Search, metric: str) -> Ranking:
+    classifies = search.folds.whole.options.task == "classification"
+    built_in = CLASS_MEASURES if classifies else AMOUNT_MEASURES
+    own = [reference.rpartition(":")[2] for reference in search.spec.model.metrics or ()]
+    end, _, name = str(metric).rpartition(":")
+    if name not in (offered := (*built_in, *own)) or end not in ("", "max", "min"):
+        raise InputError(
+            f"--metric cannot be {metric!r} for this task. {suggestion(name, offered, 'metrics')}"
+        )
+    if not (end or name in built_in):
+        raise InputError(
+            f"{name} is a metric of your own, so it is not known which end is better. Give "
+            f"--metric max:{name} or min:{name}."
+        )
+    return Ranking(name, end == "max") if end else Ranking.by(name)
+
+
+def gather(search: Search, journal: Journal, bill: Bill | None, asked: Ranking | None) -> Results:
     rows = [_row(point, journal) for point in search.points]
     scored = [row for row in rows if not row.diverged]
     # Of a search that an older release began, some trials have the loss and no log loss.
-    ranked_by = next(
-        name
-        for name in (metric or "log_loss", "log_loss", "loss")
-        if name == "loss" or (scored and all(row.mean.get(name) is not None for row in scored))
+    wanted = (one for one in (asked, Ranking.by("log_loss")) if one and scored)
+    ranking = next(
+        (one for one in wanted if all(row.mean.get(one.measure) is not None for row in scored)),
+        Ranking.by("loss"),
     )
-    rows.sort(key=lambda row: _order(row, ranked_by))
+    ranked_by = ranking.measure
+    rows.sort(key=lambda row: _order(row, ranking))
     best, baseline = rows[0], _baseline(search, journal)
     notes = list(_notes(search, journal))
-    if scored and metric not in (None, ranked_by):
-        notes.insert(0, f"Some fold has no {metric}, so the points are ranked by {ranked_by}.")
-    if ranked_by in baseline and scored:
+    if scored and asked and asked != ranking:
+        lacking = f"Some fold has no {asked.measure}"
+        notes.insert(0, f"{lacking}, so the points are ranked by {ranked_by}.")
+    if ranked_by in METRICS and ranked_by in baseline and scored:
         value, constant = best.mean[ranked_by], baseline[ranked_by]
         if constant is not None and not is_better(ranked_by, value, constant):
             unbeaten = f"even the best point does not beat {guess_of(baseline)}"
             notes.insert(0, f"By {METRICS[ranked_by]}, {unbeaten}.")
+    own = dict.fromkeys(name for row in rows for name in own_measures(row.mean))
     return Results(
         name=search.spec.name,
         grid=search.grid,
         folds=search.folds.count,
         units=len(search.folds.fold_of),
-        metrics=tuple(name for name in METRICS if name in best.mean),
+        metrics=(*(name for name in METRICS if name in best.mean), *own),
         ranked_by=ranked_by,
+        highest_first=ranking.highest_first,
         best=None if best.diverged else best.settings,
         rows=tuple(rows),
         baseline=baseline,
@@ -184,9 +216,10 @@ def _epsilon(terms: Terms) -> float | None:
     return terms.claim.epsilon(terms.rounds) if terms.claim else None
 
 
-def _order(row: Row, metric: str) -> tuple[float, ...]:
+def _order(row: Row, ranking: Ranking) -> tuple[float, ...]:
     """The loss breaks ties."""
-    signed = ((row.mean.get(n), -1 if n in HIGHER_IS_BETTER else 1) for n in (metric, "loss"))
+    first = row.mean.get(ranking.measure), -1 if ranking.highest_first else 1
+    signed = (first, (row.mean.get("loss"), 1))
     return tuple(math.inf if value is None else sign * value for value, sign in signed)
 
 
@@ -236,8 +269,9 @@ def _table(results: Results) -> pl.DataFrame:
     columns |= {key: [value_text(row.settings[key]) for row in rows] for key in results.grid}
     columns["diverged"] = [row.diverged for row in rows]
     for name in results.metrics:
-        columns[name] = [row.mean.get(name) for row in rows]
-        columns[f"{name}_deviation"] = [row.deviation.get(name) for row in rows]
+        title = f"metric {name}" if name in columns else name  # A user may call one "rank".
+        columns[title] = [row.mean.get(name) for row in rows]
+        columns[f"{title}_deviation"] = [row.deviation.get(name) for row in rows]
     if results.privacy:
         columns["epsilon_one_run"] = [row.epsilon for row in rows]
     return pl.DataFrame(columns)

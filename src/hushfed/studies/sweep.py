@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from hushfed.privacy.statement import rounded_up
-from hushfed.report.wording import count, headline_quality
+from hushfed.report.wording import count, figure
+from hushfed.runs.measures import title_of
 from hushfed.studies import reservation
 from hushfed.studies.cost import Bill, bill_for
 from hushfed.studies.folder import SweepFolder
@@ -19,7 +20,7 @@ from hushfed.studies.grid import label
 from hushfed.studies.identity import identity_of
 from hushfed.studies.journal import Journal, open_journal
 from hushfed.studies.planning import Search
-from hushfed.studies.results import Results, gather, ranking_measure, write_results
+from hushfed.studies.results import Ranking, Results, gather, ranking_of, write_results
 from hushfed.studies.trials import Score, Trial, Workers
 from hushfed.studies.workers import open_workers
 
@@ -33,7 +34,7 @@ def run_search(
     spec, trials, identity = search.spec, search.trials, identity_of(search)
     resumed = folder.journal.exists()
     folder.refuse_overwrite(resume)
-    metric = ranking_measure(search, folder, metric)
+    ranking = ranking_of(search, folder, metric)
     with ExitStack() as stack, ExitStack() as machines:
         journal = stack.enter_context(open_journal(folder.journal, identity)) if resumed else None
         pending = [trial for trial in trials if not (journal and journal.score(trial))]
@@ -52,8 +53,8 @@ def run_search(
             folder.scratch.mkdir(exist_ok=True)
             cost = f", at ε = {rounded_up(bill.price.epsilon)} in all" if bill else ""
             say(f"Searching {spec.name}: {count(len(pending), 'trial')} to run{cost}")
-            _run(pending, workers, journal, partial(_report, search, journal, say, metric))
-        results = gather(search, journal, bill, metric)
+            _run(pending, workers, journal, partial(_report, search, journal, say, ranking))
+        results = gather(search, journal, bill, ranking)
         write_results(folder, results, search.points[results.rows[0].point].spec)
         if pending:
             reservation.reserve(spec, bill, journal, folder.path, settled=True)
@@ -69,14 +70,15 @@ def _bill(search: Search, journal: Journal | None, pending: list[Trial]) -> Bill
 
 
 def _report(
-    search: Search, journal: Journal, say: Say, metric: str | None, trial: Trial, score: Score
+    search: Search, journal: Journal, say: Say, ranking: Ranking | None, trial: Trial, score: Score
 ) -> None:
     done = [journal.score(each) is not None for each in search.trials]
     where = f"{label(search.points[trial.point].settings)}, fold {trial.fold + 1}"
     found = "diverged"
     if figures := score.metrics:
-        shown = next(name for name in (metric or "log_loss", "loss") if name in figures)
-        found = headline_quality({shown: figures[shown]})
+        wanted = ranking.measure if ranking else "log_loss"
+        shown = wanted if wanted in figures else "loss"
+        found = f"{title_of(shown)} {figure(shown, figures[shown])}"
     say(f"{sum(done)}/{len(done)}  {where}: {found}")
 
 

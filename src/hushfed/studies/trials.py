@@ -18,7 +18,7 @@ from hushfed.errors import DivergedError, RunError, SpecError
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.privacy.claim import Claim
 from hushfed.runs.folder import RunFolder, digest
-from hushfed.runs.measures import METRICS, baseline_figures, shortfall
+from hushfed.runs.measures import METRICS, baseline_figures, own_measures, shortfall
 from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.runner import run_simulation
 from hushfed.simulation.setup import set_up
@@ -129,7 +129,9 @@ def score(
     if summary.stopped == "interrupted":
         raise RunError("A trial was told to stop. Continue with --resume.")
     quality, planned = summary.quality or {}, set(setup_notes(setup))
-    metrics = {name: quality[name] for name in METRICS if name in quality}
+    metrics = {
+        name: quality[name] for name in (*METRICS, *own_measures(quality)) if name in quality
+    }
     return Score(
         metrics=None if metrics["loss"] is None else metrics,
         baseline=baseline_figures(quality),
