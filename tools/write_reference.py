@@ -20,10 +20,15 @@ from hushfed.spec.rules import RULES
 
 DOCS = Path(__file__).parents[1] / "docs"
 PART = re.compile(r"(<!-- (\w+): written by tools/write_reference.py -->\n).*?(<!-- end -->)", re.S)
+# The flags that most commands share, which the page describes above them.
+SAID_ONCE = (
+    "Change a key; KEY= removes it. Repeatable.",
+    "Print one JSON object and nothing else.",
+)
 
 
 def table(header: str, rows: Iterable[Iterable[str]]) -> str:
-    columns = header.split()
+    columns = header.title().split()
     lines = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in (columns, *rows)]
     head, *body = (f"| {line} |" for line in lines)
     return "\n".join([head, "|---" * len(columns) + "|", *body])
@@ -79,7 +84,8 @@ def commands(command: Any = None, path: str = "hushfed") -> Iterator[str]:
         yield f"### `{path}`"
         yield f"`{' '.join([path, *map(usage, shown), *['COMMAND'] * bool(inner)])}`"
         yield inspect.cleandoc(command.help or "")
-        yield table("argument meaning", ([f"`{spelling(p)}`", meaning(p)] for p in shown))
+        if own := [param for param in shown if meaning(param) not in SAID_ONCE]:
+            yield table("argument meaning", ([f"`{spelling(p)}`", meaning(p)] for p in own))
     for name, subcommand in inner.items():
         yield from commands(subcommand, f"{path} {name}")
 

@@ -1,4 +1,4 @@
-"""The figures of docs/remedies.md: python examples/populations/remedies.py FINDING FOLDER
+"""The figures of README.md: python examples/populations/remedies.py FINDING FOLDER
 
 FOLDER has mnist.npz (LeCun, Cortes and Burges), mnist_writers.npz (the writer of each image, from
 Yadav and Bottou's QMNIST, as `writer_train`) and solar_17_homes_hourly.parquet (the CityLearn

@@ -12,7 +12,7 @@ from deployment.rig import CHECK_IN, Rig
 import hushfed
 from hushfed.deployment.tls import self_signed
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
 SET_UPS = dict(zip(("stream", "http"), re.findall("```nginx\n(.*?)```", MANUAL, re.S), strict=True))
 NGINX, STREAM = shutil.which("nginx"), Path("/usr/lib/nginx/modules/ngx_stream_module.so")
 

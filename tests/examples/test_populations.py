@@ -1,4 +1,4 @@
-"""The findings of docs/populations.md, scaled down."""
+"""The findings of examples/populations/README.md, scaled down."""
 
 import runpy
 from pathlib import Path

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from manual.reader import Reader
 from torch import nn
 from toys import blobs, flat, round_log
 
@@ -194,6 +195,11 @@ def refused():
     return facts
 
 
+def guide():
+    Reader().follow("docs/guides/cluster.md")
+    return json.loads(Path("runs/ray/summary.json").read_text())
+
+
 def benchmark():
     from benchmarks.cluster import measure  # The other scenes must not begin with Ray imported.
 
@@ -203,5 +209,5 @@ def benchmark():
 
 if __name__ == "__main__":
     require_loopback_only()
-    scenes = {scene.__name__: scene for scene in (private, cluster, refused)}
+    scenes = {scene.__name__: scene for scene in (private, cluster, refused, guide)}
     print(json.dumps(scenes[sys.argv[1]]()))

@@ -54,9 +54,9 @@ def play(scene, folder, variables, wrapper=()):
     return json.loads((folder / "out").read_text())
 
 
-def play_privately(folder, wrapper=()):
+def play_privately(scene, folder, wrapper=()):
     with tempfile.TemporaryDirectory() as home:
-        return play("private", folder, {"HOME": home, "TMPDIR": home}, wrapper)
+        return play(scene, folder, {"HOME": home, "TMPDIR": home}, wrapper)
 
 
 def can_trace(folder):
@@ -72,7 +72,7 @@ def assert_same_run(found, local):
 
 def test_a_private_ray_gives_the_local_result_and_keeps_to_itself(tmp_path):
     traced = can_trace(tmp_path)
-    facts = play_privately(tmp_path, [*RENAMED, *STRACE] if traced else ())
+    facts = play_privately("private", tmp_path, [*RENAMED, *STRACE] if traced else ())
 
     assert_same_run(facts["ray"], facts["local"])
     assert facts["after"] == facts["before"]
@@ -89,6 +89,12 @@ def test_a_private_ray_gives_the_local_result_and_keeps_to_itself(tmp_path):
     assert all(host.is_loopback for host in hosts), hosts
     assert not {53, facts["decoy"]} & {int(port) for port, _ in ends}
     assert "systemd/resolve" not in trace
+
+
+def test_the_guides_commands(tmp_path):
+    summary = play_privately("guide", tmp_path)
+    assert summary["rounds"]["completed"] == 5
+    assert 'backend = "ray"' in (tmp_path / "runs/ray/spec.toml").read_text()
 
 
 def test_two_nodes_give_the_local_result_whatever_is_lost(tmp_path):

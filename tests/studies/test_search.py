@@ -3,9 +3,6 @@
 import csv
 import json
 import re
-import shlex
-import shutil
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -145,13 +142,3 @@ def test_no_file_is_overwritten(write_spec, sweep):
     Path("out/trials.sqlite").unlink()
     assert "a file to lose" in sweep("training.lr=0.1", more=["--resume"]).json["error"]
     assert Path("out/best.toml").read_text() == "edited"
-
-
-def test_the_manuals_example_runs(tmp_path, monkeypatch, cli):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(files("hushfed") / "demo", "demo")
-    page = (Path(__file__).parents[2] / "docs" / "sweep.md").read_text(encoding="utf-8")
-    search, run = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("\\\n", "").splitlines()
-    brief = ["--set=run.threads=1", "--set=training.rounds=1", "--set=privacy=", "--folds=2"]
-    assert cli(*shlex.split(search)[1:], *brief).status == 0
-    assert Path(shlex.split(run)[2]).is_file()

@@ -130,7 +130,7 @@ class Window(Section, frozen=True, kw_only=True):
     length: Readings
     """Readings in a window."""
     horizon: Readings | None = None
-    """Makes it a [forecast](data.md#forecasts) of the target's next so many readings."""
+    """Makes it a [forecast](guides/forecasts.md) of the target's next so many readings."""
     period: Readings | None = None
     """For a forecast, the readings after which the pattern repeats, such as 24 for hourly ones.
 

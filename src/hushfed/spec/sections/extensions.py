@@ -8,7 +8,9 @@ from hushfed.spec.sections.keys import Count, Flag, Section
 
 
 class Compression(Section, frozen=True, kw_only=True):
-    """Clients send [smaller updates](remedies.md#compression). Set `bits`, `top_k` or both."""
+    """Clients send [smaller updates](guides/remedies.md#compression). Set `bits`, `top_k` or
+    both.
+    """
 
     bits: Annotated[int, Meta(ge=1, le=16, description="a whole number from 1 to 16")] | None = None
     """Each value that is sent is rounded at random, without bias, to this many bits."""
@@ -21,7 +23,7 @@ class Compression(Section, frozen=True, kw_only=True):
 
 
 class Personalisation(Section, frozen=True, kw_only=True):
-    """Each client [adapts the shared model](remedies.md#personalisation) to its own rows."""
+    """Each client [adapts the shared model](guides/remedies.md#personalisation) to its own rows."""
 
     layers: Annotated[
         tuple[str | Annotated[int, Meta(lt=0)], ...],
@@ -43,7 +45,7 @@ class Personalisation(Section, frozen=True, kw_only=True):
 
 
 class Hostile(Section, frozen=True, kw_only=True):
-    """Some simulated clients [try to spoil the model](remedies.md#hostile-clients)."""
+    """Some simulated clients [try to spoil the model](guides/remedies.md#hostile-clients)."""
 
     share: Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")] = 0.2
     """The share of the clients that is hostile, the same ones in every round."""
@@ -59,7 +61,9 @@ class Hostile(Section, frozen=True, kw_only=True):
 
 
 class Gossip(Section, frozen=True, kw_only=True):
-    """Simulated clients [average with their neighbours](remedies.md#gossip): no coordinator."""
+    """Simulated clients [average with their neighbours](guides/remedies.md#gossip), with no
+    coordinator.
+    """
 
     graph: Literal["ring", "random", "complete"] = "ring"
     """Who is whose neighbour: `"ring"`, `"random"` or `"complete"`."""

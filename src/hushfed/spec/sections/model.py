@@ -34,11 +34,11 @@ class Model(Section, frozen=True, kw_only=True):
     """
 
     kind: Literal["auto", "trees", "linear", "mlp", "cnn", "seq2point", "forecast"] | None = None
-    """`"auto"` or `"trees"` for [tables](tables.md#the-model),
+    """`"auto"` or `"trees"` for [tables](guides/tables.md#the-model),
     `"linear"`, `"mlp"` (ReLU), `"cnn"` (convolutions of width 5 with 16 and 32 channels, each
     pooled by 2, then dense layers) or `"seq2point"` (convolutions of widths 9 and 5 with 16
     channels along a window, then dense layers), or `"forecast"` for
-    [forecasts](data.md#forecasts). See [models](models.md).
+    [forecasts](guides/forecasts.md). See [models](models.md).
 
     Default: `"linear"`; `"mlp"` with `hidden`; `"forecast"` with `data.window.horizon`
     """
@@ -65,12 +65,12 @@ class Model(Section, frozen=True, kw_only=True):
     """
     init: File | None = None
     """The folder of an earlier run, whose model this one starts from. That run's ε is [carried
-    over](budget.md).
+    over](guides/budget.md).
     """
     loss: Annotated[str, name_or_hook(*map(str, LOSS_TASKS))] | None = None
     """The loss: `"cross_entropy"`, `"mse"`, `"mae"`, `"huber"`, `"pinball"`, `"poisson"` or
     `"multi_label"`: see [losses](models.md#losses). Or `"file.py:name"`: a [loss of your
-    own](extending.md#a-loss).
+    own](guides/extending.md#a-loss).
 
     Default: `"cross_entropy"` or `"mse"`, by task
     """
@@ -103,7 +103,7 @@ class Model(Section, frozen=True, kw_only=True):
         ]
         | None
     ) = None
-    """[Metrics of your own](extending.md#metrics), each a function of `(output, target)`."""
+    """[Metrics of your own](guides/extending.md#metrics), each a function of `(output, target)`."""
 
     @property
     def has_own_loss(self) -> bool:

@@ -25,8 +25,8 @@ Conditions = Annotated[
 
 
 class Device(Section, frozen=True, kw_only=True):
-    """The devices of the segment NAME, in a [simulation](populations.md). `all` stands for every
-    client, and a segment's own figures override it.
+    """The devices of the segment NAME, in a [simulation](guides/populations.md). `all` stands for
+    every client, and a segment's own figures override it.
     """
 
     share: Chance | None = None
@@ -105,7 +105,7 @@ class Device(Section, frozen=True, kw_only=True):
 
 class Population(Section, frozen=True, kw_only=True):
     """All keys but `size`, `units` and `dropout` belong to the simulated
-    [population](populations.md). They never lower ε, and have no effect under `serve`.
+    [population](guides/populations.md). They never lower ε, and have no effect under `serve`.
     """
 
     size: Count | None = None
@@ -116,7 +116,8 @@ class Population(Section, frozen=True, kw_only=True):
     """
     units: Count | None = None
     """Where the clients hold many persons or examples each: about how many of those train in all.
-    It is public, guides the [automatic settings](tables.md#the-auto-rule), and does not change ε.
+    It is public, guides the [automatic settings](guides/tables.md#the-auto-rule), and does not
+    change ε.
 
     Default: `size` times `training.min_examples`
     """
@@ -144,15 +145,16 @@ class Population(Section, frozen=True, kw_only=True):
     min_battery: Chance | None = None
     """A device with a lower battery level does not take part."""
     trace: File | None = None
-    """A [table](populations.md#a-trace) of device figures by client, and optionally by hour."""
+    """A [table](guides/populations.md#a-trace) of device figures by client, and optionally by hour.
+    """
     min_segment: Count | None = None
     """Segments with fewer clients are merged in the summary and the report."""
     drift_steps: (
         Annotated[int, Meta(ge=1, le=100_000, description="a whole number from 1 to 100,000")]
         | None
     ) = None
-    """Measures [drift](populations.md#drift) after the run, with so many full-batch steps towards
-    each optimum.
+    """Measures [drift](guides/populations.md#client-drift) after the run, with so many full-batch
+    steps towards each optimum.
     """
     devices: dict[str, Device] | None = None
 

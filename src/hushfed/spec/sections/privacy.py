@@ -65,12 +65,13 @@ class Privacy(Section, frozen=True, kw_only=True):
     min_separation: Count = 1
     """For `"blt"` and check-in rounds: a client's rounds are at least this far apart."""
     evaluate: Flag | None = None
-    """Has the held-out units [score the final model](tables.md#private-quality), at no further ε.
+    """Has the held-out units [score the final model](guides/tables.md#private-quality), at no
+    further ε.
 
     Default: on where enough units are held out and the run allows it
     """
     ledger: File | None = None
-    """A population's [budget](budget.md), which this run shares with others."""
+    """A population's [budget](guides/budget.md), which this run shares with others."""
 
     @property
     def is_within_clients(self) -> bool:
@@ -78,8 +79,8 @@ class Privacy(Section, frozen=True, kw_only=True):
 
 
 class Scaling(Section, frozen=True, kw_only=True):
-    """The rounds that [locate and scale the columns](tables.md#the-private-scale) before training.
-    The plan fills this section in where a run needs it.
+    """The rounds that [locate and scale the columns](guides/tables.md#the-private-scale) before
+    training. The plan fills this section in where a run needs it.
     """
 
     rounds: Annotated[int, Meta(ge=1, le=8, description="a whole number from 1 to 8")] | None = None

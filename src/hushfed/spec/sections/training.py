@@ -44,11 +44,11 @@ class Training(Section, frozen=True, kw_only=True):
     """The number of rounds. The run stops earlier if its privacy budget is spent."""
     algorithm: Hook | None = None
     """`"file.py:name"`, in place of FedAvg: an
-    [algorithm of your own](extending.md#an-algorithm).
+    [algorithm of your own](guides/extending.md#an-algorithm).
     """
     update: Hook | None = None
     """`"file.py:name"`, in place of local training: a
-    [client update of your own](extending.md#a-clients-update).
+    [client update of your own](guides/extending.md#a-clients-update).
     """
     sampling: Literal["poisson", "fixed", "all", "check-in"] = "all"
     """`"poisson"` invites each client independently at the rate cohort / population. `"fixed"`
@@ -79,7 +79,8 @@ class Training(Section, frozen=True, kw_only=True):
     """
     optimizer: Annotated[str, name_or_hook("sgd", "adam", "adamw")] = "sgd"
     """The clients' optimiser: `"sgd"`, `"adam"`, `"adamw"`, or `"file.py:name"`: [any of
-    torch's](extending.md#optimisers), with its own learning rate. Its state is reset in each round.
+    torch's](guides/extending.md#optimisers), with its own learning rate. Its state is reset in each
+    round.
     """
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.1
     """The local learning rate.
@@ -124,8 +125,8 @@ class Server(Section, frozen=True, kw_only=True):
 
     optimizer: Annotated[str, name_or_hook("sgd", "adam", "yogi")] = "sgd"
     """`"sgd"` is FedAvg, and `"adam"` and `"yogi"` are FedAdam and FedYogi, both with bias
-    correction. Or `"file.py:name"`: [any of torch's](extending.md#optimisers), which uses only
-    `schedule` of these keys.
+    correction. Or `"file.py:name"`: [any of torch's](guides/extending.md#optimisers), which uses
+    only `schedule` of these keys.
     """
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 1.0
     """The server's learning rate.
@@ -211,8 +212,9 @@ class Run(Section, frozen=True, kw_only=True):
     Default: `8` under `serve`, and none in a simulation
     """
     tensorboard: Flag = False
-    """Also writes the round log for [TensorBoard](python.md#watching-a-run), to `tensorboard/` in
-    the run's folder. It needs the extra `hushfed[tensorboard]`, and is outside the guarantee.
+    """Also writes the round log for [TensorBoard](guides/python.md#watching-a-run), to
+    `tensorboard/` in the run's folder. It needs the extra `hushfed[tensorboard]`, and is outside
+    the guarantee.
     """
 
 
@@ -223,8 +225,8 @@ class Aggregation(Section, frozen=True, kw_only=True):
 
     rule: Literal["mean", "median", "trimmed_mean"] = "mean"
     """How updates are combined. The default is the mean. `"median"` and `"trimmed_mean"` are
-    [robust](remedies.md#robust-rules) and give each client one vote, whatever the `weighting`.
-    Under every rule, an update that is not finite is rejected.
+    [robust](guides/remedies.md#robust-rules) and give each client one vote, whatever the
+    `weighting`. Under every rule, an update that is not finite is rejected.
     """
     trim: Annotated[
         float, Meta(ge=0, lt=0.5, description="a number of at least 0 and below 0.5")
@@ -263,8 +265,8 @@ Seconds = Annotated[float, Meta(ge=0.1, le=1e7, description="0.1 to 1e7 seconds"
 
 
 class Deployment(Section, frozen=True, kw_only=True):
-    """The timers of [`serve`](deployment.md). A simulation ignores them, and they may change when
-    the coordinator is started again.
+    """The timers of [`serve`](guides/deployment.md). A simulation ignores them, and they may change
+    when the coordinator is started again.
     """
 
     round_seconds: Seconds = 600.0

@@ -2,14 +2,17 @@
 
 import re
 import runpy
-from pathlib import Path
+import tomllib
+
+from manual.reader import ROOT, blocks
 
 import hushfed
 from hushfed.spec.checking import is_key
 from hushfed.spec.json_schema import entries
 from hushfed.spec.kinds import sections, table_of
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
+PAGES = sorted(DOCS.rglob("*.md"))
 
 
 def page(name):
@@ -37,7 +40,7 @@ def test_every_link_leads_somewhere():
         return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
     root, broken = DOCS.parent, []
-    for path in [*root.glob("*.md"), *DOCS.glob("*.md"), *root.glob("examples/*/*.md")]:
+    for path in [*root.glob("*.md"), *PAGES, *root.glob("examples/*/*.md")]:
         prose = re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
         for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
             target = path.parent / file if file else path
@@ -47,12 +50,30 @@ def test_every_link_leads_somewhere():
 
 
 def test_every_public_name_is_listed():
-    assert rows(page("python.md")).keys() >= set(hushfed.__all__)
+    assert rows(page("commands.md")).keys() >= set(hushfed.__all__)
 
 
-def test_every_key_that_a_guide_names_exists():
+def test_every_page_is_in_the_readme():
+    readme = page("../README.md")
+    assert [one for one in PAGES if f"({one.relative_to(DOCS.parent)})" not in readme] == []
+
+
+def test_every_key_that_a_page_names_exists():
     tables = {prefix.partition(".")[0] for prefix, _ in sections()}
-    pages = ("tutorial.md", "concepts.md", "migrating.md", "commands.md", "python.md")
-    named = re.findall(r"`(?:--set '?)?((\w+)\.[\w.]+)[ `=]", "".join(map(page, pages)))
+    text = "".join(page(one) for one in PAGES if one.name not in ("spec.md", "protocol.md"))
+    named = re.findall(r"`(?:--set '?)?((\w+)\.[\w.]+)[ `=]", text)
     unknown = {key for key, table in named if table in tables and not is_key(key)}
-    assert unknown - {"model.safetensors"} == set()
+    assert {key for key in unknown if not key.endswith((".safetensors", ".py"))} == set()
+
+
+def test_every_key_in_a_block_of_toml_exists():
+    def unknown(table, prefix=""):
+        for name, value in table.items():
+            if isinstance(value, dict) and name not in ("ranges", "categories"):
+                yield from unknown(value, f"{prefix}{name}.")
+            elif not is_key(prefix + name):
+                yield prefix + name
+
+    found = [code for one in PAGES for language, code, _ in blocks(one) if language == "toml"]
+    assert len(found) > 10
+    assert [key for code in found for key in unknown(tomllib.loads(code))] == []
