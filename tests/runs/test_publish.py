@@ -215,7 +215,8 @@ def test_the_fix_declares_public_what_came_from_the_data_at_no_cost(tmp_path, cl
     train_in(RunFolder(run), hushfed.load_spec(spec_file(tmp_path, UNSEEDED)))
     model, refusal = weights(run), cli("publish", run, "--out", tmp_path / "copy").err
     encoding, size = (command.split() for command in re.findall("`hushfed (.*?)`", refusal))
-    assert cli(*size[:-1], "population.size=11").status == 2
+    wrong = cli(*size[:-1], "population.size=11")
+    assert wrong.status == 2 and "Set population.size to 10," in wrong.err
     assert cli(*encoding).status == cli(*size[:-1], "population.size=10").status == 0
     assert (weights(published(cli, run, tmp_path / "copy")), charges(run)) == (model, 3)
 

@@ -174,6 +174,12 @@ def _require_same_spec(folder: RunFolder, chain: Chain, opening: Opening) -> Non
     for key, value in declared.items():
         if before.get(key) == undeclared[key] and now.get(key) == value:
             before[key] = value
+    if before.get("population.size") is None and now.get("population.size") is not None:
+        raise SpecError(
+            f"The run in {folder.path} counted {opening.clients} units in its data, so it cannot "
+            f"be declared to have {now['population.size']}. Set population.size to "
+            f"{opening.clients}, or train again with another --out."
+        )
     changes = [
         f"{key} was {before.get(key, 'unset')}, and is now {now.get(key, 'unset')}"
         for key in sorted(before.keys() | now.keys())
@@ -186,8 +192,9 @@ def _require_same_spec(folder: RunFolder, chain: Chain, opening: Opening) -> Non
     ]
     if changes:
         raise SpecError(
-            f"This is not the run in {folder.path}: {'; '.join(changes[:5])}. Only training.rounds "
-            "and [run] may change on --resume. Undo the rest, or choose another --out."
+            f"This is not the run in {folder.path}: {'; '.join(changes[:5])}. Only paths, "
+            "training.rounds, [run] and [deployment] may change on --resume. Undo the rest, or "
+            "choose another --out."
         )
 
 
