@@ -8,7 +8,6 @@ ALLOWED_SKIPS = (
     "there is no CUDA device",
     "there is a CUDA device",
     "set HUSHFED_TEST_DATA",
-    "needs nginx",
 )
 
 

@@ -14,16 +14,24 @@ from hushfed.deployment.tls import self_signed
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
 SET_UPS = dict(zip(("stream", "http"), re.findall("```nginx\n(.*?)```", MANUAL, re.S), strict=True))
-NGINX, STREAM = shutil.which("nginx"), Path("/usr/lib/nginx/modules/ngx_stream_module.so")
+NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+STREAM = NGINX and Path(NGINX).parents[1] / "lib/nginx/modules/ngx_stream_module.so"
+
+
+@pytest.fixture
+def port():
+    """Bound and not listening, so that nginx may have it and no other test is given it."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @pytest.mark.skipif(not (NGINX and STREAM.exists()), reason="needs nginx and its stream module")
 @pytest.mark.parametrize("kind", SET_UPS)
-def test_a_run_goes_through_the_proxy(tmp_path, kind):
+def test_a_run_goes_through_the_proxy(tmp_path, kind, port):
     wide = {"model.hidden": [40_000], "training.rounds": 1}  # Over nginx's usual limit of 1 MB.
     rig = Rig(tmp_path, CHECK_IN | wide)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     site, key = self_signed(tmp_path, "localhost")
     rig.enrol(address=f"127.0.0.1:{port}", authority=str(site) if kind == "http" else None)
     served, text = rig.serve(), SET_UPS[kind]
