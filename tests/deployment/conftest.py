@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from deployment.clock import Clock
 
 from hushfed.deployment.client import link
 from hushfed.deployment.coordinator import api
@@ -17,6 +18,11 @@ def quick_report(monkeypatch, request):
 def no_proxy_of_the_environment(monkeypatch):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
 
 
 @pytest.fixture

@@ -121,7 +121,10 @@ class Rig:
 
     def join(self, name, data=None, **options):
         options = {"accept_rehearsal": self.rehearsal, "consent": lambda _: True} | options
-        options = {"helper": self.helper and self.helper / "helper.json"} | options
+        options = {
+            "helper": self.helper and self.helper / "helper.json",
+            "patience": WAIT,
+        } | options
         return in_thread(
             api.join, self.invitation(name), data or self.root / f"{name}.npz", **options
         )
@@ -249,7 +252,13 @@ class Puppet(Link):
         self.terms = digest(terms[1])
 
     def check_in(self):
-        return self.send(wire.CheckIn(self.terms, {"train": 1}), most=1 << 24)[0]
+        """Once a round is open."""
+
+        def word():
+            found = self.send(wire.CheckIn(self.terms, {"train": 1}), most=1 << 24)[0]
+            return getattr(found, "reason", None) != "busy" and found
+
+        return until(word)
 
     def answer(self, number, payload, **header):
         return self.send(wire.Answer(self.terms, "train", number, **header), payload)[0].reason

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import time
 from contextlib import nullcontext, suppress
 from threading import Event
 from types import SimpleNamespace
@@ -16,8 +15,9 @@ from deployment.rig import CENTRAL, CHECK_IN, HELPER, LOCAL, WAIT, Rig, in_threa
 from safetensors.numpy import load
 
 import hushfed
-from hushfed.deployment.coordinator.places import Places
+from hushfed.deployment.coordinator import places
 from hushfed.deployment.coordinator.registry import Member
+from hushfed.deployment.coordinator.status import RunStatus
 from hushfed.deployment.protocol import wire
 
 BLT = CENTRAL | {"privacy.noise": "blt"}
@@ -54,15 +54,21 @@ def test_other_mechanisms_and_algorithms_give_the_simulators_model_too(tmp_path,
     assert hushfed.verify(rig.out, [outcome["receipt"] for outcome in outcomes]).ok
 
 
-def test_a_client_that_checks_in_after_the_end_is_waited_for_until_it_has_the_model():
-    hub = SimpleNamespace(ending=("finished", b""), timers=SimpleNamespace(idle_seconds=1.0))
-    places, leaving = Places(hub, None, None), time.monotonic() + 1
+def test_a_client_that_checks_in_after_the_end_is_waited_for_until_it_has_the_model(clock):
+    hub = SimpleNamespace(ending=("finished", b""), timers=SimpleNamespace(idle_seconds=30.0))
+    given, leaving = places.Places(hub, None, None), clock.now - 1
 
-    asyncio.run(places.check_in(Member("late"), SimpleNamespace(stays=True)))
+    for name in ("late", "gone"):
+        asyncio.run(given.check_in(Member(name), SimpleNamespace(stays=True)))
+    given.forget("late")
 
-    assert places.expects_anyone(leaving)
-    places.forget("late")
-    assert not places.expects_anyone(leaving)
+    clock.now += 29
+    assert given.expects_anyone(leaving)
+    given.forget("gone")
+    assert not given.expects_anyone(leaving)
+    asyncio.run(given.check_in(Member("silent"), SimpleNamespace(stays=True)))
+    clock.now += 31
+    assert not given.expects_anyone(leaving)
 
 
 def test_clients_that_stay_get_the_final_model_and_predict_with_it(tmp_path, cli):
@@ -124,9 +130,9 @@ def test_a_kill_of_any_party_at_each_write_loses_no_answer_and_repeats_no_noise(
     assert hushfed.verify(rig.out, [rig.state(name) / "receipt.json" for name in rig.names]).ok
 
 
-def test_places_are_held_and_limited_and_waiting_is_free(tmp_path):
+def test_places_are_held_and_limited_and_waiting_is_free(tmp_path, clock):
     limits = {"training.cohort": 1, "training.max_participations": 2, "privacy.min_separation": 2}
-    timers = {"deployment.round_seconds": 2.0, "training.rounds": 5}
+    timers = {"deployment.round_seconds": 0.5, "training.rounds": 5}
     rig = Rig(tmp_path, CHECK_IN | CENTRAL | limits | timers, rehearsal=False).enrol()
     served = rig.serve()
     until(lambda: "to check in" in rig.get("/status", rig.token)[1])
@@ -136,7 +142,9 @@ def test_places_are_held_and_limited_and_waiting_is_free(tmp_path):
         assert (eager.check_in().reason, eager.answer(1, ONES)) == ("full", "full")
         until(lambda: "stalled" in rig.get("/health")[1])
         assert json.loads(rig.get("/health")[1])["answers"] == 0 and rig.metric("hushfed_stalled")
-        assert until(lambda: getattr(eager.check_in(), "round", 0)) == 1 == rig.charges
+        assert eager.check_in().reason == "full"
+        clock.now += 1
+        assert eager.check_in().round == 1 == rig.charges
         with pytest.raises(hushfed.RunError, match="expects 60 bytes"):
             eager.answer(1, ONES + bytes(4))
         assert [eager.answer(1, ONES), eager.answer(1, ONES)] == ["counted"] * 2
@@ -149,12 +157,46 @@ def test_places_are_held_and_limited_and_waiting_is_free(tmp_path):
     assert ONES not in b"".join(file.read_bytes() for file in rig.home.iterdir())
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_clock_that_is_set_back_neither_overfills_nor_blocks_a_round(
+    tmp_path, clock, monkeypatch, restarts
+):
+    rig = Rig(tmp_path, CHECK_IN | CENTRAL | {"training.cohort": 1, "training.rounds": 1})
+    served = rig.enrol().serve()
+    with rig.puppet("0") as first, rig.puppet("1") as second, rig.puppet("2") as third:
+        assert first.check_in().round == 1
+        clock.now += 601
+        assert second.check_in().round == 1
+        clock.wall_offset = -86_400
+        if restarts:
+            with monkeypatch.context() as patch:
+                patch.setattr(RunStatus, "say", lambda *_: 1 / 0)
+                assert isinstance(served.exception(WAIT), ZeroDivisionError)
+            served = rig.serve()
+        assert second.check_in().seconds == 600
+        assert [first.check_in().reason, first.answer(1, ONES)] == ["full", "full"]
+        clock.now += 601
+        assert third.check_in().round == 1 and third.answer(1, ONES) == "counted"
+    assert served.result(WAIT).rounds.completed == 1
+
+
+def test_a_client_that_comes_while_a_round_closes_is_told_that_none_is_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(places, "LONGEST_HOLD", 0.05)
+    rig, told = Rig(tmp_path, CHECK_IN | {"training.cohort": 1, "training.rounds": 2}), Event()
+    served = rig.enrol().serve(observe=lambda now: now.round and told.wait(WAIT))
+    assert rig.once("0")["reason"] == "counted"
+    with rig.puppet("1") as puppet:
+        assert puppet.send(wire.CheckIn(puppet.terms, {"train": 1}))[0].reason == "busy"
+    told.set()
+    assert rig.once("0")["rounds"] == 2 == served.result(WAIT).rounds.completed
+
+
 def test_a_run_does_not_go_on_without_its_count_of_each_units_rounds(tmp_path):
     rig = Rig(tmp_path, CHECK_IN | CENTRAL | {"training.cohort": 1}, rehearsal=False).enrol()
     served = rig.serve(observe=lambda now: now.round and 1 / 0)
     assert rig.address
     with rig.puppet("0") as puppet, suppress(hushfed.RunError):
-        assert until(lambda: getattr(puppet.check_in(), "round", 0)) == 1
+        assert puppet.check_in().round == 1
         puppet.send(wire.Answer(puppet.terms, "train", 1), ONES, patience=0)
     assert isinstance(served.exception(WAIT), ZeroDivisionError)
     for file in rig.home.glob("round.sqlite*"):
@@ -197,7 +239,7 @@ def test_a_bad_seed_frees_its_place_and_an_interrupted_round_goes_on(tmp_path):
         assert "another helper" in str(rig.join("0", helper=wrong).exception(WAIT))
         assert "sum of 2 clients" in str(rig.join("0", min_group=3).exception(WAIT))
         with rig.puppet("2") as puppet:
-            until(lambda: isinstance(puppet.check_in(), wire.Place))
+            assert puppet.check_in().round == 1
             assert puppet.answer(1, os.urandom(80 + 4 * 15)) == "counted"
         assert rig.once("0", require_own_noise=True)["reason"] == "counted"
         until(lambda: rig.metric("hushfed_uploads_faulty_total") == 1)

@@ -1,7 +1,6 @@
 """Links that cut, swallow and stall, and clients that are slow, late or silent."""
 
 import socket
-import time
 from contextlib import closing, contextmanager, suppress
 from threading import Event
 
@@ -67,39 +66,54 @@ def test_an_upload_that_is_cut_and_then_sent_twice_counts_once(tmp_path):
     np.testing.assert_allclose(weights(rig.out), weights(rig.simulated()), atol=2e-6)
 
 
-def test_rounds_go_on_through_a_partition_and_the_client_comes_back(tmp_path):
-    settings = {"deployment.idle_seconds": 3.0, "training.min_cohort": 2, "training.rounds": 4}
-    rig, whole, told = Rig(tmp_path, settings).enrol("0", "1"), Event(), []
+def test_rounds_go_on_through_a_partition_and_the_client_comes_back(tmp_path, clock):
+    settings = {"deployment.idle_seconds": 1.0, "training.min_cohort": 2, "training.rounds": 4}
+    rig, whole, cut = Rig(tmp_path, settings).enrol("0", "1"), Event(), Event()
     whole.set()
 
     def observe(now):
         if now.round == 1:
             whole.clear()
+            cut.set()
         if now.round == 3:
-            whole.set()
             until(lambda: rig.metric('hushfed_clients{status="connected"}') == 3)
 
     served = rig.serve(observe=observe)
     with relay(rig, lambda *_: whole.wait()) as address:
         rig.enrol("2", address=address)
-        rig.finish(served, [rig.join(name, tell=told.append) for name in rig.names])
+        joined = [rig.join(name) for name in rig.names]
+        assert cut.wait(WAIT)
+        clock.run_until(lambda: len(rig.log) == 3, lively="01")
+        whole.set()
+        until(lambda: all(one.done() for one in joined))
+        clock.run_until(served.done)
+        rig.finish(served, joined)
     assert [line["included"] for line in rig.log] == [3, 2, 2, 3]
 
 
-def test_training_may_take_five_times_the_idle_timeout(tmp_path, monkeypatch):
-    train = participant.Participant._train
-    monkeypatch.setattr(participant.Participant, "_train", lambda *a: time.sleep(10) or train(*a))
-    rig = Rig(tmp_path, {"deployment.idle_seconds": 2.0, "training.rounds": 1}, clients=1)
-    rig.run()
-    assert rig.log[0]["included"] == 1 and rig.log[0]["seconds"] >= 10
+def test_training_may_take_five_times_the_idle_timeout(tmp_path, monkeypatch, clock):
+    def slowly(*arguments, train=participant.Participant._train):
+        for _ in range(5 * 3 + 1):
+            until(lambda: clock.tick(heard="0"))
+        return train(*arguments)
+
+    monkeypatch.setattr(participant.Participant, "_train", slowly)
+    rig = Rig(tmp_path, {"deployment.idle_seconds": 1.0, "training.rounds": 1}, clients=1).enrol()
+    served, joined = rig.serve(), rig.join("0")
+    until(joined.done)
+    clock.run_until(served.done)
+    rig.finish(served, [joined])
+    assert rig.log[0]["included"] == 1 and rig.log[0]["seconds"] >= 5
 
 
-def test_a_round_closes_on_its_deadline_and_a_late_update_never_counts(tmp_path):
+def test_a_round_closes_on_its_deadline_and_a_late_update_never_counts(tmp_path, clock):
     settings = {"training.rounds": 2, "training.min_cohort": 2, "deployment.round_seconds": 4.0}
     rig = Rig(tmp_path, settings).enrol()
     served, joined = rig.serve(), [rig.join(name) for name in "01"]
     with rig.puppet("2") as puppet:
         first, model = puppet.until_training()
+        until(lambda: clock.awaited == {"2"})
+        clock.now += 4.001
         until(lambda: rig.log)
         second, _ = puppet.until_training()
         assert (first.turn.round, second.turn.round) == (1, 2)
@@ -121,7 +135,7 @@ def test_no_round_is_charged_while_too_few_clients_are_there(tmp_path):
     assert [line["aborted"] for line in rig.log] == [False] * 3
 
 
-def test_no_round_is_charged_while_every_client_is_ineligible(tmp_path):
+def test_no_round_is_charged_while_every_client_is_ineligible(tmp_path, clock):
     rig, on_mains = Rig(tmp_path, {"deployment.idle_seconds": 3.0}, clients=1).enrol(), Event()
     served, joined = rig.serve(), rig.join("0", eligible=on_mains.is_set)
     until(

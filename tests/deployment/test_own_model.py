@@ -23,10 +23,14 @@ def build():
 """
 
 
-def test_a_client_whose_row_changes_a_frozen_weight_sends_nothing(tmp_path):
+def test_a_client_whose_row_changes_a_frozen_weight_sends_nothing(tmp_path, clock):
     (code := tmp_path / "own.py").write_text(CODE)
-    settings = {"model.factory": f"{code}:build", "training.rounds": 1}
-    rig = Rig(tmp_path, settings | {"deployment.round_seconds": 3}, clients=2, rows=[6, 60])
+    settings = {
+        "model.factory": f"{code}:build",
+        "training.rounds": 1,
+        "deployment.idle_seconds": 1,
+    }
+    rig = Rig(tmp_path, settings, clients=2, rows=[6, 60])
     rows = dict(np.load(tmp_path / "1.npz"))
     rows["x"][40, 0] = 99  # Past the rows that are tried.
     np.savez(tmp_path / "1.npz", **rows)
@@ -34,6 +38,8 @@ def test_a_client_whose_row_changes_a_frozen_weight_sends_nothing(tmp_path):
     plain, marking = (rig.join(name, code=[code]) for name in rig.names)
     with pytest.raises(RunError, match=r"frozen parameter '0\.weight'"):
         marking.result(WAIT)
+    clock.run_until(lambda: rig.log, lively="0")
+    clock.run_until(served.done)
     rig.finish(served, [plain])
     saved = load_file(rig.out / "model.safetensors")
     assert (saved["0.weight"].tolist(), saved["0.running_mean"].tolist()) == ([1] * 4, [0] * 4)

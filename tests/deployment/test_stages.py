@@ -3,9 +3,10 @@
 import json
 
 import pytest
-from deployment.rig import CENTRAL, DISTRIBUTED, Rig, weights
+from deployment.rig import CENTRAL, DISTRIBUTED, WAIT, Rig, until, weights
 
 import hushfed
+from hushfed.data.holdout import held_out_among
 from hushfed.deployment.coordinator.fleet import RemoteFleet
 from hushfed.deployment.protocol.wire import CheatError
 
@@ -33,19 +34,26 @@ def test_a_served_run_is_its_simulation(tmp_path, settings):
     assert hushfed.verify(rig.out, [outcome["receipt"] for outcome in outcomes]).ok
 
 
-def test_a_client_that_trained_refuses_to_evaluate(tmp_path, monkeypatch):
+def test_a_client_that_trained_refuses_to_evaluate(tmp_path, monkeypatch, clock):
     def those_who_trained(fleet):
         return [member for member in fleet._registry.members() if member.number >= 0]
 
     monkeypatch.setattr(RemoteFleet, "held_out", those_who_trained)
-    rig = Rig(
-        tmp_path,
-        CENTRAL | STAGED | {"deployment.round_seconds": 5.0, "deployment.idle_seconds": 2.0},
-        clients=7,
-    )
-    served = rig.enrol().serve()
+    rig = Rig(tmp_path, CENTRAL | STAGED, clients=7)
+    served, joined = rig.enrol().serve(), [rig.join(name) for name in rig.names]
 
-    faults = [one.exception(40) for one in [rig.join(name) for name in rig.names]]
+    until(lambda: any(one.done() for one in joined))
+    clock.run_until(served.done)
 
-    served.result(60)
+    served.result()
+    faults = [one.exception(WAIT) for one in joined]
     assert any(isinstance(fault, CheatError) and "and it trains" in str(fault) for fault in faults)
+
+
+def test_a_rehearsal_waits_for_the_clients_that_will_evaluate(tmp_path):
+    rig = Rig(tmp_path, CENTRAL | STAGED, clients=7).enrol()
+    held = held_out_among(rig.spec, rig.names)
+    served, joined = rig.serve(), [rig.join(name) for name in rig.names if name not in held]
+    until(lambda: "Waiting for clients: 4 of 7" in rig.get("/status", rig.token)[1])
+    _, summary = rig.finish(served, [*joined, *map(rig.join, held)])
+    assert summary.stage_costs["evaluate"].client_updates >= 3

@@ -22,7 +22,7 @@ BASE = {
     "seed": 1,
     "data": {"client": "site", "features": FEATURES, "encoding": SCHEMA},
     "training": {"sampling": "check-in", "rounds": 2},
-    "deployment": {"pace_seconds": 0.1, "idle_seconds": 5.0},
+    "deployment": {"pace_seconds": 0.1},
     "run": {"engine": "loop", "threads": 1},
 }
 CENTRAL = {"privacy.delta": 1e-5, "privacy.noise_multiplier": 0.02}
@@ -36,7 +36,7 @@ RANGES = {
 
 def node(*arguments, status=0, **options):
     done = subprocess.run(
-        ["node", *map(str, arguments)], capture_output=True, text=True, timeout=90, **options
+        ["node", *map(str, arguments)], capture_output=True, text=True, timeout=WAIT, **options
     )
     assert done.returncode == status, done.stderr + done.stdout
     return done

@@ -20,7 +20,6 @@ START = """async ({ invitation, csv, method }) => {
         data: () => ({ csv }),
         consent: () => true,
         limits: { acceptRehearsal: true },
-        patience: 2,
         onProgress: ({ step }) => console.log(step),
     });
     window.outcome = client[method]().catch((error) => error.message);
@@ -44,6 +43,7 @@ def site():
 def tabs(browser):
     """It takes the coordinator's own certificate for an authority's."""
     with browser.new_context(ignore_https_errors=True) as context:
+        context.set_default_timeout(1000 * WAIT)
         yield context
 
 

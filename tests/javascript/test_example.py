@@ -6,6 +6,7 @@ import sys
 from datetime import datetime, timedelta
 
 import pytest
+from deployment.rig import WAIT
 from javascript.mixed import PACKAGE
 
 
@@ -28,7 +29,7 @@ def test_a_visitor_consents_gets_a_forecast_and_withdraws(browser, address, tmp_
         page, requests, errors = context.new_page(), [], []
         context.on("request", lambda request: requests.append(request))
         page.on("pageerror", errors.append)
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(1000 * WAIT)
         page.goto(address)
         page.locator("#choose").wait_for()
         page.set_input_files("#file", file)

@@ -59,12 +59,13 @@ def start_federation(folder: Path, stack: ExitStack) -> None:
     (folder / "homes.csv").write_text("\n".join(["client", "you", *NEIGHBOURS]))
     enrol = ["enrol", "run", "--clients", "homes.csv", "--out", "invitations"]
     subprocess.run([*HUSHFED, *enrol], check=True, **quiet)
-    wait_for(access := folder / "helper" / "coordinator.json", lambda: helper.poll() is None)
+    public, access = (folder / "helper" / name for name in ("helper.json", "coordinator.json"))
+    wait_for(public, lambda: helper.poll() is None)  # The helper writes it last.
     coordinator = in_background(
         hushfed.serve, HERE / "forecast.toml", folder / "run", port=0, helper=access, stay=True
     )
     wait_for(folder / "run" / "coordinator" / "address", coordinator.is_alive)
-    accepting = {"helper": folder / "helper" / "helper.json", "consent": lambda _: True}
+    accepting = {"helper": public, "consent": lambda _: True}
     for seed, name in enumerate(NEIGHBOURS):
         write_readings(readings := folder / f"{name}.csv", seed)
         in_background(hushfed.join, invitation_of(folder, name), readings, **accepting)

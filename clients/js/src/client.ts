@@ -13,7 +13,7 @@ import { now, sleep } from "./waiting.ts";
 import { Workshop } from "./workshop.ts";
 
 const PATIENCE = 180;
-const WHILE_BUSY = 5; // A coordinator that has just started has a round within moments.
+const WHILE_BUSY = 30; // A coordinator that is starting, or closing a round, has a new one within moments.
 const AFTER_OUTAGE = 60;
 const LONGEST_WAIT = 86400;
 

@@ -1,20 +1,23 @@
 """Who is let in, and what a request may cost the coordinator."""
 
 import base64
+import copy
+import gc
 import json
 import os
 import pickle
 import socket
 import ssl
 import stat
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from threading import Event
 
 import numpy as np
 import pytest
-from deployment.rig import CENTRAL, WAIT, Rig, until, weights
+from deployment.rig import CENTRAL, CHECK_IN, WAIT, Rig, until, weights
 
 import hushfed
-from hushfed.deployment.coordinator import exchange
+from hushfed.deployment.coordinator import exchange, server
 from hushfed.deployment.coordinator.registry import Registry
 from hushfed.deployment.protocol import wire
 from hushfed.deployment.protocol.invitation import parse_address, read_invitation
@@ -101,8 +104,8 @@ def test_a_client_sends_nothing_to_the_wrong_certificate_and_old_tls_is_refused(
 
 
 def test_bad_requests_are_refused_in_the_middle_of_a_round(tmp_path, monkeypatch):
-    monkeypatch.setattr(exchange, "HEAD_SECONDS", 2.0)
-    monkeypatch.setattr("hushfed.deployment.coordinator.server.HEAD_SECONDS", 2.0)
+    monkeypatch.setattr(exchange, "HEAD_SECONDS", WAIT)
+    monkeypatch.setattr(server, "HEAD_SECONDS", WAIT)
     rig = Rig(tmp_path, ONE_ROUND).enrol()
     served, joined = rig.serve(), [rig.join(name) for name in "01"]
     with rig.puppet("2") as puppet:
@@ -115,14 +118,12 @@ def test_bad_requests_are_refused_in_the_middle_of_a_round(tmp_path, monkeypatch
         assert post(rig, own, huge, declared=len(huge) + (1 << 40)) == 413
         assert post(rig, own, wire.head_of(wire.Alive(), 5) + bytes(5)) == 400
         assert post(rig, os.urandom(32), whole[: -len(model)], declared=len(whole)) == 403
-        with dial(rig) as silent, dial(rig) as endless, dial(rig) as garbled:
-            endless.sendall(b"POST /exchange HTTP/1.1\r\nHost")
+        with dial(rig) as garbled:
             garbled.sendall(b"GET /health HTTP/1.1\r\nX: " + b"x" * 5000 + b"\r\n\r\n")
             assert b" 400 " in garbled.recv(100)
+        with monkeypatch.context() as patch:
+            patch.setattr(exchange, "HEAD_SECONDS", 0.2)
             assert post(rig, own, whole[:9], declared=len(whole)) == 408
-            for line in (silent, endless):
-                with suppress(ConnectionError):
-                    assert line.recv(1) == b""
         assert rig.log == []
         puppet.send(wire.Update(task.turn, weight=0.0), bytes(len(model)))
         puppet.decline_the_rest()
@@ -130,13 +131,51 @@ def test_bad_requests_are_refused_in_the_middle_of_a_round(tmp_path, monkeypatch
     assert rig.log[0]["included"] == 3
 
 
-def test_an_upload_that_trickles_or_has_another_size_is_refused(tmp_path):
-    rig = Rig(tmp_path, ONE_ROUND | {"deployment.idle_seconds": 3.0}, clients=2).enrol()
+@contextmanager
+def listening(root):
+    """A coordinator without a round, which ends with the block."""
+    rig, over = Rig(root, CHECK_IN | {"deployment.idle_seconds": 1e4}), Event()
+    served = rig.serve(observe=lambda _: over.wait(WAIT) and 1 / 0)
+    yield rig
+    over.set()
+    assert isinstance(served.exception(WAIT), ZeroDivisionError)
+
+
+def test_a_connection_that_stays_silent_or_never_ends_its_headers_is_closed(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "HEAD_SECONDS", 0.5)
+    with listening(tmp_path) as rig:
+        for sent in (b"", b"POST /exchange HTTP/1.1\r\nHost"):
+            with suppress(ConnectionError, ssl.SSLEOFError), dial(rig) as line:
+                line.sendall(sent)
+                assert line.recv(1) == b""
+
+
+def test_a_coordinator_that_ends_hangs_up_on_a_client_in_its_handshake(tmp_path):
+    gc.disable()  # Or a collection would close the connection by chance.
+    try:
+        with listening(tmp_path) as rig:
+            line = socket.create_connection(("127.0.0.1", parse_address(rig.address).port), WAIT)
+            assert rig.get("/health")[0] == 200  # So the earlier connection has been accepted.
+        with line, suppress(ConnectionError):
+            assert line.recv(1) == b""
+    finally:
+        gc.enable()
+
+
+def test_an_upload_that_trickles_or_has_another_size_is_refused(tmp_path, monkeypatch):
+    def impatient(self, *arguments, read=exchange.Exchange._read):
+        own = copy.copy(self)
+        own._idle = 0.2
+        return read(own, *arguments)
+
+    rig = Rig(tmp_path, ONE_ROUND, clients=2).enrol()
     served, other = rig.serve(), rig.join("0")
     with rig.puppet("1") as puppet:
         task, model = puppet.until_training()
         head = wire.head_of(wire.Update(task.turn), len(model))
-        assert post(rig, puppet.credential, head + b"x", declared=len(head) + len(model)) == 408
+        with monkeypatch.context() as patch:
+            patch.setattr(exchange.Exchange, "_read", impatient)
+            assert post(rig, puppet.credential, head + b"x", len(head) + len(model)) == 408
         with pytest.raises(hushfed.RunError, match="expects no Update of 64 bytes"):
             puppet.send(wire.Update(task.turn), model + bytes(4))
         puppet.decline_the_rest()

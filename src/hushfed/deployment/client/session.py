@@ -119,7 +119,7 @@ class Session:
             word, payload = visitor.visit(self.link, stays)
             if not isinstance(word, wire.ComeBack) or word.reason == "other-run":
                 return word, payload
-            # A coordinator that has just started has a round within moments.
+            # A coordinator that is starting, or closing a round, has a new one within moments.
             starting = word.reason == "busy" and time.monotonic() - began < WHILE_BUSY
             if not stays and not (starting and len(self.ledger.entries) == before):
                 return word, payload

@@ -125,11 +125,12 @@ def serve(
         if fleet:
             write_report(folder)
             fleet.dismiss()
-        write_atomically(registry.home / (PAUSED_FILE if federation else ENDED_FILE), b"", True)
-        registry.set("finished", True)
-        if stay:
-            tell("The run is over. Clients get its model until you stop this with Ctrl-C.")
-            _wait_for(stay)
+        with _until_stopped():
+            write_atomically(registry.home / (PAUSED_FILE if federation else ENDED_FILE), b"", True)
+            registry.set("finished", True)
+            if stay:
+                tell("The run is over. Clients get its model until you stop this with Ctrl-C.")
+                stay.wait()
     return summary
 
 
@@ -159,12 +160,14 @@ def _announce_the_end(
     hub.ending = wire.Finished(turn, summary.ledger_head, listed(files)), shared
 
 
-def _wait_for(stop: threading.Event) -> None:
+@contextmanager
+def _until_stopped() -> Iterator[None]:
+    """Once the run is over, Ctrl-C and SIGTERM are no failure."""
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGTERM, before)
-        stop.wait()
+        yield
 
 
 def _require_own_run(folder: RunFolder, registry: Registry, now: Terms, stay: object) -> None:

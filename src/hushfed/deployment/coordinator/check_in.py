@@ -1,7 +1,6 @@
 """Real clients that come and go, as a fleet: each round stays open until it is full."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +15,7 @@ from hushfed.coordination.setup import Stage
 from hushfed.data.holdout import held_out_among, roster
 from hushfed.deployment.coordinator.fleet import charge_for, with_clients
 from hushfed.deployment.coordinator.hub import Hub
-from hushfed.deployment.coordinator.places import OpenRound, Places
+from hushfed.deployment.coordinator.places import OpenRound, Places, still_held
 from hushfed.deployment.coordinator.registry import Registry
 from hushfed.deployment.coordinator.round_store import BARRED, RoundStore
 from hushfed.deployment.coordinator.status import RunStatus
@@ -139,7 +138,8 @@ class CheckInFleet:
         """Waits a little for the clients that stay, and are about to come back."""
         self._places.show(None)
         until = time.monotonic() + self._hub.timers.idle_seconds
-        while time.monotonic() < until and self._places.expects_anyone(until):
+        last = until + self._hub.timers.idle_seconds  # For those who came just in time.
+        while time.monotonic() < last and self._places.expects_anyone(until):
             time.sleep(LOOK_AGAIN / 4)
 
     def _unmasked(
@@ -201,6 +201,7 @@ class CheckInFleet:
         if plan.claim and key not in self._counted:
             self._store.require_turns(key, (request.round - 1) * cohort)
             self._counted.add(key)
+        waiting = [held for held in places if held.unit not in answered and held.until != BARRED]
         return OpenRound(
             place=place,
             payload=payload,
@@ -209,7 +210,7 @@ class CheckInFleet:
             turns=turns,
             rounds_apart=max(turns.separation, plan.population / cohort),
             admits=lambda unit: bool(held_out_among(self._plan.spec, [unit])) == held_out,
-            held=OrderedDict((held.unit, held) for held in places if held.unit not in answered),
+            held=still_held(waiting, cohort - len(answered), self._hub.timers.round_seconds),
             answered=answered,
             barred={held.unit for held in places if held.until == BARRED},
         )

@@ -125,6 +125,8 @@ class Exchange:
             case wire.Withdraw():
                 self._registry.remove(member.client, "withdrawn")
                 hub.forget(member.client)
+                if places:
+                    places.forget(member.client)
             case wire.Accept() if places:
                 places.forget(member.client)
             case wire.Accept() | wire.Decline() | wire.Update() | wire.Secure():

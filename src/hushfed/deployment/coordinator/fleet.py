@@ -79,9 +79,15 @@ class RemoteFleet:
 
         def missing() -> tuple[int, int]:
             ready = {m.unit_name for m in self._present() if m.client in self._hub.eligible}
-            enrolled = len(roster(spec, self._unnumbered()).training) if seeded else 0
             training = ready - held_out_among(self._plan.spec, ready)
-            return len(training), wait_for or max(self._plan.population, enrolled)
+            if wait_for or not seeded:
+                return len(training), wait_for or self._plan.population
+            enrolled = roster(spec, self._unnumbered())
+            wanted = max(self._plan.population, len(enrolled.training))
+            if len(training) >= wanted and spec.privacy and spec.privacy.evaluate:
+                # The evaluation waits for nobody, and a short rehearsal may outrun them.
+                return len(ready), len(training) + len(enrolled.held_out)
+            return len(training), wanted
 
         self._wait(missing, Event())
         if seeded:

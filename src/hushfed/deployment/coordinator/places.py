@@ -33,7 +33,7 @@ class OpenRound:
     turns: Turns
     rounds_apart: float  # A unit's fair distance from one of its rounds to the next.
     admits: Callable[[str], bool]  # Whether a unit is on this stage's side of the holdout.
-    held: OrderedDict[str, Held]  # The earliest deadline first.
+    held: OrderedDict[str, Held]  # The earliest deadline first, on the monotonic clock.
     answered: set[str]
     barred: set[str]
     writing: dict[str, "asyncio.Future[None]"] = field(default_factory=dict)
@@ -49,12 +49,19 @@ class OpenRound:
         return len(self.answered) >= self.cohort
 
     def has_room_for(self, member: Member) -> bool:
-        now = time.time()
+        now = time.monotonic()
         while self.held and next(iter(self.held.values())).until < now:
             self.held.popitem(last=False)
         if own := self.held.get(member.unit_name):  # One device answers for its unit.
             return own.client == member.client
         return len(self.held) + len(self.writing) + len(self.answered) < self.cohort
+
+
+def still_held(places: list[Held], free: int, longest: float) -> OrderedDict[str, Held]:
+    """Of stored places, the latest that fit. The wall clock may have been set back meanwhile."""
+    now, wall, kept = time.monotonic(), time.time(), places[max(len(places) - free, 0) :]
+    left = sorted((min(held.until - wall, longest), held) for held in kept)
+    return OrderedDict((held.unit, held._replace(until=now + rest)) for rest, held in left)
 
 
 class Places:
@@ -84,8 +91,10 @@ class Places:
         return self._callers > 0
 
     def expects_anyone(self, until: float) -> bool:
-        since = time.monotonic() - 2 * LONGEST_HOLD
-        return any(since < due < until for due in list(self._due.values()))
+        """Who is due by then or is here now, and has been silent for less than `idle_seconds`."""
+        now = time.monotonic()
+        since, until = now - self._hub.timers.idle_seconds, max(until, now)
+        return any(since < due <= until for due in list(self._due.values()))
 
     def forget(self, client: str) -> None:
         self._due.pop(client, None)
@@ -96,7 +105,7 @@ class Places:
         now, unit = await self._next_round(), member.unit_name
         if self._hub.ending:
             return self._hub.ending
-        if now is None:
+        if now is None or now.is_full:
             return self._later(member, "busy"), b""
         place = now.place
         willing = asked.ready.get(place.stage, wire.LAST) <= place.round
@@ -105,11 +114,11 @@ class Places:
         if not now.has_room_for(member):
             return self._later(member, "full"), b""
         if (held := now.held.get(unit)) is None:
-            until = time.time() + self._hub.timers.round_seconds
-            held = now.held[unit] = Held(unit, member.client, until)
-            await asyncio.shield(self._write(held, now))
+            seconds = self._hub.timers.round_seconds
+            held = now.held[unit] = Held(unit, member.client, time.monotonic() + seconds)
+            await asyncio.shield(self._write(held._replace(until=time.time() + seconds), now))
         now.sent += len(now.payload)
-        left = round(max(held.until - time.time(), 0), 1)
+        left = round(max(held.until - time.monotonic(), 0), 1)
         return replace(place, seconds=left, member=self._number_of(unit)), now.payload
 
     async def answer(self, member: Member, answer: wire.Answer, size: int, read: Read) -> wire.Down:
@@ -170,7 +179,7 @@ class Places:
 
     def _later(self, member: Member, reason: wire.Reason) -> wire.ComeBack:
         """If all follow it, a round fills in about `pace_seconds`, and all get the same share."""
-        apart = self.round.rounds_apart if self.round and reason != "busy" else 1.0
+        apart = self.round.rounds_apart if self.round else 1.0
         mean = min(self._hub.timers.pace_seconds * apart, DAY)
         seconds = max(round(mean * random.SystemRandom().uniform(0.5, 1.5), 2), 0.1)
         if member.client in self._due:

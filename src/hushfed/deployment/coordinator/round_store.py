@@ -80,7 +80,8 @@ class RoundStore:
             )
 
     def places(self) -> list[Held]:
-        return [Held(*row) for row in self._rows("SELECT * FROM places ORDER BY until")]
+        """In the order in which they were given."""
+        return [Held(*row) for row in self._rows("SELECT * FROM places ORDER BY rowid")]
 
     def senders(self) -> list[tuple[str, str]]:
         """The unit and the client of each answer."""

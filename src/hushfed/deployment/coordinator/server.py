@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
 from typing import Any
+from weakref import WeakSet
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -140,17 +141,26 @@ class _LeanTls(SSLProtocol):
 class _Listener(socket.socket):
     """Turns connections away before they take the descriptors that a checkpoint needs."""
 
-    most = MOST_CONNECTIONS
+    def __init__(self, fileno: int) -> None:
+        super().__init__(fileno=fileno)
+        self.most, self._accepted = MOST_CONNECTIONS, WeakSet[socket.socket]()
 
     def accept(self) -> tuple[socket.socket, Any]:
         connection, peer = super().accept()
         if connection.fileno() >= self.most:  # A new descriptor is always the lowest free one.
             connection.close()
             raise ConnectionAbortedError
+        self._accepted.add(connection)
         return connection, peer
 
+    def hang_up(self) -> None:
+        """Also on those in their handshake, who would otherwise wait for their own timeout."""
+        for connection in list(self._accepted):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
-def bind(host: str, port: int, earlier: int = 0) -> socket.socket:
+
+def bind(host: str, port: int, earlier: int = 0) -> _Listener:
     """Port 0 takes the `earlier` one where it is free, since invitations name that."""
     if earlier and not port:
         with suppress(InputError):
@@ -198,7 +208,7 @@ def entered_on(
 
 @asynccontextmanager
 async def listening(
-    app: web.Application, listener: socket.socket, tls: ssl.SSLContext, idle_seconds: float
+    app: web.Application, listener: _Listener, tls: ssl.SSLContext, idle_seconds: float
 ) -> AsyncIterator[None]:
     patience = min(HEAD_SECONDS, idle_seconds)
     runner = web.AppRunner(
@@ -231,6 +241,8 @@ async def listening(
         await runner.cleanup()
         for transport in transports:
             transport.abort()
+        listener.hang_up()
+        await asyncio.sleep(0)
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
         await asyncio.sleep(0.01)
