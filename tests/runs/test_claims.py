@@ -187,7 +187,7 @@ def test_verify_ties_the_rate_and_steps_of_dp_sgd_to_the_spec(tmp_path, monkeypa
     train(tmp_path / "honest", settings | {"training.min_examples": 2})
     assert hushfed.verify(tmp_path / "honest").ok
     monkeypatch.setattr(
-        "hushfed.privacy.mechanism._batches", lambda *_: {"batch_rate": 1 / 3, "steps": 3}
+        "hushfed.privacy.choice._batches", lambda *_: {"batch_rate": 1 / 3, "steps": 3}
     )
     train(tmp_path / "run", settings | {"training.min_examples": 2})
     assert "not those of spec.toml" in hushfed.verify(tmp_path / "run").problems[0]
