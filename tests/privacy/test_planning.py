@@ -128,8 +128,22 @@ def test_the_planned_noise_to_signal_is_the_measured_one(name, monkeypatch, tmp_
     [
         ("poisson", ["adding or removing one client", "central", "never learns who was sampled"]),
         ("fixed", ["replacing one client's data", "central", "never learns who was sampled"]),
-        ("all", ["all that one client sends to zero", "central", "sees the released models."]),
-        ("blt", ["all that one client sends to zero", "central", "sees the released models."]),
+        (
+            "all",
+            [
+                "zeroing out everything that one client sends",
+                "central",
+                "sees the released models.",
+            ],
+        ),
+        (
+            "blt",
+            [
+                "zeroing out everything that one client sends",
+                "central",
+                "sees the released models.",
+            ],
+        ),
         ("local", ["replacing one client's data", "locally", "the coordinator included."]),
         ("dp-sgd", ["one example", "locally", "the coordinator included."]),
     ],

@@ -44,12 +44,22 @@ def test_the_constant_is_fitted_to_the_training_rows_and_accuracy_does_not_lead(
     assert "1.00 AUC" in page and "A constant guess has 0.500." in page
     assert "a constant guess" in part(rare / "run", "quality")
     assert "does not beat" not in done.out + page
+    assert "the model beats a constant guess" in text(source(rare / "run").split("<main>")[0])
 
 
 def test_a_model_that_learnt_nothing_is_called_that_on_the_first_screen(rare, cli):
     done = cli("simulate", "spec.toml", "--out", "run", "--set", "training.lr=0")
     assert "does not beat a constant guess" in done.out
-    assert "does not beat a constant guess" in text(source(rare / "run").split("<main>")[0])
+    screen = text(source(rare / "run").split("<main>")[0])
+    assert "does not beat a constant guess" in screen and "beats" not in screen
+
+
+def test_a_worst_tenth_that_luck_explains_is_not_shown_as_a_score(rare, cli):
+    """With one test row each, a client's accuracy is 0 or 1 however the rows are dealt."""
+    pl.read_csv("train.csv").with_columns(id=pl.int_range(200)).write_csv("single.csv")
+    settings = ("data.path=single.csv", "data.test_path=", "data.holdout=0.5", "training.lr=0")
+    done = cli("simulate", "spec.toml", "--out", "run", *(f"--set={s}" for s in settings))
+    assert "No worse than luck" in source(rare / "run") and "Worst" not in done.out
 
 
 @pytest.mark.parametrize(("loss", "guess"), [("mse", 4), ("mae", 2)])
@@ -84,7 +94,7 @@ def test_a_forecast_is_set_against_the_same_time_in_the_period_before(tmp_path, 
     quality = json.loads((tmp_path / "run" / "summary.json").read_text())["quality"]
     errors = np.lib.stride_tricks.sliding_window_view(kwh[14:] - kwh[7:-7], 2)
     assert quality["baseline"]["mae"] == approx(abs(errors).mean(), rel=1e-5)
-    assert "Baseline the same time in the period before has MAE" in done.out
+    assert "Baseline the seasonal naive forecast has MAE" in done.out
 
 
 def test_a_real_coordinator_fits_it_to_its_test_file(tmp_path):

@@ -93,6 +93,7 @@ def test_it_gives_the_public_bound_on_participations(original, copy, cli):
     assert privacy["epsilon_cohort_known"] == pytest.approx(gaussian_epsilon(12))
     assert "12 " in (copy / "report.html").read_text(encoding="utf-8").split("up to ")[1][:3]
     assert "may show a lower figure" in (copy / "report.html").read_text(encoding="utf-8")
+    assert "may show a lower figure" in cli("publish", copy, "--out", copy.parent / "again").out
     own = shutil.copytree(original, copy.parent / "own")
     assert cli("report", own).status == 0
     assert "may show a higher figure" in (own / "report.html").read_text(encoding="utf-8")

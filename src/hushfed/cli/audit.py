@@ -50,4 +50,4 @@ def _lines(record: "Audit", out: Path) -> Iterator[str]:
     yield record.operator_only
     files = AuditFiles(out)
     yield f"Scores and curves: {files.page}"
-    yield f"Private data, for your eyes alone: {files.private_page}"
+    yield f"Clients' rows and their reconstructions, which must not be shared: {files.private_page}"

@@ -17,7 +17,7 @@ def demo(out: OutFolder, settings: Settings = None, as_json: AsJson = False) -> 
 
     import msgspec
 
-    from hushfed.cli.lines import quality_line, summary_lines
+    from hushfed.cli.lines import line, quality_line, summary_lines
     from hushfed.runs.folder import RunFolder, write_output
     from hushfed.runs.opening import refuse_overwrite
     from hushfed.spec.loading import load_spec, parse_overrides
@@ -46,12 +46,9 @@ def demo(out: OutFolder, settings: Settings = None, as_json: AsJson = False) -> 
         raise typer.Exit(INTERRUPTED)
     without = {"name": f"{summary.name}-non-private", "privacy": None, "aggregation.clip": None}
     plain = run_with_progress(load_spec(load_spec(spec, overrides), without), baseline)
-    *lines, report = summary_lines(summary, private)
-    lines += [
-        quality_line("Twin", plain.quality) + f", without privacy, in {baseline.path}",
-        f"Spec     {spec}, yours to copy and change",
-        report,
-    ]
+    mark = f"; the same spec without privacy, in {baseline.path}"
+    *lines, report = summary_lines(summary, private, [quality_line("No DP", plain.quality, mark)])
+    lines += [line("Spec", f"{spec}, yours to copy and change"), report]
     extras = {"non_private": plain, "spec": str(spec), "report": str(private.report)}
     show(msgspec.structs.asdict(summary) | extras, lines, as_json)
     if plain.stopped == "interrupted":

@@ -34,9 +34,10 @@ INDENT, WIDEST, MOST_COLUMNS = 9, 100, 20
 def plan_lines(plan: "PlanSummary") -> Iterator[str]:
     limit = ", where the budget stops it" if plan.rounds.limited_by_budget else ""
     yield line("Plan", f"{plan.name}: {count(plan.rounds.planned, 'round')}{limit}")
-    yield line("Clients", f"{plan.cohort:,} of {plan.population:,} a round")
+    cohort = "all" if plan.cohort == plan.population else f"{plan.cohort:,} of"
+    yield line("Clients", f"{cohort} {plan.population:,} in each round")
     if plan.parameters is not None:
-        yield line("Model", count(plan.parameters, "trained value"))
+        yield line("Model", count(plan.parameters, "trained parameter"))
         yield line("Engine", f"{plan.engine}: {plan.engine_reason}")
     if plan.method:
         yield line("Method", plan.method)
@@ -52,12 +53,12 @@ def plan_lines(plan: "PlanSummary") -> Iterator[str]:
         )
     yield from (line(*pair) for pair in population_lines(plan.turnout))
     if level := plan.noise:
-        yield line(
-            "Signal",
-            f"the noise is at least {level.noise_to_signal:.3g} times a round's signal; they are "
-            f"level at a cohort of {level.cohort_needed:,}, which at this ε takes a population of "
-            f"{level.population_needed:,}",
+        ratio = f"the noise is at least {level.noise_to_signal:.3g} times a round's mean update"
+        needs = (
+            f"; bringing that down to 1 takes a cohort of {level.cohort_needed:,}, and at this ε a "
+            f"population of {level.population_needed:,}"
         )
+        yield line("Signal", ratio + (needs if level.noise_to_signal > 1 else ""))
     yield from secure_lines(plan.secure_aggregation)
     yield from privacy_lines(plan.privacy)
     if budget := plan.budget:
@@ -71,19 +72,23 @@ def plan_lines(plan: "PlanSummary") -> Iterator[str]:
     yield from note_lines(plan.notes)
 
 
-def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
+def summary_lines(
+    summary: Summary, folder: RunFolder, compared: Iterable[str] = ()
+) -> Iterator[str]:
+    """The lines in `compared` stand below the quality and its baseline."""
     rounds, cost = summary.rounds, summary.cost
     aborted = f" and {rounds.aborted:,} aborted" if rounds.aborted else ""
     done = f"{count(rounds.completed, 'round')}{aborted}; {STOPS[summary.stopped]}"
     yield line("Run", f"{summary.name}: {done}")
     updates = count(cost.client_updates, "client update")
-    yield line("Cost", f"{updates} in {cost.train_seconds:.1f} s on the {summary.engine} engine")
+    yield line("Cost", f"{updates} in {cost.train_seconds:.1f} s")
     exact = "; exact, and outside the guarantee" if summary.privacy and summary.quality else ""
     statistics = read_statistics(folder)
     if summary.quality or not (summary.client_quality or summary.private_quality or statistics):
         yield quality_line("Quality", summary.quality, exact)
     if constant := baseline_in_words(summary.quality or {}):
         yield line("Baseline", constant)
+    yield from compared
     yield from _private_quality_lines(summary)
     if statistics:
         yield from _column_lines(statistics.columns, summary, folder)
@@ -101,7 +106,8 @@ def summary_lines(summary: Summary, folder: RunFolder) -> Iterator[str]:
 def _private_quality_lines(summary: Summary) -> Iterator[str]:
     if not (quality := summary.private_quality):
         return
-    yield line("Held out", f"{listed(quality)}; with 95% intervals, and {_covered(summary)}")
+    how = f"measured through noise, with 95% intervals, and {_covered(summary)}"
+    yield line("Held out", f"{listed(quality)}; {how}")
     yield line("", f"a constant guess has {listed(quality['baseline'])}")
     if sentence := doubt(quality):
         yield line("", sentence)
@@ -130,7 +136,7 @@ def secure_lines(figures: SecureFigures | None) -> Iterator[str]:
     if figures is None:
         return
     for i, sentence in enumerate(figures.sentences()):
-        yield line("" if i else "Hiding", sentence)
+        yield line("" if i else "SecAgg", sentence)
     if figures.client_bytes_up and figures.client_bytes_down:
         yield line(
             "",

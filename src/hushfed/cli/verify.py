@@ -42,8 +42,10 @@ def _lines(found: "Verification") -> Iterator[str]:
     if found.epsilon is None:
         yield NO_GUARANTEE
         return
-    second = f"{found.second_accountant} finds {found.epsilon_recomputed:.4f}"
-    yield f"ε = {rounded_up(found.epsilon, digits=5)}; {second}."
+    yield (
+        f"The run claims ε = {rounded_up(found.epsilon, digits=5)}. A second accountant "
+        f"({found.second_accountant}) finds {found.epsilon_recomputed:#.5g}."
+    )
     yield from (f"Caveat: {caveat}" for caveat in found.caveats)
     yield "This shows that the records agree, not that the noise was added."
     if found.rehearsal:

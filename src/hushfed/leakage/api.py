@@ -155,7 +155,10 @@ def audit_release(
     differences = () if own else audit_differences(setup, params)
     membership = None if own else audit_membership(setup, trained, effort)
     if differences and claim and claim.trust == "central":
-        notes.append("The coordinator has the sums before its own noise, so it sees them without.")
+        notes.append(
+            "The coordinator has each sum before it adds the noise, so it can take the difference "
+            "without noise."
+        )
     if spec.works_on_cells:
         notes.append(
             "Membership and the difference of two sums are tested on networks alone, so only the "

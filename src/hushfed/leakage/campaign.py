@@ -94,7 +94,7 @@ def attack_updates(path: ClientPath, effort: float, tell: Tell) -> Outcome:
         budget=Budget.of(attacker, effort, len(settings) * len(noises)),
         outcome=outcome,
     )
-    tell("Control: the least batch, one step of plain SGD, and nothing in the way")
+    tell("Control attack: the smallest batch, one step of plain SGD, and no defence")
     outcome.control = campaign.control(path.bare(), Setting(batch=least))
     for place, (setting, ablations) in enumerate(settings.items(), 1):
         tell(f"Attack {place}/{len(settings)}: {audit_wording.setting(setting)}")

@@ -65,7 +65,8 @@ def choose_engine(
         reason = "the model is a chain of known layers, and clients start from their own weights"
     if choice.engine.name != "loop":
         block = summed_block_size(choice.engine, typical)
-        reason += f"; a block holds up to {block:,} clients of {typical:,} rows"
+        rows = "1 row" if typical == 1 else f"{typical:,} rows"
+        reason += f"; a block holds up to {block:,} clients of {rows}"
     if prefix:
         reason += "; the frozen first layers run once for each example"
     fell_back = choice.engine.name == "loop" or asked not in ("auto", choice.engine.name)

@@ -25,10 +25,10 @@ class StatedStage(Struct, frozen=True, kw_only=True):
         rounds = f"{self.rounds} round{'s' * (self.rounds != 1)}"
         if self.held_out:
             return (
-                f"This includes the private evaluation ({rounds}): its units are held out, and "
+                f"ε includes the private evaluation ({rounds}), whose units are held out and "
                 "take part in nothing else."
             )
-        return f"This includes the {rounds} that located and scaled the columns."
+        return f"ε includes the {rounds} of statistics that located and scaled the columns."
 
 
 class Statement(Struct, frozen=True, kw_only=True):
@@ -68,7 +68,7 @@ class Statement(Struct, frozen=True, kw_only=True):
         if self.epsilon_inherited is not None:
             parent = rounded_up(self.epsilon_inherited)
             lines.append(
-                f"This includes the starting model, whose own ε was {parent}. It holds only "
+                f"ε includes the starting model, whose own ε was {parent}. It holds only "
                 "against those whom that ε held against."
             )
         if self.rehearsal:
@@ -191,11 +191,11 @@ def adjacency_in_words(adjacency: Adjacency, unit: str) -> str:
     if unit == "example":  # Whatever format 1 stored.
         return "setting one example's gradients to zero"
     if unit == "person-at-site":
-        return "setting all that one person contributes at one site to zero"
+        return "zeroing out everything that one person contributes at one site"
     return {
         "add-remove": f"adding or removing one {unit}",
         "replace-one": f"replacing one {unit}'s data with any other",
-        "zero-out": f"setting all that one {unit} sends to zero",
+        "zero-out": f"zeroing out everything that one {unit} sends",
     }[adjacency]
 
 

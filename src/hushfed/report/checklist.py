@@ -121,14 +121,16 @@ def _reference(run: Evidence) -> Item:
             text = f"No result for: {', '.join(lacks)}. compare.html says what to mend first."
             return Item(title, text, commands.compare(run))
         seeds = count(len(run.comparison.seeds), "seed")
-        return Item(title, f"A centralized model and an IID twin, over {seeds}{_stood_in(run)}.")
+        return Item(
+            title, f"A centralized model and an IID baseline, over {seeds}{_stood_in(run)}."
+        )
     if commands.given_in_python(run):
         text = "A comparison reads files, and Python fed this run. Train from files first."
         return Item(title, text, commands.from_files(run))
     if run.setting == "simulated" and not run.quality:
         text = "A comparison needs test data. Hold some out first."
         return Item(title, text, again(run, "tested", {"data.holdout": 0.2}))
-    text = run.set_aside.get("comparison", "There is no centralized reference and no IID twin.")
+    text = run.set_aside.get("comparison", "There is no centralized reference and no IID baseline.")
     return Item(title, text + _needs_stand_in(run), commands.compare(run))
 
 

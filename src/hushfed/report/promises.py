@@ -176,7 +176,7 @@ def limits(records: Records) -> Iterator[str]:
     elif privacy.rehearsal:
         yield "This run is not private: it has a seed, which this page shows."
     if records.hiding is None:
-        yield "Updates are not hidden: they travelled one by one, without masks."
+        yield "Updates are not hidden: they were sent without the masks of secure aggregation."
     if isinstance(records, Evidence) and not records.spec.works_on_cells:
         yield from _found_by_audit(records)
     if privacy:
@@ -218,7 +218,7 @@ def _edges(records: Records, privacy: Statement) -> Iterator[str]:
     elif unit == "person-at-site":
         yield "A person with rows at several sites is protected less: each site adds to their ε."
     elif unit != "person":
-        yield f"A person behind more than one {unit} is protected less."
+        yield f"A person whose data spans more than one {unit} is protected less."
     if unit == "example" and spec.data.window:
         yield "The times of the readings are not covered: they decide which windows exist."
     if privacy.delta * (spec.population.size or 0) >= 1:
@@ -229,9 +229,10 @@ def _edges(records: Records, privacy: Statement) -> Iterator[str]:
     if privacy.epsilon_inherited is not None:
         yield "ε includes the starting model, and holds only against those whom its ε held against."
     if records.has_derived_encoding:
-        whose = "The" if spec.task_is_statistics else "The model's"
-        listed = "categories" if spec.reads_cells else "ranges, categories"
-        yield f"{whose} {listed} and classes came from the data, and are not covered."
+        yield (
+            "Any ranges, categories and classes in the encoding came from the data, and are not "
+            "covered."
+        )
     if spec.population.size is None and unit not in WITHIN_CLIENTS:
         yield "The population's size was counted in the data, and is not covered."
-    yield "Other runs on the same people add to ε, and settings tuned on their data are not in it."
+    yield "Other runs on the same people add to ε. It does not cover tuning on their data."

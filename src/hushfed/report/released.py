@@ -78,7 +78,7 @@ def _calibration(quality: Figures) -> Iterator[Curve]:
         ticks = round_ticks(0, min(max(*middles, *(s["high"] for s in shares)), 1), whole=False)
         xs = [100 * middle / ticks[-1] for middle in middles]
         yield Curve(
-            caption=f"How often a row is “{label}”, by the chance that the model gave it",
+            caption=f"The observed share of class “{label}”, by predicted probability",
             exact=False,
             **_line_and_band(xs, shares, ticks[-1]),
             ticks=[(100 * tick / ticks[-1], _percent(tick)) for tick in ticks],

@@ -162,7 +162,7 @@ def _participation(run: Evidence) -> Table | None:
         )
         for title, column in known.items()
     ]
-    return Table(["clients", "in all", "least a round", "mean", "most"], rows) if rows else None
+    return Table(["clients", "in all", "fewest in a round", "mean", "most"], rows) if rows else None
 
 
 def _comparison(run: Evidence) -> Table | None:

@@ -8,12 +8,27 @@ from typing import Any
 from hushfed.report.estimates import described, doubt, measures_in, parts_of
 from hushfed.report.evidence import Evidence, Records
 from hushfed.report.tables import spread_in_words
-from hushfed.report.wording import CAUSES, METRICS, STOPS, count, figure, headline_of, size
+from hushfed.report.wording import (
+    CAUSES,
+    METRICS,
+    STOPS,
+    count,
+    figure,
+    headline_of,
+    is_worse_than_luck,
+    size,
+)
 from hushfed.runs.comparison_record import CENTRALIZED, SPEC
-from hushfed.runs.measures import HIGHER_IS_BETTER, guess_of, leading_measure, shortfall
+from hushfed.runs.measures import CONSTANT, SEASONAL_NAIVE, guess_of, leading_measure, shortfall
 from hushfed.spec.schema import Spec
 
 HOW_GOOD = "How good it is"
+MEANINGS = {
+    "accuracy": "The share of predictions that are right",
+    "auc": "How well it ranks the cases, where 0.5 is chance and 1 is perfect",
+    "mae": "The mean absolute error, in the target's units",
+    "r2": "The share of the target's variance that it explains",
+}
 MODELS = {
     "linear": "A linear model",
     "trees": "Boosted trees",
@@ -31,6 +46,7 @@ class Tile:
     note: str = ""
     exact: bool = True
     warning: str | None = None
+    finding: str | None = None  # In favour of the model.
 
 
 def tiles(run: Evidence) -> dict[str, list[Tile]]:
@@ -71,9 +87,15 @@ def _described(records: Records) -> Tile:
 def _private_headline(quality: Mapping[str, Any]) -> Tile:
     name = measures_in(quality)[0]
     (value, interval), constant = parts_of(quality[name]), parts_of(quality["baseline"][name])[0]
-    note = f"With 95% confidence {interval}, as the held-out units scored it. "
-    note += f"A constant guess has {constant}."
-    return Tile(HOW_GOOD, f"{value} {METRICS[name]}", note, False, doubt(quality))
+    note = f"{_meaning(name)} The held-out units measured it through noise, with a 95% interval of "
+    note += f"{interval}. A constant guess has {constant}."
+    warning = doubt(quality)
+    finding = None if warning else f"The model beats {CONSTANT} by more than the noise explains."
+    return Tile(HOW_GOOD, f"{value} {METRICS[name]}", note, False, warning, finding)
+
+
+def _meaning(metric: str) -> str:
+    return f"{MEANINGS[metric]}." if metric in MEANINGS else "Lower is better."
 
 
 def _trained(run: Evidence) -> Tile:
@@ -103,13 +125,17 @@ def _headline(run: Evidence) -> Tile:
     if not run.quality:
         noised = ", with noise" if run.stated else ""
         return Tile(label, value, f"As the clients scored their held-out rows{noised}.", False)
-    note = f"On {count(run.quality['examples'], 'test example')}"
+    note = f"{_meaning(metric)} It was measured on {count(run.quality['examples'], 'test example')}"
     parts = [own[metric] for own in run.quality.get("segments", {}).values()]
     if len(parts := [part for part in parts if part is not None]) > 1:
-        note += f", from {figure(metric, min(parts))} to {figure(metric, max(parts))} by segment"
-    note += "." if metric in HIGHER_IS_BETTER else "; lower is better."
-    if metric in (baseline := run.quality.get("baseline") or {}):
-        note += f" {guess_of(baseline).capitalize()} has {figure(metric, baseline[metric])}."
+        low, high = figure(metric, min(parts)), figure(metric, max(parts))
+        note += f", and ranges from {low} to {high} by segment"
+    note, warning, finding = f"{note}.", shortfall(quality), None
+    if (baseline := run.quality.get("baseline") or {}).get(metric) is not None:
+        guess = guess_of(baseline)
+        repeats = ", which repeats the period before," if guess == SEASONAL_NAIVE else ""
+        note += f" {guess.capitalize()}{repeats} has {figure(metric, baseline[metric])}."
+        finding = None if warning else _lead(metric, quality[metric], baseline[metric], guess)
     rows = run.comparison.rows if run.comparison and run.setting == "simulated" else ()
     found = {row.name: row.figures.get(metric) for row in rows}
     if (central := found.get(CENTRALIZED)) and (own := found.get(SPEC)):
@@ -117,7 +143,14 @@ def _headline(run: Evidence) -> Tile:
             f" In a comparison, pooling all rows gave {spread_in_words(metric, central)}, and "
             f"this spec {spread_in_words(metric, own)}."
         )
-    return Tile(label, value, note, warning=shortfall(quality))
+    return Tile(label, value, note, warning=warning, finding=finding)
+
+
+def _lead(metric: str, value: float, baseline: float, guess: str) -> str:
+    beats = f"On these examples the model beats {guess}"
+    if metric == "mae":
+        return f"{beats}, with an error that is {1 - value / baseline:.1%} lower."
+    return f"{beats}."
 
 
 def _evenness(run: Evidence) -> Iterator[Tile]:
@@ -125,11 +158,12 @@ def _evenness(run: Evidence) -> Iterator[Tile]:
     luck = population.get("worst_tenth_by_luck")
     if (worst := population.get("worst_tenth")) and worst["of"] > 1 and luck is not None:
         metric = headline_of(worst)
+        score = f"{figure(metric, worst[metric])} {METRICS[metric]}"
         yield Tile(
             "The worst tenth",
-            f"{figure(metric, worst[metric])} {METRICS[metric]}",
-            f"The mean for the {worst['clients']:,} of {count(worst['of'], 'tested client')} "
-            f"with the worst scores. If all clients were alike, luck alone would give "
+            score if is_worse_than_luck(population) else "No worse than luck",
+            f"The {worst['clients']:,} of {count(worst['of'], 'tested client')} with the worst "
+            f"scores average {score}. If all clients were alike, luck alone would give "
             f"{figure(metric, luck)}, so only a gap from that shows unequal service.",
         )
     if (rate := run.clip_rate) is not None:
@@ -198,7 +232,11 @@ def _traffic(run: Evidence) -> Iterator[Tile]:
     note = f"For {count(cost.client_updates, 'update')}{each}. {size(cost.bytes_down)} went down."
     yield Tile("Traffic", f"{size(cost.bytes_up)} up", note)
     where = "At the coordinator" if run.setting == "deployed" else "In this simulation"
-    note = f"{where}, on the {run.summary.engine} engine."
+    note = (
+        f"{where}, on the {run.summary.engine} engine."
+        if run.spec.trains_by_fedavg
+        else f"{where}."
+    )
     yield Tile("Training time", f"{cost.train_seconds:,.1f} s", note)
 
 

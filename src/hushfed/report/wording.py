@@ -5,7 +5,7 @@ from typing import Any
 
 from hushfed.privacy.statement import Statement
 from hushfed.runs.measures import METRICS as METRICS
-from hushfed.runs.measures import guess_of, leading_measure, own_measures, title_of
+from hushfed.runs.measures import guess_of, is_better, leading_measure, own_measures, title_of
 from hushfed.spec.sections.privacy import WITHIN_CLIENTS
 
 NO_GUARANTEE = "No privacy is claimed: this run has no [privacy] section."
@@ -20,6 +20,11 @@ VERDICTS = {
     "failed": "Failed: the run's records do not agree.",
     "unchecked": "Could not check: the records agree, but ε has no second opinion.",
 }
+COPY_ASSUMES = (
+    "The ε for known cohorts grows with the number of rounds that one {unit} joined. This copy "
+    "assumes the most that the spec allows, because the real number is an exact count. The "
+    "operator's report uses the real number, and may show a lower figure."
+)
 COUNTS = {
     "invited": "invited",
     "participating": "eligible",
@@ -58,15 +63,23 @@ def baseline_in_words(quality: Mapping[str, Any]) -> str | None:
 
 
 def shown_measures(quality: Mapping[str, Any]) -> list[str]:
-    """The leading one first, and the loss only where it is not the log loss again."""
+    """The leading one first, and the loss only where it is not another measure again."""
     names = [name for name in METRICS if name in quality]
-    if "log_loss" in names and figure("", quality["log_loss"]) == figure("", quality.get("loss")):
+    losses = [figure("", quality[name]) for name in ("log_loss", "mae") if name in names]
+    if figure("", quality.get("loss")) in losses:
         names = [name for name in names if name != "loss"]
     return list(dict.fromkeys([leading_measure(quality), *names])) if names else []
 
 
 def _listed(figures: Mapping[str, Any], names: list[str]) -> str:
     return ", ".join(f"{title_of(name)} {figure(name, figures[name])}" for name in names)
+
+
+def is_worse_than_luck(population: Mapping[str, Any]) -> bool:
+    """Whether the worst tenth of the clients did worse than they would if all were alike."""
+    worst, luck = population["worst_tenth"], population.get("worst_tenth_by_luck")
+    metric = headline_of(worst)
+    return luck is None or worst[metric] is None or is_better(metric, luck, worst[metric])
 
 
 def _has_helper_noise(privacy: Statement) -> bool:

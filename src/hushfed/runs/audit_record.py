@@ -33,7 +33,7 @@ class Canaries(Struct, frozen=True, kw_only=True):
         elif self.ceiling <= self.claimed:
             yield f"So few trials can show no ε above {self.ceiling:.1f}: the claim is untested."
         else:
-            yield "That does not refute the claim. A low result never shows privacy."
+            yield "That does not refute the claim, though an audit can never prove one."
 
 
 class Membership(Struct, frozen=True, kw_only=True):
@@ -50,8 +50,8 @@ class Membership(Struct, frozen=True, kw_only=True):
         model = "a model that the audit trained" if self.retrained else "the run's model"
         limit = f"ε allows at most {self.limit:.2f}" if self.limit else "no ε limits that"
         return (
-            f"By their loss under {model} for {self.rounds:,} rounds, {self.members:,} members are "
-            f"told from {self.outsiders:,} other clients with an AUC of {self.auc:.2f} "
+            f"By their loss under {model} after {self.rounds:,} rounds, {self.members:,} members "
+            f"are told from {self.outsiders:,} other clients with an AUC of {self.auc:.2f} "
             f"({self.low:.2f} to {self.high:.2f}). Chance is 0.5, and {limit}."
         )
 
@@ -88,9 +88,10 @@ class ReleaseAudit(Struct, frozen=True, kw_only=True):
         if self.membership:
             yield self.membership.finding()
         if self.canaries:
-            yield from self.canaries.findings()
+            yield " ".join(self.canaries.findings())
         if self.held_out_canaries:
-            yield f"In the private evaluation: {' '.join(self.held_out_canaries.findings())}"
+            held_out = " ".join(self.held_out_canaries.findings())
+            yield f"The private evaluation was tested too. {held_out}"
         yield from self.notes
 
 

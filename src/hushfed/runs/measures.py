@@ -17,6 +17,7 @@ METRICS = {
 }
 HIGHER_IS_BETTER = ("accuracy", "auc", "pr_auc", "r2")
 CONSTANT = "a constant guess"
+SEASONAL_NAIVE = "the seasonal naive forecast"
 IMBALANCE = 0.1  # By which the commonest class may pass an even share, for accuracy to lead.
 
 
@@ -31,7 +32,7 @@ def title_of(measure: str) -> str:
 
 def guess_of(baseline: Figures) -> str:
     """A forecast's baseline has the "period" that it repeats."""
-    return "the same time in the period before" if "period" in baseline else CONSTANT
+    return SEASONAL_NAIVE if "period" in baseline else CONSTANT
 
 
 def baseline_figures(quality: Figures) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def _refusals(run: VerifiedRun) -> Iterator[str]:
     if spec.data.encoding and spec.data.encoding.is_derived:
         yield (
             "[data.encoding] came from the data, and a range or a category can be one person's. "
-            f"Review it in {folder.spec.name}. If it may be known, declare that, at no cost, with "
+            f"Review it in {folder.spec}. If it may be known, declare that, at no cost, with "
             f"{resume} --set data.encoding.source=public`."
         )
     if spec.population.size is None:

@@ -38,8 +38,8 @@ def _outside_the_guarantee(setup: LocalSetup) -> Iterator[str]:
     spec, encoding = setup.plan.spec, setup.dataset.encoding
     if encoding.is_derived:
         yield (
-            "The ranges, categories and classes in [data.encoding] came from the data, and are "
-            'outside the guarantee. Review them, then set data.encoding.source = "public".'
+            "[data.encoding] came from the data, so any ranges, categories and classes in it are "
+            'outside the guarantee. Review it, then set data.encoding.source = "public".'
         )
     if spec.population.size is None and spec.privacy and not spec.privacy.is_within_clients:
         yield (

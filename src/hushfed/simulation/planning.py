@@ -21,6 +21,7 @@ from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.privacy.claim import SecureFigures
 from hushfed.privacy.statement import Statement, state
+from hushfed.report.wording import count
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_sum import secure_figures
 from hushfed.runs.folder import FORMAT
@@ -184,7 +185,8 @@ def _method(plan: Plan) -> str | None:
     }
     if not (parts.additive_rounds or parts.tree_rounds):
         return "a constant"
-    return "boosting, whose rounds " + ", then ".join(f"{w} ({n})" for w, n in rounds.items() if n)
+    steps = (f"{count(number, 'round')} to {work}" for work, number in rounds.items() if number)
+    return f"gradient boosting: {', then '.join(steps)}"
 
 
 def _chosen(given: Spec, settled: Spec) -> dict[str, Any]:

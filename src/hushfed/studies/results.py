@@ -230,7 +230,7 @@ def _notes(search: Search, journal: Journal) -> Iterator[str]:
         noisier = " Fewer units share the noise, so the scores tend to be pessimistic."
     yield (
         f"A trial's population is {search.trials[0].spec.population.size:,} in place of "
-        f"{spec.population.size or units:,}, and its cohort shrinks alike.{noisier}"
+        f"{spec.population.size or units:,}, and its cohort shrinks in proportion.{noisier}"
     )
     if spec.model.init:
         yield "If model.init was trained on these units, the scores flatter every point."
