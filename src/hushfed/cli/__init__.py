@@ -28,6 +28,7 @@ from hushfed.cli import (
     sweep,
     verify,
 )
+from hushfed.cli.memory import OUT_OF_MEMORY, is_out_of_memory, spare_address_space
 from hushfed.cli.output import BAD_INPUT, FAILED, INTERRUPTED, fail, printable
 from hushfed.errors import HushfedError, InputError, first_line
 
@@ -84,6 +85,7 @@ def main() -> None:
     if os.environ.get("_HUSHFED_COMPLETE"):  # The shell asks what could come next.
         app(prog_name="hushfed")
     gc.set_threshold(50_000)  # At the default, collecting takes a tenth of torch's long import.
+    spare_address_space()
     sys.exit(run(sys.argv[1:]))
 
 
@@ -102,6 +104,8 @@ def run(arguments: list[str]) -> int:
     except typer.TyperException as error:
         return fail(_misuse(error), BAD_INPUT, as_json)
     except HushfedError as error:
+        if is_out_of_memory(error):  # It quotes the failure, and blames the model for it.
+            return fail(OUT_OF_MEMORY, FAILED, as_json)
         return fail(str(error), BAD_INPUT if isinstance(error, InputError) else FAILED, as_json)
     except BrokenPipeError:  # The reader has had enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -111,6 +115,8 @@ def run(arguments: list[str]) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return fail("Interrupted.", INTERRUPTED, as_json)
     except Exception as error:
+        if is_out_of_memory(error):
+            return fail(OUT_OF_MEMORY, FAILED, as_json)
         # A fault in the user's code or in ours: here the traceback is what helps.
         print(printable(traceback.format_exc()), end="", file=sys.stderr)
         return fail(f"{first_line(error)}. The traceback shows where.", FAILED, as_json)
