@@ -1,5 +1,7 @@
 """Files as clinics and utilities export them, and inputs past a limit."""
 
+import platform
+import re
 import subprocess
 import sys
 import zipfile
@@ -12,7 +14,7 @@ import xlsxwriter
 from numpy.lib import format as npy
 
 import hushfed
-from hushfed.data import workbook
+from hushfed.data import readers, workbook
 from hushfed.data.dataset import load_dataset
 from hushfed.data.draft import draft_spec
 
@@ -131,7 +133,10 @@ def test_stata_spss_and_sas_files_are_read_with_their_labels(tmp_path, kind):
     [
         ("100,NEM12,2024,A,B\n200,X,E1\n300,20240101,0.1,0.2,0.3,0.4,0.5\n", "NEM12"),
         ("site,age,died\n" + "1,2,0\n" * 60 + "1,2,0,4,5,6\n", "not one table"),
+        ('[\n  {"site": 1, "age": 2, "died": 0}\n]', "is JSON"),
+        ("site,died" + ",x" * 3000 + "\n1,0" * 4000, "short rows that lack over 10,000,000"),
     ],
+    ids=["NEM12", "ragged", "JSON", "short rows"],
 )
 def test_a_layout_that_is_not_read_is_named(tmp_path, text, cause):
     (file := tmp_path / "table.csv").write_text(text)
@@ -147,6 +152,34 @@ def test_a_workbook_that_repeats_a_long_text_is_refused_unread(tmp_path, monkeyp
 
     with pytest.raises(hushfed.DataError, match="256 MiB of text"):
         draft_spec(file, ROLES, {})
+
+
+@pytest.mark.parametrize("stated", [b"", b'<dimension ref="A1"/>'])
+def test_a_far_cell_is_found_where_a_sheet_does_not_state_its_size(tmp_path, monkeypatch, stated):
+    with xlsxwriter.Workbook(tmp_path / "whole.xlsx") as book:
+        book.add_worksheet().write(10_000, 10_000, 1)
+    with (
+        zipfile.ZipFile(tmp_path / "whole.xlsx") as whole,
+        zipfile.ZipFile(file := tmp_path / "streamed.xlsx", "w") as streamed,
+    ):
+        for name in whole.namelist():
+            streamed.writestr(name, re.sub(rb"<dimension.*?>", stated, whole.read(name)))
+    monkeypatch.setattr(workbook.fastexcel, "read_excel", None)
+
+    with pytest.raises(hushfed.DataError, match="50,000,000 cells"):
+        draft_spec(file, ROLES, {})
+
+
+def test_long_texts_are_refused_where_they_would_be_unpacked(tmp_path, monkeypatch):
+    table = CLINIC.with_columns(letter=pl.lit("x" * 500))
+    table.write_parquet(parquet := tmp_path / "table.parquet")
+    pyreadstat.write_sav(table, str(spss := tmp_path / "table.sav"))
+    monkeypatch.setattr(readers, "MAX_STORED_TEXT", 500 * len(table) - 1)
+
+    for file in (parquet, spss):
+        with pytest.raises(hushfed.DataError, match="'letter' holds long texts"):
+            draft_spec(file, ROLES, {})
+    assert draft_spec(parquet, ROLES, {"data.features": ["age"]}).spec.data.features == ("age",)
 
 
 def test_an_archive_of_too_many_rows_is_refused_by_its_header(tmp_path):
@@ -180,6 +213,53 @@ def test_an_invitation_that_is_nested_too_deep_gets_a_message(cli, tmp_path):
     done = cli("join", file, "--data", file, "--yes")
 
     assert (done.status, "Traceback" in done.err) == (2, False)
+
+
+@pytest.mark.parametrize("setting", ["model.hidden=[20000, 20000]", "training.local_epochs=99999"])
+def test_an_oversized_job_is_refused_before_torch_is_imported(tmp_path, setting):
+    (file := tmp_path / "spec.toml").write_text("")
+    program = "import sys; sys.modules['torch'] = None; from hushfed.cli import main; main()"
+    command = [sys.executable, "-c", program, "plan", file, "--set", setting]
+
+    done = subprocess.run(command, capture_output=True, text=True)
+
+    assert (done.returncode, "over the limit" in done.stderr) == (2, True)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_under_a_cap_on_address_space_a_thread_reserves_no_heap():
+    program = """
+import os, resource, threading
+from hushfed.cli.memory import spare_address_space
+size = lambda: int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
+spare_address_space()
+threading.stack_size(2**20)
+before, thread = size(), threading.Thread(target=bytearray, args=[10_000])
+thread.start(), thread.join()
+print(size() - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program])) < 2**24
+
+
+def test_memory_that_runs_out_is_named_without_a_traceback(cli, tmp_path):
+    CLINIC.write_csv(tmp_path / "table.csv")
+    (tmp_path / "huge.py").write_text(
+        "import torch\n"
+        "class Huge(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x) + (torch.empty(2**60) if self.training else 0)\n"
+        "def build():\n"
+        "    return Huge(1, 2)\n"
+    )
+    (file := tmp_path / "spec.toml").write_text(
+        'model.factory = "huge.py:build"\n'
+        'data = { path = "table.csv", client = "site", target = "died" }'
+    )
+
+    done = cli("plan", file)
+
+    assert (done.status, done.err[:33]) == (1, "Error: There is not enough memory")
 
 
 def test_a_reader_that_leaves_early_is_no_fault():

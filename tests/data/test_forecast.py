@@ -229,3 +229,9 @@ def test_what_cannot_be_forecast_is_refused(cli, flags, words):
     homes(3, 100).write_csv("homes.csv")
     outcome = cli("init", "homes.csv", *flags, "--out", "spec.toml")
     assert (outcome.status, words in outcome.err) == (2, True)
+
+
+def test_windows_that_would_copy_each_reading_too_often_are_refused():
+    window = {"data.window.length": 4970, "data.window.stride": 1}
+    with pytest.raises(hushfed.DataError, match=r"Raise data\.window\.stride to at least 20\."):
+        load_dataset(spec_of(homes(1, 10_000), **window))

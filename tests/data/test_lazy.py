@@ -183,3 +183,6 @@ def test_a_folder_of_images_for_each_client_from_the_command_line(cli, tmp_path,
     assert "torn.png cannot be read as an image" in cli("plan", "spec.toml").err
     (tmp_path / "all/bo/dark/torn.png").rename(tmp_path / "all/bo/torn.png")
     assert "at bo/torn.png. Put each image in CLIENT/CLASS/" in cli("plan", "spec.toml").err
+    (tmp_path / "all/bo/up").symlink_to("..")
+    assert "up is a link to a folder that holds it" in cli("plan", "spec.toml").err
+    assert "up to 4,096" in cli("plan", "spec.toml", "--set", "data.arrays.shape=[1,9,9999]").err

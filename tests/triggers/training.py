@@ -7,6 +7,7 @@ HOOKS = Path(__file__).parents[1] / "rounds" / "own_hooks.py"
 CHECK_IN = {"training.sampling": "check-in", "training.cohort": 5}
 TRIGGERS = {
     "too-many-local-epochs": {"training.local_epochs": 10**12},
+    "too-many-personal-epochs": {"personalisation.alone_epochs": 10**12},
     "check-in-needs-one-message": CHECK_IN | {"secure_aggregation.max_dropout": 0.3},
     "check-in-rounds-are-alike": CHECK_IN | {"schedule": {"from_round": [2], "cohort": [8]}},
     "check-in-cannot-fill": CHECK_IN | {"training.max_participations": 1, "training.rounds": 9},

@@ -31,8 +31,11 @@ def simulate(
 
 def run_with_progress(spec: "Spec", folder: "RunFolder", resume: bool = False) -> "Summary":
     from hushfed.runs.opening import refuse_overwrite
+    from hushfed.spec.rules import refuse_oversized
 
     refuse_overwrite(folder, resume)  # Before the wait for torch.
+    if not resume:
+        refuse_oversized(spec)
 
     from hushfed.cli.progress import progress_bar
     from hushfed.report.page import write_report

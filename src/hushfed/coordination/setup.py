@@ -48,7 +48,7 @@ from hushfed.learning.inspection import inspect_model
 from hushfed.learning.learner import Learner
 from hushfed.learning.loop import LoopEngine
 from hushfed.learning.losses import check_targets, make_loss
-from hushfed.learning.models import build_model, require_trainable_size
+from hushfed.learning.models import build_model
 from hushfed.learning.own_metrics import check_metrics
 from hushfed.learning.usercode import UserCode
 from hushfed.rounds.algorithm import PARAMS, Algorithm, State
@@ -62,6 +62,7 @@ from hushfed.runs.model_file import Interface
 from hushfed.runs.stored_spec import read_stored_spec
 from hushfed.runs.summary import Clients
 from hushfed.spec.facts import Facts
+from hushfed.spec.limits import require_trainable_size
 from hushfed.spec.rules import refuse
 from hushfed.spec.schema import Data, Encoding, Spec
 from hushfed.spec.stages import StageName

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import polars as pl
@@ -11,6 +12,7 @@ from hushfed.errors import DataError
 
 HEADER_SEARCH_LINES = 50
 MAX_COLUMNS = 10_000
+MAX_STORED_TEXT = 256 * 1024**2  # Where a file stores a text once, and its reader copies it.
 PART = "part"  # Where there are several files, the column that has each row's place in `parts`.
 
 
@@ -46,6 +48,11 @@ class RawTable:
         return RawTable(name, tuple(headers), numbered, (Part(name),), categorical=labelled)
 
 
+def is_textual(dtype: pl.DataType) -> bool:
+    return dtype in (pl.String, pl.Categorical, pl.Enum)
+
+
+@lru_cache(4 * MAX_COLUMNS)
 def header_key(header: str) -> str:
     return folded(header)
 
@@ -55,7 +62,7 @@ def header_merit(fields: Sequence[str], wanted: set[str]) -> tuple[int, int]:
 
     Once a row names several columns and lacks none, no row of data below it can outrank it.
     """
-    found = len(wanted.intersection(map(header_key, fields)))
+    found = len(wanted.intersection(map(folded, set(fields))))
     return found, MAX_COLUMNS if found == len(wanted) > 2 else sum(map(bool, fields))
 
 
@@ -65,8 +72,10 @@ def require_header(table: RawTable) -> None:
     numbers = fields.str.replace(",", ".").cast(pl.Float64, strict=False).fill_nan(None)
     if not numbers.count():
         return
-    rows = np.array(table.frame.head(HEADER_SEARCH_LINES).collect().fill_null("").rows(), dtype=str)
-    same = np.char.strip(rows.reshape(-1, len(fields))) == fields.to_numpy().astype(str)
+    rows = table.frame.head(HEADER_SEARCH_LINES).collect().fill_null("").rows()
+    names = fields.to_list()
+    alike = [[cell.strip() == name for cell, name in zip(row, names, strict=True)] for row in rows]
+    same = np.array(alike, bool).reshape(-1, len(names))
     words = (numbers.is_null() & (fields != "")).to_numpy()
     recurs = same[~same.all(axis=1)][:, words].any()
     numbered = (numbers.drop_nulls().diff().drop_nulls() > 0).all() and (numbers % 1 == 0).all()

@@ -33,7 +33,8 @@ def window_for(table: Table, horizon: int) -> Raw:
     period = period if period <= min(spare, MAX_READINGS) else 1
     length = period * max(1, min(PERIODS, spare // (2 * period), MAX_READINGS // period))
     # A little over a period, so that forecasts start at every time of it in turn.
-    stride = period + max(1, period // 24) if period > 1 else 1
+    periods = max(1, horizon // (PERIODS * period))  # Or a long horizon would be copied often.
+    stride = periods * period + (max(1, period // 24) if period > 1 else 0)
     stride = max(1, min(stride, (spare - length) // WINDOWS_OF_A_SHORT_SERIES))
     step = int(step) if step.is_integer() else step
     return {"length": length, "horizon": horizon, "period": period, "stride": stride, "step": step}

@@ -17,6 +17,7 @@ from hushfed.spec.schema import Data
 
 IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 DEFAULT_SHAPE = (3, 32, 32)
+MAX_SIDE = 4096
 MODES = {1: "L", 3: "RGB"}
 
 
@@ -38,12 +39,13 @@ class ImageFiles:
         try:
             with Image.open(file) as stored:
                 stored.draft(None, (max(height, width),) * 2)  # A large JPEG decodes far faster.
-                image = ImageOps.exif_transpose(stored)
+                ImageOps.exif_transpose(stored, in_place=True)
+                image: Image.Image = stored
                 if image.mode.startswith("I;16"):  # Conversion would cut all above 255 off.
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                return ImageOps.fit(
-                    image.convert(MODES[channels]), (width, height)
-                ), file.parent.name
+                if image.mode != MODES[channels]:
+                    image = image.convert(MODES[channels])
+                return ImageOps.fit(image, (width, height)), file.parent.name
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise DataError(
                 f"{file} cannot be read as an image ({first_line(error)}). Mend or remove it."
@@ -65,10 +67,10 @@ def read_images(folder: Path, options: Data, labelled: bool = True) -> dict[str,
     """The arrays of a source. Without labels, the files may lie at any depth."""
     require_extra("images", "A folder of images", "PIL")
     shape = options.arrays.shape if options.arrays else DEFAULT_SHAPE
-    if len(shape) != 3 or shape[0] not in MODES:
+    if len(shape) != 3 or shape[0] not in MODES or max(shape) > MAX_SIDE:
         raise DataError(
             f"{name_of(folder)} holds images, and data.arrays.shape is {list(shape)}. "
-            "Give [channels, height, width], with 1 or 3 channels."
+            f"Give [channels, height, width], with 1 or 3 channels and sides of up to {MAX_SIDE:,}."
         )
     files = list(_images_in(folder))
     depths = {len(Path(file).parts): file for file in files}
@@ -86,6 +88,10 @@ def read_images(folder: Path, options: Data, labelled: bool = True) -> dict[str,
 
 def _images_in(folder: Path) -> Iterator[str]:
     for parent, folders, files in os.walk(folder, followlinks=True):
+        if (place := Path(parent)).is_symlink() and place != folder:
+            above = place.parents[: len(place.relative_to(folder).parts)]
+            if any(map(place.samefile, above)):
+                raise DataError(f"{place} is a link to a folder that holds it. Remove the link.")
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         for name in sorted(files):
             if name.lower().endswith(IMAGES) and not name.startswith("."):

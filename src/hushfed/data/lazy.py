@@ -40,7 +40,7 @@ class Items:
             if isinstance(x, Mapping):
                 return packed({k: _array(v)[None] for k, v in x.items()}), _array(y), client
             return _array(x)[None], _array(y), client
-        except DataError:
+        except (DataError, MemoryError):
             raise
         except Exception as error:
             raise DataError(

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import polars as pl
 
 from hushfed.data.cells import (
     HEADER_SEARCH_LINES,
+    MAX_STORED_TEXT,
     PART,
     Part,
     RawTable,
@@ -20,6 +22,7 @@ from hushfed.data.cells import (
     exact_text,
     header_key,
     header_merit,
+    is_textual,
     miscounted,
     require_header,
 )
@@ -30,6 +33,8 @@ from hushfed.spec.schema import Data
 
 SEPARATORS = (",", "\t", ";", "|")
 MAX_TEXT_BYTES = 2 * 1024**3
+MAX_UNWRITTEN_CELLS = 10_000_000  # Of blank lines and short rows. Each costs as a filled one does.
+SAMPLE_ROWS, LONG_TEXT = 1000, 256
 
 
 def read_delimited(path: Path, wanted: set[str], options: Data) -> RawTable:
@@ -51,6 +56,8 @@ def read_delimited(path: Path, wanted: set[str], options: Data) -> RawTable:
             f"{path.name} has the NEM12 or NEM13 layout of Australian meter data, which hushfed "
             "does not read. Convert it to a table with a row for each reading."
         )
+    if re.match(r'\s*(\[\s*)?\{\s*"', lines[0] + "".join(lines[1:3])[:200]):
+        raise DataError(f"{path.name} is JSON, which hushfed does not read. Save it as CSV.")
     readings = list(_readings(lines[:HEADER_SEARCH_LINES]))
     end, separator, headers = max(readings, key=lambda found: header_merit(found[2], wanted))
     if named:
@@ -66,6 +73,12 @@ def read_delimited(path: Path, wanted: set[str], options: Data) -> RawTable:
     content = "\n".join([separator.join(names), *lines[end:]]).encode()
     del lines
     try:
+        rows = pl.scan_csv(content, separator=separator, infer_schema=False).select(pl.len())
+        if rows.collect().item() * len(headers) > len(content) + MAX_UNWRITTEN_CELLS:
+            raise DataError(
+                f"{path.name} has blank lines or short rows that lack over {MAX_UNWRITTEN_CELLS:,} "
+                f"fields of its {len(headers):,} columns. Remove the lines, or the unused columns."
+            )
         frame = pl.read_csv(content, separator=separator, infer_schema=False)
     except pl.exceptions.ComputeError:
         raise DataError(
@@ -103,8 +116,12 @@ def read_statistical(path: Path) -> RawTable:
     import pyreadstat
 
     kind = {".zsav": "sav", ".xpt": "xport"}.get(suffix := path.suffix.lower(), suffix[1:])
+    read = partial(getattr(pyreadstat, f"read_{kind}"), str(path), output_format="polars")
     try:
-        frame, about = getattr(pyreadstat, f"read_{kind}")(str(path), output_format="polars")
+        rows = read(metadataonly=True)[1].number_rows or 0
+        sample = RawTable.of(path.name, read(row_limit=SAMPLE_ROWS)[0].lazy())
+        _check_texts(sample, None, "Remove the column.", rows)
+        frame, about = read()
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError):
         raise DataError(
             f"{path} is not a {suffix} file that hushfed can read. Check that it is whole, or "
@@ -121,6 +138,23 @@ def read_statistical(path: Path) -> RawTable:
         named = cells.replace_strict(names, default=plain, return_dtype=pl.String)
         frame = frame.with_columns(named) if names else frame
     return RawTable.of(path.name, frame.lazy())
+
+
+def _check_texts(table: RawTable, used: set[str] | None, fix: str, rows: int = 0) -> None:
+    """A small file can repeat a long text in every row. The first rows stand for all."""
+    lengths = [
+        pl.col(slot).cast(pl.String).str.len_bytes().mean()
+        for slot, dtype in table.frame.collect_schema().items()
+        if is_textual(dtype) and (used is None or header_key(table.headers[int(slot)]) in used)
+    ]
+    for means in table.frame.head(SAMPLE_ROWS).select(lengths).collect():
+        if (mean := means.item() or 0) > LONG_TEXT:
+            rows = rows or table.frame.select(pl.len()).collect().item()
+            if mean * rows > MAX_STORED_TEXT:
+                raise DataError(
+                    f"{table.name}: {table.headers[int(means.name)]!r} holds long texts, which "
+                    f"unpack to more than the limit of 256 MiB. {fix}"
+                )
 
 
 FIX = "Give a polars or pandas data frame."
@@ -272,7 +306,10 @@ def _by_suffix(path: Path, wanted: set[str], options: Data) -> RawTable:
         if suffix in TEXT:
             return read_delimited(path, wanted, options)
         if suffix in PARQUET:
-            return RawTable.of(path.name, pl.scan_parquet(path.absolute(), glob=False))
+            table = RawTable.of(path.name, pl.scan_parquet(path.absolute(), glob=False))
+            used = None if options.stated_features is None else wanted
+            _check_texts(table, used, "Remove it, or list the other columns in data.features.")
+            return table
         if suffix in WORKBOOKS:
             from hushfed.data.workbook import read_workbook  # Other tables need no Excel reader.
 
@@ -283,6 +320,8 @@ def _by_suffix(path: Path, wanted: set[str], options: Data) -> RawTable:
         raise DataError(
             f"Cannot read {path} ({first_line(error)}). Check that it is a whole {suffix} file."
         ) from None
+    if suffix in (".gz", ".zip", ".bz2", ".xz", ".zst", ".7z"):
+        raise DataError(f"{path} is compressed. Unpack it, and give the table or folder in it.")
     raise DataError(f"Cannot read {path}: save it as .csv, .tsv, .xlsx, .parquet or .npz.")
 
 

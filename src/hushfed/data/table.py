@@ -19,6 +19,7 @@ from hushfed.data.cells import (
     as_plain_number,
     decimal_commas,
     header_key,
+    is_textual,
     unmarked,
 )
 from hushfed.data.clients import Array, Codes
@@ -274,7 +275,7 @@ class Table:
             - {""}
             - {header_key(name or "") for name in options.id_columns}
         )
-        slots = [s for key in keys for s in self._slots.get(key, []) if _is_textual(self._types[s])]
+        slots = [s for key in keys for s in self._slots.get(key, []) if is_textual(self._types[s])]
         part = pl.col(PART) if len(self.parts) > 1 else pl.lit(0)
         doubt = r"\d[.,]" if any(p.may_group_with_points for p in self.parts) else r"\d,"
 
@@ -395,7 +396,7 @@ class Table:
         )
 
     def is_text(self, column: str) -> bool:
-        return _is_textual(self._type(column))
+        return is_textual(self._type(column))
 
     def _slot(self, column: str) -> str:
         slots = self._slots.get(header_key(column), [])
@@ -410,7 +411,7 @@ class Table:
 
 def _tidied(slot: str, dtype: pl.DataType, by_hand: bool, marked: bool) -> pl.Expr:
     cells = pl.col(slot)
-    if not _is_textual(dtype):
+    if not is_textual(dtype):
         return cells.fill_nan(None) if dtype.is_float() else cells
     text = cells.cast(pl.String).str.strip_chars()
     if by_hand:
@@ -418,10 +419,6 @@ def _tidied(slot: str, dtype: pl.DataType, by_hand: bool, marked: bool) -> pl.Ex
         quoted = pl.when(cells.str.contains(r'^\s+".*"\s*$'))
         text = quoted.then(text.str.strip_chars('"')).otherwise(text)
     return (unmarked(text) if marked else text).replace("", None)
-
-
-def _is_textual(dtype: pl.DataType) -> bool:
-    return dtype in (pl.String, pl.Categorical, pl.Enum)
 
 
 WORDS = "(grand |sub-?)?totals?|sum|average|mean|gesamt(ergebnis|summe)?|summe|ergebnis|mittelwert"

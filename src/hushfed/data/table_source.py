@@ -32,6 +32,8 @@ from hushfed.spec.schema import Encoding, Label, Task
 from hushfed.spec.sections.data import Window
 
 CHUNK_READINGS = 1 << 18
+# A forecast's windows are copies. Past so many readings in all, they may overlap only so far.
+MANY_READINGS, MAX_OVERLAP = 20_000_000, 250
 READING_FIX = "Mend it, or list it in data.missing."
 TARGET_FIX = 'Mend it, list it in data.missing, or set data.task = "classification".'
 
@@ -291,6 +293,13 @@ class ForecastSource(WindowSource):
     def __init__(self, readings: TableSource, window: Window) -> None:
         super().__init__(readings, window)
         self._window = window
+        copies = len(self) * window.span
+        if copies > MANY_READINGS and window.span > MAX_OVERLAP * window.stride:
+            raise DataError(
+                f"{self.name} makes {len(self):,} windows of {window.span:,} readings, and each "
+                f"reading lies in more than the limit of {MAX_OVERLAP}. Raise data.window.stride "
+                f"to at least {-(-window.span // MAX_OVERLAP):,}."
+            )
 
     def describe(
         self, stated: Encoding, training: Groups, scale_target: bool, as_cells: bool

@@ -2,7 +2,9 @@
 
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import fastexcel
 import numpy as np
@@ -10,6 +12,7 @@ import polars as pl
 
 from hushfed.data.cells import (
     HEADER_SEARCH_LINES,
+    MAX_STORED_TEXT,
     Part,
     RawTable,
     check_width,
@@ -23,10 +26,11 @@ from hushfed.spec.schema import Data
 
 MAX_UNPACKED_BYTES = 1024**3
 MAX_CELLS = 50_000_000
-MAX_SHARED_TEXT = 256 * 1024**2
+CHUNK_BYTES = 1 << 22
 SHORT_TEXT = 32  # With its tags. A cell's own markup is about as long.
 SHARED_STRING = re.compile(rb"<(?:\w+:)?si\b[^>]*+(?:(?<=/)>|>.*?</(?:\w+:)?si>)", re.DOTALL)
 SHARED_CELL = re.compile(rb"""t=["']s["'][^>]{0,99}>\s*<(?:\w+:)?v>(\d{1,9})<""")
+CELL = re.compile(rb'c r="([A-Z]{1,3})(\d{1,9})"')
 LAST_CELL = re.compile(rb'dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"')
 
 
@@ -106,17 +110,32 @@ def _check_size(path: Path) -> None:
     if path.suffix.lower() != ".xls" and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-            for name in (n for n in archive.namelist() if n.startswith("xl/worksheets/")):
-                with archive.open(name) as content:
-                    if last := LAST_CELL.search(content.read(4096)):
-                        width = sum((c - 64) * 26**i for i, c in enumerate(last[1][::-1]))
-                        cells += width * int(last[2])
-            text = _shared_text(archive) if size <= MAX_UNPACKED_BYTES else 0
-    if size > MAX_UNPACKED_BYTES or cells > MAX_CELLS or text > MAX_SHARED_TEXT:
+            if size <= MAX_UNPACKED_BYTES:
+                cells, text = sum(map(_extent, _sheets(archive))), _shared_text(archive)
+    if size > MAX_UNPACKED_BYTES or cells > MAX_CELLS or text > MAX_STORED_TEXT:
         raise DataError(
             f"{path} is over the limit for workbooks: 1 GiB unpacked, 256 MiB of text, and "
             f"{MAX_CELLS:,} cells, empty ones included. Save its table as CSV."
         )
+
+
+def _sheets(archive: zipfile.ZipFile) -> Iterator[IO[bytes]]:
+    for name in (n for n in archive.namelist() if n.startswith("xl/worksheets/")):
+        with archive.open(name) as content:
+            yield content
+
+
+def _extent(sheet: IO[bytes]) -> int:
+    """The cells up to the last. A sheet that was written as a stream does not state which it is."""
+    chunk, width, height = sheet.read(CHUNK_BYTES), 0, 0
+    stated = LAST_CELL.findall(chunk[:4096])
+    while chunk:
+        if places := stated or CELL.findall(chunk):
+            height = max(height, int(places[-1][1]))
+            for letters in {letters for letters, _ in places}:
+                width = max(width, sum((c - 64) * 26**i for i, c in enumerate(letters[::-1])))
+        chunk = b"" if stated else sheet.read(CHUNK_BYTES)
+    return width * height
 
 
 def _shared_text(archive: zipfile.ZipFile) -> int:
@@ -127,9 +146,8 @@ def _shared_text(archive: zipfile.ZipFile) -> int:
     if lengths.max() <= SHORT_TEXT:
         return 0
     total = 0
-    for name in (n for n in names if n.startswith("xl/worksheets/")):
-        with archive.open(name) as content:
-            while total <= MAX_SHARED_TEXT and (chunk := content.read(1 << 22)):
-                places = np.array(SHARED_CELL.findall(chunk), dtype="S9").astype(np.int64)
-                total += int(lengths.take(places + 1, mode="clip").sum())
+    for sheet in _sheets(archive):
+        while total <= MAX_STORED_TEXT and (chunk := sheet.read(CHUNK_BYTES)):
+            places = np.array(SHARED_CELL.findall(chunk), dtype="S9").astype(np.int64)
+            total += int(lengths.take(places + 1, mode="clip").sum())
     return total

@@ -20,19 +20,7 @@ DEFAULT_HIDDEN = (64,)
 CNN_CHANNELS = (16, 32)
 SEQ2POINT_CHANNELS = 16
 SEQ2POINT_TAPS = (9, 5)
-MAX_LAYERS, MAX_HIDDEN_WEIGHTS = 100, 50_000_000
 MAX_BUILT_IN_WEIGHTS = 500_000_000
-
-
-def require_trainable_size(options: Model) -> None:
-    """Training takes several copies of the weights. A stored model of any size still predicts."""
-    widths = () if options.factory else options.hidden or ()
-    if len(widths) > MAX_LAYERS or sum(map(math.prod, pairwise(widths))) > MAX_HIDDEN_WEIGHTS:
-        raise ModelError(
-            f"This model is over the limit for built-in ones: {MAX_LAYERS} layers, with "
-            f"{MAX_HIDDEN_WEIGHTS:,} weights between them. Lower model.hidden, or give the model "
-            "as model.factory."
-        )
 
 
 def build_model(

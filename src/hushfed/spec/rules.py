@@ -7,6 +7,7 @@ from hushfed.spec.aggregation_rules import AGGREGATION_RULES
 from hushfed.spec.data_rules import DATA_RULES, DATA_SOURCE_RULES
 from hushfed.spec.deployment_rules import DEPLOYMENT_RULES
 from hushfed.spec.facts import Facts, Rule, size_of
+from hushfed.spec.limits import LIMIT_RULES, require_trainable_size
 from hushfed.spec.population_rules import POPULATION_RULES
 from hushfed.spec.privacy_rules import PRIVACY_RULES, SCORING_RULES
 from hushfed.spec.schema import Spec
@@ -15,7 +16,7 @@ from hushfed.spec.stages import STAGE_RULES
 from hushfed.spec.training_rules import MODEL_SOURCE_RULES, TRAINING_RULES
 
 # While one of these applies, the data and the model cannot be loaded.
-SOURCE_RULES = DATA_SOURCE_RULES + MODEL_SOURCE_RULES
+SOURCE_RULES = DATA_SOURCE_RULES + MODEL_SOURCE_RULES + LIMIT_RULES
 
 RULES = (
     *SOURCE_RULES,
@@ -41,3 +42,9 @@ def refuse(spec: Spec, facts: Facts, rules: Iterable[Rule] = RULES) -> None:
         lines = (f"{rule.why} {rule.fix} [{rule.code}]" for rule in found)
         known = {"spec": spec, "facts": facts, "size": size_of(spec, facts)}
         raise SpecError("\n".join(line.format_map(known) for line in lines))
+
+
+def refuse_oversized(spec: Spec) -> None:
+    """For a run that is about to begin."""
+    refuse(spec, Facts(), LIMIT_RULES)
+    require_trainable_size(spec.model)

@@ -12,12 +12,6 @@ MODEL_SOURCE_RULES: tuple[Rule, ...] = (
         why="model.kind and model.factory each give the model.",
         fix="Remove one of them.",
     ),
-    Rule(
-        code="too-many-local-epochs",
-        applies=lambda spec, _: spec.training.local_epochs > 10_000,
-        why="training.local_epochs is over the limit of 10,000.",
-        fix="Lower it, and raise training.rounds.",
-    ),
 )
 
 TRAINING_RULES: tuple[Rule, ...] = (
