@@ -34,11 +34,9 @@ class Model(Section, frozen=True, kw_only=True):
     """
 
     kind: Literal["auto", "trees", "linear", "mlp", "cnn", "seq2point", "forecast"] | None = None
-    """`"auto"` or `"trees"` for [tables](guides/tables.md#the-model),
-    `"linear"`, `"mlp"` (ReLU), `"cnn"` (convolutions of width 5 with 16 and 32 channels, each
-    pooled by 2, then dense layers) or `"seq2point"` (convolutions of widths 9 and 5 with 16
-    channels along a window, then dense layers), or `"forecast"` for
-    [forecasts](guides/forecasts.md). See [models](models.md).
+    """The built-in model. `"auto"` and `"trees"` are [boosted models for
+    tables](guides/tables.md#the-model), `"forecast"` is for [forecasts](guides/forecasts.md), and
+    the others are [networks](models.md#built-in).
 
     Default: `"linear"`; `"mlp"` with `hidden`; `"forecast"` with `data.window.horizon`
     """
@@ -60,17 +58,15 @@ class Model(Section, frozen=True, kw_only=True):
     Default: 0 for `"trees"`; 0.6 to 1 for `"auto"`
     """
     factory: Function | None = None
-    """`"file.py:name"`, in place of `kind`: returns any `nn.Module`. It is given `input_shape` and
-    `outputs` if it names them.
+    """A function that returns any `nn.Module`, in place of `kind`. It is given `input_shape` and
+    `outputs` if it has parameters of those names.
     """
     init: File | None = None
     """The folder of an earlier run, whose model this one starts from. That run's ε is [carried
     over](guides/budget.md).
     """
     loss: Annotated[str, name_or_hook(*map(str, LOSS_TASKS))] | None = None
-    """The loss: `"cross_entropy"`, `"mse"`, `"mae"`, `"huber"`, `"pinball"`, `"poisson"` or
-    `"multi_label"`: see [losses](models.md#losses). Or `"file.py:name"`: a [loss of your
-    own](guides/extending.md#a-loss).
+    """A [built-in loss](models.md#losses), or a [loss of your own](guides/extending.md#a-loss).
 
     Default: `"cross_entropy"` or `"mse"`, by task
     """
@@ -93,7 +89,7 @@ class Model(Section, frozen=True, kw_only=True):
         ]
         | None
     ) = None
-    """For `"pinball"`: the model has an output for each.
+    """For `"pinball"`: the quantiles to predict, with one output for each.
 
     Default: 0.1, 0.5 and 0.9
     """

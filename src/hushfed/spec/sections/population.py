@@ -50,7 +50,7 @@ class Device(Section, frozen=True, kw_only=True):
     battery: (
         Annotated[tuple[Chance, Chance], Meta(description="[lowest, highest], from 0 to 1")] | None
     ) = None
-    """The battery's level is drawn evenly from `[lowest, highest]` in each round.
+    """The battery's level is drawn uniformly from `[lowest, highest]` in each round.
 
     Default: full
     """
@@ -60,12 +60,12 @@ class Device(Section, frozen=True, kw_only=True):
     Default: it takes no time
     """
     download_mbps: Amount | None = None
-    """Megabits a second to the device.
+    """The download speed, in megabits per second.
 
     Default: it takes no time
     """
     upload_mbps: Amount | None = None
-    """Megabits a second from the device.
+    """The upload speed, in megabits per second.
 
     Default: it takes no time
     """
@@ -115,9 +115,8 @@ class Population(Section, frozen=True, kw_only=True):
     Default: counted in the data
     """
     units: Count | None = None
-    """Where the clients hold many persons or examples each: about how many of those train in all.
-    It is public, guides the [automatic settings](guides/tables.md#the-auto-rule), and does not
-    change ε.
+    """The approximate number of persons or examples that train, where each client holds many. It is
+    public, guides the [automatic settings](guides/tables.md#the-auto-rule), and does not change ε.
 
     Default: `size` times `training.min_examples`
     """
@@ -153,7 +152,7 @@ class Population(Section, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=100_000, description="a whole number from 1 to 100,000")]
         | None
     ) = None
-    """Measures [drift](guides/populations.md#client-drift) after the run, with so many full-batch
+    """Measures [drift](guides/populations.md#client-drift) after the run, with this many full-batch
     steps towards each optimum.
     """
     devices: dict[str, Device] | None = None

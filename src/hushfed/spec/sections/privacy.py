@@ -30,7 +30,7 @@ class Privacy(Section, frozen=True, kw_only=True):
         float, Meta(ge=1e-30, lt=1, description="a number from 1e-30 up to 1, such as 1e-5")
     ]
     """The δ of the guarantee. Keep it well below 1 / the number of units: `serve` and `publish`
-    refuse a δ that large.
+    refuse a δ at or above that.
     """
     noise_multiplier: (
         Annotated[float, Meta(ge=1e-3, le=1e6, description="a number from 0.001 to 1e6")] | None
@@ -43,7 +43,7 @@ class Privacy(Section, frozen=True, kw_only=True):
     """
     amplification: Flag = True
     """Uses amplification by sampling, which needs the cohorts to stay secret. With `false`, ε also
-    holds against those who know the cohorts.
+    protects a client's data from those who know the cohorts.
     """
     trust: Literal["central", "distributed", "local"] = "central"
     """Who adds the noise. With `"central"` the coordinator does, so there is no guarantee against
@@ -97,14 +97,14 @@ class Scaling(Section, frozen=True, kw_only=True):
 
 class SecureAggregation(Section, frozen=True, kw_only=True):
     """The coordinator learns the sum of a round's updates, and no single one: see [Secure
-    aggregation](secure-aggregation.md). A share of a group's clients is rounded down to a whole
-    number.
+    aggregation](secure-aggregation.md). `max_dropout` and `max_corrupt` are rounded down to whole
+    clients.
     """
 
     protocol: Literal["secagg+", "helper"] = "secagg+"
     """`"secagg+"` is for clients that stay online. `"helper"` is for check-in rounds: it needs one
-    message from each client, and [a second server](secure-aggregation.md#with-a-helper). The next
-    three keys are SecAgg+'s.
+    message from each client, and [a second server](secure-aggregation.md#with-a-helper).
+    `max_dropout`, `max_corrupt` and `signed` apply only to SecAgg+.
     """
     max_dropout: Share = 0.2
     """The share of a round's clients that may drop out before it is aborted."""
@@ -145,7 +145,7 @@ class EarlyStopping(Section, frozen=True, kw_only=True):
     """
 
     patience: Count = 10
-    """The rounds to go on for after the best one."""
+    """The run stops after this many rounds without a lower loss."""
     watch: Literal["test", "public", "clients"] = "test"
     """Which loss to watch. `"test"` is that of the test data, `"public"` is the same but declares
     `data.test_path` to be public, and `"clients"` is the clients' under `[evaluation]`. Only the

@@ -43,17 +43,16 @@ class Training(Section, frozen=True, kw_only=True):
     ] = 100
     """The number of rounds. The run stops earlier if its privacy budget is spent."""
     algorithm: Hook | None = None
-    """`"file.py:name"`, in place of FedAvg: an
-    [algorithm of your own](guides/extending.md#an-algorithm).
-    """
+    """An [algorithm of your own](guides/extending.md#an-algorithm), in place of FedAvg."""
     update: Hook | None = None
-    """`"file.py:name"`, in place of local training: a
-    [client update of your own](guides/extending.md#a-clients-update).
+    """A [client update of your own](guides/extending.md#a-clients-update), in place of local
+    training.
     """
     sampling: Literal["poisson", "fixed", "all", "check-in"] = "all"
     """`"poisson"` invites each client independently at the rate cohort / population. `"fixed"`
-    invites exactly `cohort`. `"all"` ignores `cohort`. With `"check-in"` a round stays open until
-    the first `cohort` eligible units have turned up, for devices that are mostly asleep.
+    invites exactly `cohort`. `"all"` invites every client, and ignores `cohort`. With `"check-in"`
+    a round stays open until the first `cohort` eligible units have turned up, for devices that are
+    mostly asleep.
 
     Default: `"all"`; `"poisson"` with a `cohort`
     """
@@ -78,9 +77,8 @@ class Training(Section, frozen=True, kw_only=True):
     expected batch of a client with `min_examples` rows.
     """
     optimizer: Annotated[str, name_or_hook("sgd", "adam", "adamw")] = "sgd"
-    """The clients' optimiser: `"sgd"`, `"adam"`, `"adamw"`, or `"file.py:name"`: [any of
-    torch's](guides/extending.md#optimisers), with its own learning rate. Its state is reset in each
-    round.
+    """The clients' optimiser. [One of your own](guides/extending.md#optimisers) brings its own
+    learning rate. Its state is reset in each round.
     """
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.1
     """The local learning rate.
@@ -94,8 +92,8 @@ class Training(Section, frozen=True, kw_only=True):
     warmup_rounds: Annotated[
         int, Meta(ge=0, le=MAX_ROUNDS, description=f"a whole number from 0 to {MAX_ROUNDS:,}")
     ] = 0
-    """During this many first rounds, the learning rate rises in equal steps. It reaches `lr` in the
-    next one.
+    """The number of rounds over which the learning rate rises linearly. It reaches `lr` in the
+    round after them.
     """
     weight_decay: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.0
     """As in `torch.optim`: SGD and Adam add it to the gradient, and AdamW shrinks the weights
@@ -107,7 +105,8 @@ class Training(Section, frozen=True, kw_only=True):
     """The momentum of the clients' SGD."""
     proximal: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 0.0
     """FedProx's μ: adds μ/2 times the squared distance from the round's starting weights to each
-    client's loss, which limits its drift. It changes nothing where a client takes one step a round.
+    client's loss, which limits its drift. It changes nothing where a client takes one step per
+    round.
     """
 
     def in_round(self, number: int) -> "Training":
@@ -125,8 +124,8 @@ class Server(Section, frozen=True, kw_only=True):
 
     optimizer: Annotated[str, name_or_hook("sgd", "adam", "yogi")] = "sgd"
     """`"sgd"` is FedAvg, and `"adam"` and `"yogi"` are FedAdam and FedYogi, both with bias
-    correction. Or `"file.py:name"`: [any of torch's](guides/extending.md#optimisers), which uses
-    only `schedule` of these keys.
+    correction. [An optimiser of your own](guides/extending.md#optimisers) uses no other key of this
+    section but `schedule`.
     """
     lr: Annotated[float, Meta(ge=0, le=1e30, description="a number from 0 to 1e30")] = 1.0
     """The server's learning rate.
@@ -149,7 +148,9 @@ class Server(Section, frozen=True, kw_only=True):
 
 
 class Schedule(Section, frozen=True, kw_only=True):
-    """A [schedule](mechanisms.md#a-schedule) changes a run as it goes, as fixed in advance."""
+    """A [schedule](mechanisms.md#a-schedule) changes the cohort or the noise in rounds that are
+    fixed in advance.
+    """
 
     from_round: Annotated[
         tuple[Count, ...],
@@ -172,8 +173,8 @@ class Schedule(Section, frozen=True, kw_only=True):
 
 
 class Controller(Section, frozen=True, kw_only=True):
-    """A [controller](mechanisms.md#the-controller) changes a run as it goes, as the noised results
-    suggest.
+    """A [controller](mechanisms.md#the-controller) grows the cohort in response to the noised
+    results.
     """
 
     max_cohort: Count
@@ -219,8 +220,8 @@ class Run(Section, frozen=True, kw_only=True):
 
 
 class Aggregation(Section, frozen=True, kw_only=True):
-    """The sum is divided by the weight that arrived. Under `[privacy]` it is divided by the planned
-    cohort, whoever answered.
+    """The weighted sum of the updates is divided by their total weight. Under `[privacy]` it is
+    divided by the planned cohort size, however many answered.
     """
 
     rule: Literal["mean", "median", "trimmed_mean"] = "mean"
