@@ -56,7 +56,7 @@ def test_forecasts(guide):
 
 
 def test_python(guide):
-    assert guide().names["result"].summary["rounds"]["completed"] == 5
+    assert guide().names["jittered"].summary["rounds"]["completed"] == 5
     assert summary("runs/python")["quality"]["accuracy"] > 0.8
     assert summary("runs/own")["quality"]["auc"] > 0.65
     assert len(pl.read_csv("predictions.csv")) == 14_266
