@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from hushfed.cli import run
 
-pytest_plugins = ["skips"]
+pytest_plugins = ["repeatable", "skips"]
 
 torch.set_num_threads(1)  # Tests run side by side, and spinning threads would starve each other.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)

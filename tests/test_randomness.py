@@ -23,7 +23,7 @@ def test_a_seeded_key_depends_on_all_of_seed_purpose_and_round():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_unseeded_keys_never_repeat_even_across_a_fork():
+def test_unseeded_keys_never_repeat_even_across_a_fork(system_keys):
     randomness, (reading, writing) = Randomness(None), os.pipe()
     before = randomness.key("noise", 1)
     if not (child := os.fork()):
