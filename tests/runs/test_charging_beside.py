@@ -105,15 +105,32 @@ def test_an_error_in_training_gets_out_only_after_the_charge(slow_ledger, beside
     assert charges(tmp_path) == 1
 
 
-def test_a_second_ctrl_c_lets_the_charge_end(slow_ledger, beside, tmp_path):
+def test_a_second_ctrl_c_lets_the_charge_end(slow_ledger, beside, tmp_path, request):
+    handled, main = threading.Semaphore(0), threading.main_thread().ident
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)  # It only wakes the main thread.
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+
+    def watch_signals(_):
+        handle = signal.getsignal(signal.SIGINT)
+
+        def handling(*arguments):
+            try:
+                handle(*arguments)
+            finally:
+                handled.release()
+
+        signal.signal(signal.SIGINT, handling)  # The run puts the first handler back.
+
     def interrupt_twice():
+        """Two signals that are pending together count as one."""
         for _ in range(2):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            time.sleep(0.1)
+            signal.pthread_kill(main, signal.SIGINT)
+            while not handled.acquire(timeout=0.05):  # It may come just before a wait begins.
+                signal.pthread_kill(main, signal.SIGUSR1)
 
     events = slow_ledger(interrupt_twice)
     with pytest.raises(KeyboardInterrupt):
-        train(tmp_path, beside)
+        train(tmp_path, beside, observe=watch_signals)
     assert (events, charges(tmp_path)) == (["charge"], 1)
 
 

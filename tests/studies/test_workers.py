@@ -25,6 +25,20 @@ from benchmarks.isolation import on_loopback_only, why_no_isolation
 PRIVATE = {"aggregation.clip": 1.0, "privacy.delta": 1e-5, "privacy.noise_multiplier": 2.0}
 RATES = "training.lr=0.1,0.2,0.3"
 COMMAND = [sys.executable, "-m", "hushfed", "sweep", "spec.toml", "--grid", RATES, "--folds=2"]
+# The command, which stops itself once two trials are scored, however fast the rest would be.
+PAUSING = """
+import os, signal, itertools
+from hushfed.cli import main
+from hushfed.studies.journal import Journal
+
+def finish(*arguments, finish=Journal.finish, calls=itertools.count(1)):
+    finish(*arguments)
+    if next(calls) == 2:
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+Journal.finish = finish
+main()
+"""
 FACTORY = """
 import torch
 from beside import squash
@@ -51,23 +65,20 @@ def journal(folder):
 
 
 def test_a_killed_search_on_two_processes_resumes_to_the_table_of_one(own_model, sweep, scored):
-    command = [*COMMAND, "--out=out", "--set=run.threads=2"]
+    command = [sys.executable, "-c", PAUSING, *COMMAND[3:], "--out=out", "--set=run.threads=2"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert any(line.startswith("2/6") for line in process.stderr)
-            process.suspend()
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
             children = process.children()
             assert "Another search" in sweep(RATES, more=["--resume"]).json["error"]
         finally:
             process.kill()
-        process.communicate(
-            timeout=300
-        )  # Returns once the workers, which share the pipe, are gone.
+        process.communicate(timeout=300)  # The workers share the pipe, and are gone by its end.
     assert len(children) >= 2
     finished = sum(score is not None for _, score in journal("out"))
 
     assert sweep(RATES, more=["--resume"]).status == 0
-    assert finished >= 2 and len(scored) == 6 - finished
+    assert (finished, len(scored)) == (2, 4)
     assert sweep(RATES, out="one").status == 0
     assert Path("out/results.csv").read_bytes() == Path("one/results.csv").read_bytes()
     assert not Path("out/.running-trials").exists()
