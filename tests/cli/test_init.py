@@ -110,10 +110,11 @@ def test_repeated_rows_are_not_held_out(cli):
         (["homes.csv", *ROLES, "--task=statistics"], "Remove data.target"),
         (["homes.csv", *ROLES, "--task=regresion"], '"regression"'),
         (["gone.csv", *ROLES], "does not exist"),
-        (["..", *ROLES], "has no data"),
+        (["empty", *ROLES], "has no data"),
     ],
 )
 def test_bad_input_writes_nothing(cli, arguments, words):
+    Path("empty").mkdir()
     outcome = cli("init", *arguments, "--out", "spec.toml")
     assert (outcome.status, words in outcome.err, Path("spec.toml").exists()) == (2, True, False)
 
