@@ -1,15 +1,13 @@
 """What oversized input costs, and ten times an ordinary job: `python -m benchmarks.limits`.
 
-Each command runs in a process that is forked after the imports. The time is processor time, and
-the memory is that process's peak, with the imported libraries that it touches.
+Each command runs from the command line in a fresh process, imports included, with its address
+space and its data each capped at 2 GB. The memory is that process's peak. It needs Linux.
 """
 
 import argparse
-import contextlib
-import io
-import multiprocessing
+import subprocess
+import sys
 import tempfile
-import time
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,12 +18,20 @@ import tomlkit
 import xlsxwriter
 from numpy.lib import format as npy
 
-from benchmarks.loading import peak_bytes
 from benchmarks.machine import cpu_model
-from hushfed.cli import run
 
 USUAL = {"rows": 4, "columns": 10, "clients": 1000, "rounds": 20}
-IMPORTS = ["hushfed.simulation.api", "hushfed.data.readers", "dp_accounting"]
+# A child starts with its parent's peak memory, so a small process stands between.
+CAPPED = """
+import resource, subprocess, sys, time
+for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+    resource.setrlimit(kind, (2 * 10**9,) * 2)
+start = time.perf_counter()
+done = subprocess.run([sys.executable, "-m", "hushfed", *sys.argv[1:]], capture_output=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(done.returncode, time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss)
+"""
+COLUMNS = "| result | seconds | processor seconds | MB |\n" + "|---" * 5 + "|"
 PRIVACY = {"epsilon": 3.0, "delta": 1e-6}
 
 
@@ -57,6 +63,11 @@ def oversized(folder: Path) -> Iterator[tuple[str, Path]]:
             y, {"descr": "|u1", "fortran_order": False, "shape": (4 * 10**8,)}
         )
     yield "an `.npz` that declares 400 million rows", write_spec(folder / "many.npz")
+    letters = pl.DataFrame({"id": range(200_000), "y": 0.5, "letter": "x" * 30_000})
+    letters.write_parquet(folder / "long.parquet")
+    yield "a Parquet file that repeats one long text", write_spec(folder / "long.parquet")
+    (folder / "short.csv").write_text("id,y" + ",x" * 3000 + "\n1,0.5" * 300_000)
+    yield "300,000 short rows under 3,000 columns", write_spec(folder / "short.csv")
     (folder / "key.toml").write_text("a." * 30_000 + "a = 1")
     yield "a key of 30,000 parts", folder / "key.toml"
     small = write_table(folder / "small.csv", 200, 4, 4)
@@ -68,37 +79,31 @@ def oversized(folder: Path) -> Iterator[tuple[str, Path]]:
         yield f"a million {name} rounds", write_spec(small, **sections, privacy=PRIVACY | more)
 
 
-def measure(*command: object) -> tuple[int, float, float]:
-    start = time.process_time()
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        status = run(list(map(str, command)))
-    return status, time.process_time() - start, peak_bytes() / 1e6
+def measure(name: str, *command: object) -> None:
+    figures = subprocess.check_output([sys.executable, "-c", CAPPED, *map(str, command)])
+    status, seconds, processor, kibibytes = map(float, figures.split())
+    result = {0: "runs", 2: "refused"}.get(int(status), "fails")
+    megabytes = kibibytes * 1024 / 1e6
+    print(f"| {name} | {result} | {seconds:.1f} | {processor:.1f} | {megabytes:.0f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the cases whose name has this")
     only = parser.parse_args().only
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(IMPORTS)
-    with tempfile.TemporaryDirectory() as scratch, context.Pool(1, maxtasksperchild=1) as pool:
-        print(f"{cpu_model()}\n\n| `plan` with | result | seconds | MB |\n" + "|---" * 4 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        print(f"{cpu_model()}\n\n| `plan` with {COLUMNS}")
         for name, spec in oversized(folder := Path(scratch)):
             if only in name:
-                status, seconds, megabytes = pool.apply(measure, ("plan", spec))
-                result = {0: "plans", 2: "refused"}.get(status, "fails")
-                print(f"| {name} | {result} | {seconds:.1f} | {megabytes:.0f} |", flush=True)
-        print("\n| `simulate` at | seconds | MB |\n" + "|---" * 3 + "|")
+                measure(name, "plan", spec)
+        print(f"\n| `simulate` at {COLUMNS}")
         for larger in ("", *USUAL):
             size = {key: n * (10 if key == larger else 1) for key, n in USUAL.items()}
             if only in (name := f"ten times the {larger}" if larger else "the usual size"):
                 training, model = {"rounds": size.pop("rounds")}, {"kind": "auto"}
                 table = write_table(folder / "table.csv", **size)
                 spec = write_spec(table, model=model, training=training, privacy=PRIVACY)
-                command = ("simulate", spec, "--out", spec.with_suffix(""))
-                status, seconds, megabytes = pool.apply(measure, command)
-                assert status == 0
-                print(f"| {name} | {seconds:.1f} | {megabytes:.0f} |", flush=True)
+                measure(name, "simulate", spec, "--out", spec.with_suffix(""))
 
 
 if __name__ == "__main__":
