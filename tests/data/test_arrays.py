@@ -16,7 +16,7 @@ def test_an_npz_groups_rows_by_client_and_changes_no_value(load, by_client, tmp_
     np.savez(path := tmp_path / "a.npz", x=x, y=y, client=["b", "a", "a", "b"], other=[1])
     dataset = load(path)
     assert by_client(dataset) == [([[2.5]], [8]), ([[1.5], [4.5]], [7, 9])]
-    assert dataset.notes == ("a.npz: dropped 1 rows without a target.",)
+    assert dataset.notes == ("a.npz: dropped 1 row without a target.",)
 
 
 def test_train_and_test_arrays_with_text_labels(load, by_client, tmp_path):

@@ -89,7 +89,7 @@ def test_a_row_without_a_client_is_dropped_unless_most_are(tmp_path):
 
     draft = drafted(tmp_path, blank(ROWS == 5))
     assert len(column(draft, "age")) == 59
-    assert "table.csv: dropped 1 rows without a client." in draft.notes
+    assert "table.csv: dropped 1 row without a client." in draft.notes
     with pytest.raises(hushfed.DataError, match="is empty"):
         drafted(tmp_path, blank(ROWS > 2))
 

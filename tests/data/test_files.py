@@ -62,10 +62,9 @@ def test_another_character_set_is_named(load, tmp_path):
         assert load(path, **COLUMNS, charset=charset).names.tolist() == ["Köln"]
 
 
-def test_doubtful_labels_are_pointed_out(load):
-    notes = load("id,use,tint,y\na,1 kWh,red,1\na,2.5 kWh,red.,2\na,7 kWh,A+,3\na,7 kWh,A-,3").notes
-    assert len(notes) == 2
-    assert ("remove the 'kWh'" in notes[0], "'red' and 'red.'" in notes[1]) == (True, True)
+def test_amounts_with_a_unit_are_pointed_out(load):
+    [note] = load("id,use,y\na,1 kWh,1\na,2.5 kWh,2\na,7 kWh,3").notes
+    assert "remove the 'kWh'" in note
 
 
 def test_a_mark_that_may_be_for_thousands_is_pointed_out(load):

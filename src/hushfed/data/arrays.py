@@ -15,6 +15,7 @@ from hushfed.data.lazy import LazyRows
 from hushfed.data.npz import Arrays, read_npz
 from hushfed.data.rows import Rows, chunks, in_memory, picked
 from hushfed.data.sequences import has_positions, position_targets
+from hushfed.data.source import dropped_note
 from hushfed.errors import DataError
 from hushfed.spec.schema import Encoding, Label, Task
 
@@ -32,7 +33,7 @@ class ArraySource:
         if (y := arrays["y"]).dtype.kind == "f" and np.isnan(y).any():
             labelled = np.flatnonzero(~np.isnan(y).reshape(len(y), -1).any(axis=1))
             self._arrays = {role: picked(array, labelled) for role, array in arrays.items()}
-            self.notes.append(f"{name}: dropped {len(y) - len(labelled):,} rows without a target.")
+            self.notes.append(dropped_note(name, len(y) - len(labelled), "target"))
 
     def __len__(self) -> int:
         return len(self._arrays["y"])

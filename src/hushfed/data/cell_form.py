@@ -43,7 +43,7 @@ def empty_cells(rows: int, encoding: Encoding) -> Array:
 
 def mark_segments(x: Array, segment: Codes | None, encoding: Encoding) -> None:
     if segment is not None and encoding.segments:
-        places = labels.positions(segment.names.tolist(), encoding.segments)
+        places = labels.nearest(segment.names.tolist(), encoding.segments)
         x[:, -1] = np.array(places)[segment.codes]
 
 

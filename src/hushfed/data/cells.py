@@ -107,6 +107,13 @@ MISSING_NUMBER = ("none", "-", "--", "–", "—", ".", *ERROR_CELLS)
 BOUND, CURRENCY = r"^(?:[<>]=?|[≤≥])\s*", r"\s*([$€£¥₹])\s*"
 CODE_LIKE = r"^[A-Za-z]{1,3}-?\d[\w.]*$"  # As V57 or E11.9.
 
+# What a row or a column that sums up others is called.
+TOTAL = "(grand |sub-?)?totals?|sum|average|mean|gesamt(ergebnis|summe)?|summe|ergebnis|mittelwert"
+SUMMARY = rf"(?i)^({TOTAL})\b|\b({TOTAL}):?$"
+ONE_WORD = rf"(?i)^({TOTAL}):?$"
+
+# The minus sign, and the full-width forms that an East Asian keyboard types.
+PLAIN_SIGNS = {"\u2212": "-"} | {chr(ord(sign) + 0xFEE0): sign for sign in "0123456789.+-"}
 NEGATIVE = r"^(?:\((\d[\d.,'\s]*)\)|(\d[\d.,'\s]*)-)$"  # As in accounts: (0.3) or 0.3-.
 NUMBER_LIKE = r"^[(+\-−]?\s*[$€£]?\s*[+\-−]?[\d.,]*\d[\d.,]*\s*[%$€£)]?$"
 DATE_LIKE = (
@@ -119,7 +126,7 @@ def as_number(text: pl.Expr, decimal: str) -> pl.Expr:
     """Null where the text is no number under this decimal mark."""
     grouping = "[" + ("," if decimal == "." else ".") + "'\u2019\\s]"
     grouped = rf"^[+-]?[1-9]\d{{0,2}}({grouping}\d{{3}})+([{decimal}]\d*)?$"
-    text = text.str.replace("−", "-", literal=True).str.replace(NEGATIVE, "-${1}${2}")
+    text = text.str.replace_many(PLAIN_SIGNS).str.replace(NEGATIVE, "-${1}${2}")
     bare = pl.when(text.str.contains(grouped)).then(text.str.replace_all(grouping, ""))
     text = bare.otherwise(text)
     if decimal == ",":

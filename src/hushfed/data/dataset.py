@@ -122,7 +122,7 @@ def load_dataset(spec: Spec, given: Federation | None = None, format_1: bool = F
         if isinstance(given._given, GivenFrame):
             options = replace(options, **given._given.columns)
     if format_1:  # Its cells were read by the whole file alone.
-        source, test_source = open_sources(replace(options, encoding=None), given, "file")
+        source, test_source = open_sources(replace(options, encoding=None), given, "format 1")
     else:
         source, test_source = open_sources(options, given, scope_of(spec))
     for rows in (source, test_source):

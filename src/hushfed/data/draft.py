@@ -28,7 +28,8 @@ from hushfed.data.images import is_images
 from hushfed.data.schema import array_form
 from hushfed.data.sources import open_table
 from hushfed.data.table import Table
-from hushfed.data.times import day_format, holds_dates
+from hushfed.data.table_source import drop_rows_of_nobody
+from hushfed.data.times import SERIAL, day_format, holds_dates, looks_serial
 from hushfed.data.units import AT_SITE
 from hushfed.data.warnings import doubtful_marks, doubtful_numbers
 from hushfed.errors import DataError, InputError
@@ -61,7 +62,7 @@ COMMENTS = {
     "data.categorical": "These hold codes, also where a cell is a number.",
     "data.wide": "Each column beside the time is one client's readings.",
     "data.totals": 'Whether to "drop" or "keep" each row that is called Total, Sum or Average.',
-    "data.time_format": "The order of day and month in the data.",
+    "data.time_format": "How the data spells its times.",
     "data.window.length": "The past readings that a forecast or an estimate rests on.",
     "data.window.horizon": "The readings to forecast.",
     "data.window.period": "The readings after which the pattern repeats.",
@@ -178,9 +179,12 @@ def _describe_table(draft: Draft, path: Path) -> Table:
             "one client's readings. If that is wrong, check --target."
         )
         table = open_table(path, draft.spec.data)
+    if not len(table):
+        raise DataError(f"{table.name} has no rows under its header. Add some.")
+    drop_rows_of_nobody(table)
     if readings := choose_readings(table, draft.notes):
         data |= readings
-        table = open_table(path, draft.spec.data)
+        drop_rows_of_nobody(table := open_table(path, draft.spec.data))
     options = table.options
     if options.client is None and options.partition is None:
         raise DataError(
@@ -225,14 +229,15 @@ def _describe_table(draft: Draft, path: Path) -> Table:
 
 
 def _is_wide(table: Table) -> bool:
-    """Whether it has a time, and otherwise only numbers under names that were not asked for."""
+    """Whether it has a time, and otherwise mostly numbers under names that were not asked for."""
     options, times = table.options, set(map(header_key, table.options.time_columns))
     if not (times and options.target) or options.wide is not None or table.by_file:
         return False
     if table.has(options.target) or (options.client and table.has(options.client)):
         return False
     others = [name for name in table.headers if name and header_key(name) not in times]
-    return len(others) > 1 and all(table.kind(name) in ("number", "empty") for name in others)
+    readings = sum(table.kind(name) in ("number", "mixed", "empty") for name in others)
+    return readings > max(1, 0.75 * len(others))
 
 
 def _describe_forecast(draft: Draft, path: Path, horizon: int) -> None:
@@ -243,6 +248,13 @@ def _describe_forecast(draft: Draft, path: Path, horizon: int) -> None:
             f"{unused[0]!r}, give its range or categories in [data.encoding]."
         )
     table = open_table(path, draft.spec.data)
+    if "data.time_format" not in draft.overrides and looks_serial(table):
+        data["time_format"] = SERIAL
+        draft.notes.append(
+            f"The numbers in {table.options.time!r} count as a spreadsheet's dates. If they are "
+            "not, run init again with --set data.time_format=."
+        )
+        table = open_table(path, draft.spec.data)
     data["window"] = window_for(table, horizon)
     if not holds_dates(table):
         draft.notes.append(

@@ -11,7 +11,7 @@ import polars as pl
 
 from hushfed.data import labels
 from hushfed.data.cells import BOUND, CODE_LIKE, CURRENCY, NUMBER_LIKE, header_key, unmarked
-from hushfed.data.table import Table
+from hushfed.data.table import UNUSABLE, Table
 from hushfed.spec.schema import Label, Task
 
 MOST_GUESSED_CLASSES = 10
@@ -28,11 +28,8 @@ EXPECTED_TIES = 10  # A measurement that should have so many, and has none, is a
 
 def choose_features(table: Table, notes: list[str]) -> list[str]:
     """The columns that have no other role and can inform a model, with a note on each other."""
-    options = table.options
-    roles = (*options.id_columns, options.target, *options.time_columns, "")
-    taken = {header_key(role) for role in roles if role is not None}
     features = []
-    for column in (name for name in table.headers if header_key(name) not in taken):
+    for column in table.without_a_role():
         if flaw := _flaw(table, column):
             notes.append(f"{column!r} {flaw}, and is left out of data.features.")
         else:
@@ -43,13 +40,9 @@ def choose_features(table: Table, notes: list[str]) -> list[str]:
 def choose_readings(table: Table, notes: list[str]) -> dict[str, list[str]]:
     """`data.marked` and `data.categorical`, for columns that are not plain numbers or text."""
     options, found = table.options, defaultdict[str, list[str]](list)
-    taken = {
-        header_key(role)
-        for role in (*options.id_columns, *options.time_columns, "")
-        if role is not None
-    }
+    free = set(map(header_key, table.without_a_role(but_the_target=True)))
     for column in [*options.features, options.target or ""] if options.features else table.headers:
-        if header_key(column) in taken or not table.is_text(column):
+        if header_key(column) not in free or not table.is_text(column):
             continue
         if (kind := table.kind(column)) not in ("text", "mixed"):
             continue
@@ -105,8 +98,8 @@ def units_by_label(table: Table, cells: pl.Expr, unit: str | None) -> dict[Label
     whose = table.raw(unit) if unit else pl.col("row")
     pairs = table.collect(table.select(value=cells, unit=whose).drop_nulls("value").unique())
     found = pairs["value"].unique()
-    listed = labels.distinct(found)
-    places = pl.Series(labels.positions(found, listed), dtype=pl.Int32)
+    listed = table.labels_among(found)
+    places = pl.Series(labels.nearest(found, listed), dtype=pl.Int32)
     pairs = pairs.with_columns(pl.col("value").replace_strict(found, places)).unique()
     counts = np.bincount(pairs["value"].to_numpy().astype(np.int64), minlength=len(listed))
     return dict(zip(listed, counts.tolist(), strict=True))
@@ -123,9 +116,8 @@ def _flaw(table: Table, column: str) -> str | None:
     if kind == "mixed" and not table.holds_labels(column):
         row, value = table.first_non_number(column)
         return f"has {value!r} among its numbers, in row {row:,} (mend it, or set data.missing)"
-    unusable = {"date": "holds dates", "empty": "is empty", "other": "is not numbers or text"}
-    if kind in unusable:
-        return unusable[kind]
+    if kind in UNUSABLE:
+        return UNUSABLE[kind]
     found = table.distinct(table.category(column))
     if len(found) == 1 < len(table):
         return "is the same in every row"

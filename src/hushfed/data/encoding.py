@@ -135,7 +135,7 @@ def encode_cells(table: Table, encoding: Encoding, notes: list[str]) -> Array:
             misfits[OUT_OF_RANGE][column] += int(((rows[:, i] < low) | (rows[:, i] > high)).sum())
             rows[:, i] = rows[:, i].clip(low, high)
         for i, listed in enumerate(encoding.categories.values(), len(numeric)):
-            places = _places(values := batch.to_series(i), listed)
+            places = _places(table, values := batch.to_series(i), listed)
             rows[:, i] = np.where(places < 0, len(listed), places)
             rows[values.is_null().to_numpy(), i] = np.nan
     notes += _misfit_notes(table, misfits)
@@ -163,7 +163,7 @@ def _encoded(table: Table, encoding: Encoding, notes: list[str]) -> Iterator[Arr
             np.concatenate(parts, axis=1, out=x[start : start + step, :filled])
         for i, (column, listed) in enumerate(encoding.categories.items(), len(encoding.ranges)):
             values = batch.to_series(i)
-            chosen = _places(values, listed)
+            chosen = _places(table, values, listed)
             x[:, filled : filled + len(listed)] = chosen[:, None] == np.arange(len(listed))
             filled += len(listed)
             unlisted = int((chosen == -1).sum()) - values.null_count()
@@ -172,10 +172,11 @@ def _encoded(table: Table, encoding: Encoding, notes: list[str]) -> Iterator[Arr
     notes += _misfit_notes(table, misfits)
 
 
-def _places(values: pl.Series, listed: Sequence[Label]) -> Array:
+def _places(table: Table, values: pl.Series, listed: Sequence[Label]) -> Array:
     """Where each value stands in the list, or -1."""
     found = values.drop_nulls().unique()
-    spots = pl.Series(labels.positions(found, listed), dtype=pl.Int32)
+    find = labels.positions if table.in_format_1 else labels.nearest
+    spots = pl.Series(find(found, listed), dtype=pl.Int32)
     return values.replace_strict(found, spots, default=-1, return_dtype=pl.Int32).to_numpy()
 
 
@@ -227,4 +228,4 @@ def _categories(table: Table, rows: Array | None, column: str) -> tuple[Label, .
             f"{labels.MAX_CATEGORIES:,} categories. Leave it out of data.features, or list the "
             "ones that matter in data.encoding.categories."
         )
-    return labels.distinct(found)
+    return table.labels_among(found)

@@ -1,6 +1,7 @@
 """Classes and categories: when two spellings are one label."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -10,6 +11,8 @@ from hushfed.spec.schema import Label
 
 MAX_CATEGORIES = 1_000
 MAX_CLASSES = 10_000
+UNSEEN = re.compile(r"[\x00-\x1f\x7f\xad\u200b-\u200f\ufeff]")
+TYPESET = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 def tidy(value: object) -> Label:
@@ -39,6 +42,20 @@ def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def bare_key(value: object) -> Label:
+    """As `key`, and also without a full stop, a word processor's marks or unseen characters."""
+    if not isinstance(label := key(value), str):
+        return label
+    return key(UNSEEN.sub("", label).translate(TYPESET).removesuffix("."))
+
+
+def merged(labels: Sequence[Label]) -> tuple[Label, ...]:
+    """Of `distinct` labels that differ only by a slip, the shortest and plainest."""
+    by_merit = sorted(labels, key=lambda label: (len(str(label).encode()), str(label)))
+    kept = set({bare_key(label): label for label in reversed(by_merit)}.values())
+    return tuple(label for label in labels if label in kept)
+
+
 def distinct(values: Iterable[object]) -> tuple[Label, ...]:
     """One spelling of each label: numbers in order, then text."""
     spellings = {key(label): label for label in sorted(map(tidy, values), key=str)}
@@ -51,8 +68,17 @@ def positions(values: Iterable[object], labels: Sequence[Label]) -> list[int]:
     return [index.get(key(value), -1) for value in values]
 
 
+def nearest(values: Iterable[object], labels: Sequence[Label]) -> list[int]:
+    """As `positions`, and a value that is not listed takes the first that differs by a slip."""
+    values = list(values)
+    if -1 not in (places := positions(values, labels)):
+        return places
+    index = {bare_key(label): place for place, label in reversed(list(enumerate(labels)))}
+    return [index.get(bare_key(v), -1) if p < 0 else p for v, p in zip(values, places, strict=True)]
+
+
 def class_numbers(values: Sequence[object], classes: Sequence[Label], source: str) -> list[int]:
-    numbers = positions(values, classes)
+    numbers = nearest(values, classes)
     if -1 in numbers:
         raise DataError(
             f"{source} has the target {values[numbers.index(-1)]!r}, which is not among "

@@ -28,7 +28,7 @@ def load_own(spec: Spec, data: Path | Federation, client: str, format_1: bool = 
     """
     form = form_of(spec)
     options = replace(form.options, test_path=None, partition=None)
-    scope = "file" if format_1 else scope_of(replace(spec, data=options))
+    scope = "format 1" if format_1 else scope_of(replace(spec, data=options))
     source = open_own(options, data, scope)
     if not len(source):
         raise DataError(f"{source.name} has no rows with a target. Add some.")

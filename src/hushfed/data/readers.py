@@ -16,6 +16,7 @@ from hushfed.data.cells import (
     HEADER_SEARCH_LINES,
     MAX_STORED_TEXT,
     PART,
+    SUMMARY,
     Part,
     RawTable,
     check_width,
@@ -290,6 +291,7 @@ def read_table(path: Path, options: Data) -> RawTable:
     files, notes = files_in(path)
     check_size(path, (file for file in files if file.suffix.lower() in TEXT))
     tables = {file: _read_file(file, wanted, options) for file in files}
+    notes += (note for table in tables.values() for note in table.notes)
     return joined(path, tables, options.client, None if features is None else wanted, notes)
 
 
@@ -336,12 +338,19 @@ def _stacked(table: RawTable, options: Data) -> RawTable:
         )
     index = [str(slots.pop(key)) for key in times]
     ids = {str(slot): table.headers[slot].strip() for slot in slots.values()}
+    # Such a column holds every client's readings, and would count as one more client's.
+    if sums := [s for s in ids if options.totals != "keep" and re.search(SUMMARY, ids[s])]:
+        names = ", ".join(repr(ids.pop(slot)) for slot in sums)
+        fix = 'If it is a client, set data.totals = "keep".'
+        note = f"{table.name}: left out {names} as a total. {fix}"
+        table = replace(table, notes=(*table.notes, note))
     types = table.frame.collect_schema()
     as_text = not all(types[slot].is_numeric() for slot in ids)  # Under either decimal mark.
     alike = table.frame.with_columns(
         _column(int(slot), types[slot], as_text).alias(slot) for slot in ids
     )
-    rows = alike.drop_nulls(index).collect().unpivot(list(ids), index=index)
+    timed = (pl.col(slot).cast(pl.String).str.strip_chars() != "" for slot in index)
+    rows = alike.filter(timed).collect().unpivot(list(ids), index=index)
     rows = rows.select(*index, pl.col("variable").replace_strict(ids), "value")
     rows.columns = list(map(str, range(rows.width)))
     return replace(table, headers=(*options.time_columns, client, target), frame=rows.lazy())

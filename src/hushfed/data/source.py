@@ -50,7 +50,12 @@ class Source(Protocol):
         """Class numbers if the encoding has classes, and else values as the model sees them."""
 
 
-Scope = Literal["file", "client", "row"]
+def dropped_note(name: str, rows: int, lacking: str) -> str:
+    return f"{name}: dropped {rows:,} {'row' if rows == 1 else 'rows'} without a {lacking}."
+
+
+# "format 1" is as "file", for a run that began when a slip in a label made another label.
+Scope = Literal["file", "client", "row", "format 1"]
 
 
 def scope_of(spec: Spec) -> Scope:

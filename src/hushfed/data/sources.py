@@ -24,11 +24,12 @@ def open_sources(
     options: Data, given: Federation | None, scope: Scope
 ) -> tuple[Source, Source | None]:
     held = given._given if given else None
+    whole: Scope = scope if scope == "format 1" else "file"  # No guarantee covers test rows.
     if isinstance(held, GivenFrame):
         training = _table_source(_frame_table("The frame", held.frame, options, scope))
         if held.test is None:
-            return training, open_test(options, {})
-        test = _frame_table("The test frame", held.test, options)
+            return training, open_test(options, {}, whole)
+        test = _frame_table("The test frame", held.test, options, whole)
         return training, _table_source(test, needs_client=False)
     if given and isinstance(held, GivenArrays):
         return ArraySource("The tensors", held.training, options.task), open_test(
@@ -47,10 +48,10 @@ def open_sources(
         )
         _refuse_column_keys(options, path)
         return ArraySource(path.name, arrays, options.task), open_test(options, test_arrays)
-    return _table_source(open_table(path, options, scope)), open_test(options, {})
+    return _table_source(open_table(path, options, scope)), open_test(options, {}, whole)
 
 
-def open_test(options: Data, bundled: Arrays) -> Source | None:
+def open_test(options: Data, bundled: Arrays, scope: Scope = "file") -> Source | None:
     """`test_path` if there is one, and otherwise any test arrays that came with the data."""
     if options.test_path is None:
         return (
@@ -65,7 +66,7 @@ def open_test(options: Data, bundled: Arrays) -> Source | None:
         refuse_windows(options)
         arrays, test_arrays = read_arrays(path)
         return ArraySource(path.name, test_arrays or arrays, options.task)
-    return _table_source(open_table(path, options), needs_client=False)
+    return _table_source(open_table(path, options, scope), needs_client=False)
 
 
 def open_own(options: Data, data: Path | Federation, scope: Scope) -> Source:
@@ -96,15 +97,19 @@ def open_table(path: Path, options: Data, scope: Scope = "file") -> "Table":
     # Polars is imported only where there is a table, which spares array runs half a second.
     from hushfed.data.readers import FILE_COLUMN, read_table
     from hushfed.data.table import Table
+    from hushfed.data.totals import leave_out_summaries
 
     if path.is_dir() and options.client is None and options.partition is None:
         options = replace(options, client=FILE_COLUMN)
-    return Table(read_table(path, options), options, scope)
+    table = Table(raw := read_table(path, options), options, scope)
+    if raw.by_hand:
+        leave_out_summaries(table)
+    return table
 
 
 def _same_kind(options: Data, scope: Scope) -> tuple[str, ...]:
     """The arrays in which one file's floats would change what the others' whole numbers mean."""
-    return () if scope == "file" else ("x",) if options.task else ("x", "y")
+    return () if scope in ("file", "format 1") else ("x",) if options.task else ("x", "y")
 
 
 def _image_source(folder: Path, options: Data) -> Source:

@@ -1,6 +1,7 @@
 """A table's columns by name and by kind, however its cells were typed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -28,6 +29,7 @@ from hushfed.errors import DataError, first_line, suggestion
 from hushfed.spec.schema import Data, Encoding, Label
 
 Kind = Literal["number", "text", "mixed", "date", "empty", "other"]
+UNUSABLE = {"date": "holds dates", "empty": "is empty", "other": "is not numbers or text"}
 BATCH_CELLS = 1 << 22
 # Each look at a Parquet file costs as much as it has columns, so a wide one is read whole.
 WIDE, MEMORY_CELLS = 100, 1 << 26
@@ -37,13 +39,9 @@ class Table:
     """Columns are found whatever their letter case and spacing; empty rows are left out."""
 
     def __init__(self, raw: RawTable, options: Data, scope: Scope = "file") -> None:
-        self.name, self.parts, self.by_file, self.options = (
-            raw.name,
-            raw.parts,
-            raw.by_file,
-            options,
-        )
-        self.scope = scope
+        self.name, self.parts, self.by_file = raw.name, raw.parts, raw.by_file
+        self.options, self.in_format_1 = options, scope == "format 1"
+        self.scope: Scope = "file" if self.in_format_1 else scope
         self.headers = tuple(header.strip() for header in raw.headers)
         self.notes = list(raw.notes)
         self.empty_rows = 0  # Of those before the last that is filled.
@@ -52,20 +50,21 @@ class Table:
         self._types = raw.frame.collect_schema()
         self._kinds: dict[str, Kind] = {}
         self._numbers: dict[str, pl.Series] = {}
+        self._readings: dict[str, pl.Expr] = {}  # Of `_numbers`, for the rows at hand.
         self._slots: dict[str, list[str]] = {}
         slots = [str(slot) for slot in range(len(raw.headers))]
         for slot, header in zip(slots, raw.headers, strict=True):
             self._slots.setdefault(header_key(header), []).append(slot)
         marked = {s for name in options.marked or () for s in self._slots.get(header_key(name), ())}
         self._source, self._kept = raw.frame, list[pl.Expr]()
-        self._tidied = {s: _tidied(s, self._types[s], raw.by_hand, s in marked) for s in slots}
+        self._forms = {slot: (self._types[slot], raw.by_hand, slot in marked) for slot in slots}
         # Of a table that is in memory: all its columns by slot, and the same for the kept rows.
         self._cells: dict[str, pl.Series] | None = None
         self._rows: dict[str, pl.Series] | None = None
         self._height: int = self.collect(self._source.select(pl.len())).item()
         self._count: int = self._height
         if raw.by_hand or (len(slots) > WIDE and self._height * len(slots) <= MEMORY_CELLS):
-            whole = self._source.with_row_index("row", offset=1).with_columns(**self._tidied)
+            whole = self._source.with_row_index("row", offset=1).with_columns(self._tidy(slots))
             self._cells = self._rows = self.collect(whole, in_memory=True).to_dict()
             self._source = pl.LazyFrame()
         if raw.by_hand:
@@ -74,7 +73,6 @@ class Table:
             filled = [slot for slot in slots if slot not in (client or ())] or slots
             self.keep(pl.any_horizontal(pl.col(slot).is_not_null() for slot in filled))
             self.empty_rows = (self.series(pl.max("row")).item() or 0) - len(self)
-            leave_out_summaries(self)
 
     def __len__(self) -> int:
         return self._count
@@ -89,6 +87,8 @@ class Table:
 
     def keep(self, condition: pl.Expr) -> None:
         count: int = self.series(condition.sum()).item()
+        if count < self._count:
+            self._kinds = {}
         if count < self._count and self._rows:
             self._rows = pl.DataFrame(self._rows).filter(self.series(condition)).to_dict()
         elif count < self._count:
@@ -151,6 +151,17 @@ class Table:
             return self.label(column)
         others = pl.when(self._present(column) & self._read(column).is_null())
         return pl.coalesce(self.number(column).cast(pl.String), others.then(self.label(column)))
+
+    def labels_among(self, values: Iterable[object]) -> tuple[Label, ...]:
+        found = labels.distinct(values)
+        return found if self.in_format_1 else labels.merged(found)
+
+    def without_a_role(self, but_the_target: bool = False) -> list[str]:
+        options = self.options
+        target = None if but_the_target else options.target
+        roles = (*options.id_columns, *options.time_columns, target, "")
+        taken = {header_key(role) for role in roles if role is not None}
+        return [name for name in self.headers if header_key(name) not in taken]
 
     def kind(self, column: str) -> Kind:
         if (slot := self._slot(column)) not in self._kinds:
@@ -240,6 +251,13 @@ class Table:
             ) from None
 
     def where(self, column: str, row: int) -> str:
+        options = self.options
+        if options.wide and header_key(column) == header_key(options.target or ""):
+            whose, when = (  # Its rows are not the file's.
+                self.first(pl.col("row") == row, self.raw(name))[1]
+                for name in (options.client or "", options.time_columns[0])
+            )
+            return f"{self.name}: {whose!r} at {when}"
         name, row = self._place(row)
         return f"{name}: {column!r} in row {row:,}"
 
@@ -325,13 +343,15 @@ class Table:
                     others, cells[others].select(self.parsed(pl.col("text"))).to_series()
                 )
             self._numbers[slot] = numbers
-        return pl.lit(self._numbers[slot]).gather(pl.col("row") - 1)
+        if slot not in self._readings:
+            self._readings[slot] = pl.lit(self._numbers[slot]).gather(pl.col("row") - 1)
+        return self._readings[slot]
 
     def _slice(
         self, start: int, count: int, needs: Sequence[pl.Expr] | None = None
     ) -> pl.LazyFrame:
         """With the row numbers, and at least the columns that these expressions name."""
-        known = self._rows or self._tidied
+        known = self._rows or self._forms
         roots = (name for each in (*(needs or ()), *self._kept) for name in each.meta.root_names())
         names = list(known if needs is None else dict.fromkeys(roots))
         if self._rows:
@@ -339,8 +359,15 @@ class Table:
             return pl.DataFrame(columns).slice(start, count).lazy()
         # Numbered after slicing: polars would otherwise read the file from its start.
         rows = self._source.slice(start, count).with_row_index("row", offset=start + 1)
-        rows = rows.with_columns(self._tidied[name] for name in names if name in known)
+        rows = rows.with_columns(self._tidy(name for name in names if name in known))
         return rows.filter(self._kept) if self._kept else rows
+
+    def _tidy(self, slots: Iterable[str]) -> list[pl.Expr]:
+        """One expression for all columns of a form, since building each takes long."""
+        alike = defaultdict[tuple[pl.DataType, bool, bool], list[str]](list)
+        for slot in slots:
+            alike[self._forms[slot]].append(slot)
+        return [_tidied(pl.col(names), *form).name.keep() for form, names in alike.items()]
 
     def _find_kind(self, column: str) -> Kind:
         dtype = self._type(column)
@@ -355,13 +382,10 @@ class Table:
             return "text" if dtype == pl.Boolean else "number"
         if not self.is_text(column):
             return "empty" if dtype == pl.Null else "other"
-        text, number = self.raw(column), self._read(column).is_not_null()
-        if (
-            (read := self._numbers.get(self._slot(column))) is not None
-            and len(self)
-            and not read.has_nulls()
-        ):
+        cells, read = self._read(column), self._numbers.get(self._slot(column))
+        if read is not None and len(self) and not read.has_nulls():
             return "number"
+        text, number = self.raw(column), cells.is_not_null()
         unread = self._slice(0, self._height, [text]).filter(~number).filter(self._present(column))
         counts = unread.select(
             count=pl.len(),
@@ -409,8 +433,7 @@ class Table:
         return exact[0]
 
 
-def _tidied(slot: str, dtype: pl.DataType, by_hand: bool, marked: bool) -> pl.Expr:
-    cells = pl.col(slot)
+def _tidied(cells: pl.Expr, dtype: pl.DataType, by_hand: bool, marked: bool) -> pl.Expr:
     if not is_textual(dtype):
         return cells.fill_nan(None) if dtype.is_float() else cells
     text = cells.cast(pl.String).str.strip_chars()
@@ -419,88 +442,3 @@ def _tidied(slot: str, dtype: pl.DataType, by_hand: bool, marked: bool) -> pl.Ex
         quoted = pl.when(cells.str.contains(r'^\s+".*"\s*$'))
         text = quoted.then(text.str.strip_chars('"')).otherwise(text)
     return (unmarked(text) if marked else text).replace("", None)
-
-
-WORDS = "(grand |sub-?)?totals?|sum|average|mean|gesamt(ergebnis|summe)?|summe|ergebnis|mittelwert"
-SUMMARY = rf"(?i)^({WORDS})\b|\b({WORDS}):?$"
-ONE_WORD = rf"(?i)^({WORDS}):?$"
-CHECKED_COLUMNS = 32
-ROUNDING = 0.01
-
-
-def leave_out_summaries(table: "Table") -> None:
-    """Unless `data.totals` says otherwise, a row that is called a total goes only if most of its
-    numbers are those of the rows above, within the table's scope.
-    """
-    slots = [str(slot) for slot in range(len(table.headers))]
-    first = pl.coalesce(slots)
-    client = table.options.client
-    labels = [first, *([table.raw(client)] if client and table.has(client) else [])]
-    named = pl.any_horizontal(label.str.contains(SUMMARY) for label in labels).fill_null(False)
-    titled = [(slot, name) for slot, name in zip(slots, table.headers, strict=True) if name]
-    alike = [pl.col(slot).eq_missing(name) for slot, name in titled[:CHECKED_COLUMNS]]
-    # In a folder, the client's column may hold a file's name.
-    repeated = pl.sum_horizontal(alike) >= max(2, len(alike) - table.by_file)
-    totals, headers = table.collect(table.frame.select(a=named.any(), b=repeated.any())).row(0)
-    if headers:
-        _leave_out(table, repeated, "that repeat the header")
-    if not totals or table.totals == "keep":
-        return
-    if table.totals == "drop":
-        _leave_out(table, named, "that are called totals")
-        return
-    part, alone = table.group(table.scope), _belongs_to_nobody(table, first)
-    numbers = {slot: table.parsed(pl.col(slot)) for slot in slots[:CHECKED_COLUMNS]}
-    rows = table.collect(
-        table.frame.select("row", named=named, part=part, first=first, alone=alone, **numbers)
-    )
-    rows = rows.with_columns(run=pl.col("named").cum_sum().shift(fill_value=0).over("part"))
-    sums = pl.sum_horizontal(map(_sums_up, numbers))
-    filled = pl.sum_horizontal(pl.col(slot) != 0 for slot in numbers)
-    last = pl.col("row") == pl.col("row").max().over("part")
-    rows = rows.select("row", "named", "first", "alone", sure=2 * sums > filled, last=last)
-    rows = rows.filter("named")
-    for row, word in rows.filter("alone", sure=False).select("row", "first").head(1).rows():
-        raise DataError(
-            f"{table.row_name(row)} begins with {word!r} and may sum up other rows. Under "
-            '[privacy] no other unit\'s rows may settle that. Set data.totals = "drop" or "keep".'
-        )
-    table.totals = "drop" if rows["sure"].all() else None if rows["sure"].any() else "keep"
-    for row, word in rows.filter("last", sure=False).select("row", "first").head(1).rows():
-        table.notes.append(
-            f"{table.row_name(row)} begins with {word!r}, does not add up, and counts as data. "
-            "If it sums up others, remove it."
-        )
-    if len(sure := rows.filter("sure")["row"]):
-        _leave_out(table, pl.col("row").is_in(sure.to_list()), "that sum up others")
-
-
-def _belongs_to_nobody(table: "Table", first: pl.Expr) -> pl.Expr:
-    """Whether a row that is called a total could only be checked against other units' rows."""
-    if table.scope == "file":
-        return pl.lit(False)
-    alone = first.str.contains(ONE_WORD) if table.scope == "row" else pl.lit(False)
-    if (client := table.options.client) and table.has(client):
-        whose = table.raw(client)
-        only_row = pl.len().over(table.group(table.scope)) == 1
-        alone |= whose.is_null() | whose.str.contains(ONE_WORD)
-        alone |= only_row & whose.str.contains(SUMMARY)
-    return alone
-
-
-def _sums_up(slot: str) -> pl.Expr:
-    """Whether a cell is the sum or mean of its part's rows, or of those since the last total."""
-    value = pl.col(slot)
-    data = pl.when(~pl.col("named")).then(value)
-    return (value != 0) & pl.any_horizontal(
-        (value - figure.over(rows)).abs() <= ROUNDING * value.abs()
-        for figure in (data.sum(), data.mean())
-        for rows in (["part"], ["part", "run"])
-    )
-
-
-def _leave_out(table: "Table", rows: pl.Expr, which: str) -> None:
-    before, (row, _) = len(table), table.first(rows, rows.alias("_"))
-    table.keep(~rows)
-    count = before - len(table)
-    table.notes.append(f"{table.row_name(row)}: left out rows {which} ({count:,} in all).")

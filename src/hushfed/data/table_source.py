@@ -22,10 +22,10 @@ from hushfed.data.encoding import (
 from hushfed.data.forecast import OWN_CHANNELS, forecast_inputs, log_levels
 from hushfed.data.rows import Rows, Streamed, in_memory
 from hushfed.data.scaling import centre_and_radius
-from hushfed.data.source import NO_SEGMENT
-from hushfed.data.table import Table
+from hushfed.data.source import NO_SEGMENT, dropped_note
+from hushfed.data.table import UNUSABLE, Table
 from hushfed.data.times import row_times
-from hushfed.data.warnings import doubtful_ids, doubtful_labels, doubtful_marks
+from hushfed.data.warnings import doubtful_ids, doubtful_labels, doubtful_marks, refuse_twin_ids
 from hushfed.data.windows import Windows, cut
 from hushfed.errors import DataError, suggestion
 from hushfed.spec.schema import Encoding, Label, Task
@@ -36,6 +36,16 @@ CHUNK_READINGS = 1 << 18
 MANY_READINGS, MAX_OVERLAP = 20_000_000, 250
 READING_FIX = "Mend it, or list it in data.missing."
 TARGET_FIX = 'Mend it, list it in data.missing, or set data.task = "classification".'
+
+
+def drop_rows_of_nobody(table: Table) -> int:
+    """Where most are empty, an id more likely stands once above its rows, and `codes` refuses."""
+    column, total = table.options.client, len(table)
+    if column and table.has(column):
+        named = table.raw(column).is_not_null()
+        if 2 * table.series(named.sum()).item() >= total:
+            table.keep(named)
+    return total - len(table)
 
 
 class TableSource:
@@ -52,7 +62,8 @@ class TableSource:
         self.notes = table.notes
         self._options, self._needs_client = options, needs_client
         self._target = options.target or ""
-        self._drop_rows_of_nobody()
+        if needs_client and (dropped := drop_rows_of_nobody(table)):
+            self.notes.append(dropped_note(self.name, dropped, "client"))
         if not self._target:
             return
         if table.kind(self._target) in ("date", "other"):
@@ -64,7 +75,7 @@ class TableSource:
         if not options.window or options.horizon:
             table.keep(table.category(self._target).is_not_null())
         if dropped := total - len(table):
-            self.notes.append(f"{self.name}: dropped {dropped:,} rows without a target.")
+            self.notes.append(dropped_note(self.name, dropped, "target"))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -103,7 +114,7 @@ class TableSource:
 
     def classes(self) -> Sequence[Label]:
         found = self.table.distinct(self.table.category(self._target)).drop_nulls()
-        return labels.distinct(found.head(2 * labels.MAX_CLASSES))
+        return self.table.labels_among(found.head(2 * labels.MAX_CLASSES))
 
     def describe(
         self, stated: Encoding, training: Groups, scale_target: bool, as_cells: bool
@@ -167,7 +178,7 @@ class TableSource:
         elif (stated := options.encoding) and stated.source == "public":
             features = self._encoded_columns(stated)
         else:
-            features = [name for name in self._without_a_role() if self._is_usable(name)]
+            features = [name for name in self.table.without_a_role() if self._is_usable(name)]
         if not features:
             raise DataError(
                 f"{self.name} has no feature columns: each has another role, is empty or holds "
@@ -175,30 +186,14 @@ class TableSource:
             )
         return features
 
-    def _drop_rows_of_nobody(self) -> None:
-        table, column, total = self.table, self._options.client, len(self.table)
-        if not (column and self._needs_client and table.has(column)):
-            return
-        # Where most are empty, an id more likely stands once above its rows, and `codes` refuses.
-        if 2 * table.series(table.raw(column).is_null().sum()).item() <= total:
-            table.keep(table.raw(column).is_not_null())
-        if dropped := total - len(table):
-            self.notes.append(f"{self.name}: dropped {dropped:,} rows without a client.")
-
     def _note_marks(self, encoding: Encoding) -> None:
         numeric = filter(None, (*encoding.ranges, *encoding.numeric, self._target))
         self.notes += doubtful_marks(self.table, list(numeric))
 
-    def _without_a_role(self) -> list[str]:
-        options = self._options
-        roles = (*options.id_columns, options.target, *options.time_columns, "")
-        taken = {header_key(role) for role in roles if role is not None}
-        return [name for name in self.table.headers if header_key(name) not in taken]
-
     def _encoded_columns(self, stated: Encoding) -> list[str]:
         """Those that a public encoding describes, whatever the rows hold."""
         listed = {header_key(name): name for name in stated.columns}
-        columns = {header_key(name): name for name in self._without_a_role()}
+        columns = {header_key(name): name for name in self.table.without_a_role()}
         if not listed:
             return list(columns.values())  # Each is refused by name, for lack of an entry.
         if others := [name for key, name in columns.items() if key not in listed]:
@@ -211,15 +206,17 @@ class TableSource:
         return [name for key, name in columns.items() if key in listed]
 
     def _is_usable(self, column: str) -> bool:
-        reasons = {"date": "holds dates", "empty": "is empty", "other": "is not numbers or text"}
-        if reason := reasons.get(self.table.kind(column)):
+        if reason := UNUSABLE.get(self.table.kind(column)):
             self.notes.append(f"{self.name}: {column!r} {reason}, and is not a feature.")
         return reason is None
 
     def _ids(self, column: str) -> Codes:
         ids = self.table.codes(column)
         if ids.names.dtype == object:
-            self.notes += doubtful_ids(self.name, pl.Series(ids.names, dtype=pl.String))
+            names = pl.Series(ids.names, dtype=pl.String)
+            if self.table.scope != "file":
+                refuse_twin_ids(self.name, column, names)
+            self.notes += doubtful_ids(self.name, names)
         return ids
 
 

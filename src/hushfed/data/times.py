@@ -9,6 +9,7 @@ import polars as pl
 from hushfed.data.clients import Array
 from hushfed.data.table import Table
 from hushfed.errors import DataError
+from hushfed.spec.sections.data import DAY
 
 _DAYS = (
     *(f"%Y{mark}%m{mark}%d" for mark in "-/."),
@@ -23,6 +24,8 @@ _CLOCKS = (
     "",
 )
 ZONED = r":\d\d(\.\d+)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)$"
+SERIAL = "spreadsheet"  # As data.time_format: days since 30 December 1899, with a fraction.
+SERIAL_OF_1970, SERIALS_FROM_1990_TO_2050 = 25_569, (32_874, 54_789)
 _SPELLINGS = {day: [day + clock for clock in _CLOCKS] for day in _DAYS} | {"%Y-%m": ["%Y-%m"]}
 
 
@@ -38,6 +41,10 @@ def row_times(table: Table, spaced: bool = False) -> Array:
     first = columns[0]
     if not len(table):
         return np.empty(0)
+    if _is_serial(table):
+        table.require_numbers(first, "Mend it, or remove data.time_format.")
+        days = table.array(table.number(first), np.float64) - SERIAL_OF_1970
+        return _seconds(table, (days * DAY).round() * 1e6)
     if _is_spelled(table):
         return _spelled_times(table, spaced)
     values = table.series(table.category(first))
@@ -54,7 +61,8 @@ def row_times(table: Table, spaced: bool = False) -> Array:
 
 def holds_dates(table: Table) -> bool:
     """Or else the times are plain numbers."""
-    return _is_spelled(table) or table.kind(table.options.time_columns[0]) == "date"
+    first = table.options.time_columns[0]
+    return _is_serial(table) or _is_spelled(table) or table.kind(first) == "date"
 
 
 def times_like(table: Table, seconds: Array) -> pl.Series:
@@ -86,9 +94,23 @@ def day_format(table: Table) -> str | None:
     return fitting[0] if len(fitting) == 1 and re.match("%[dm].%[dm]", fitting[0]) else None
 
 
+def looks_serial(table: Table) -> bool:
+    """Whether the times are numbers that a spreadsheet would show as dates of our own time."""
+    first, *more = table.options.time_columns
+    if more or table.kind(first) != "number":
+        return False
+    return bool(table.series(table.number(first).is_between(*SERIALS_FROM_1990_TO_2050).all())[0])
+
+
+def _is_serial(table: Table) -> bool:
+    return table.options.time_format == SERIAL and len(table.options.time_columns) == 1
+
+
 def _is_spelled(table: Table) -> bool:
     first, *more = table.options.time_columns or ("time",)
     stated = table.options.time_format
+    if _is_serial(table):
+        return False
     return bool(more or (table.is_text(first) and (stated or table.kind(first) != "number")))
 
 

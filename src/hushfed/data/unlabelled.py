@@ -112,7 +112,8 @@ def _latest_windows(table: Table, window: Window, horizon: int) -> Inputs:
     if crowded := int(np.count_nonzero(np.bincount(codes[used]) > 1.25 * (rows >= 0).sum(1))):
         raise DataError(
             f"{table.name}: {crowded:,} clients have several readings for each step of "
-            f"{steps[0]:g}. Resample them to that step, and give each row its client."
+            f"{steps[0]:g}. Resample them to that step, give each row its client, and spell the "
+            "times as in training."
         )
     past = np.where(rows < 0, np.nan, source.targets(Encoding())[rows])
     if gappy := int(np.isnan(past).any(axis=1).sum()):

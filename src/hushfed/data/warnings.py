@@ -1,10 +1,11 @@
-"""Notes on values that are taken as written, and may have been meant otherwise."""
+"""Values that are taken as written, and may have been meant otherwise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import polars as pl
 
 from hushfed.data.table import Table
+from hushfed.errors import DataError
 
 SUMMARY_ROWS = ("total", "totals", "grand total", "subtotal", "sum", "average")
 WITH_UNIT = r"^[+\-−]?[\d.,]*\d\s*([^\d\s+\-][^\d]{0,11}\d?)$"
@@ -12,8 +13,17 @@ SAMPLE_ROWS = 2000
 HIGH_MARKS = (999, 9999, 99999, 999999)
 
 
+def refuse_twin_ids(name: str, column: str, ids: pl.Series) -> None:
+    """Ids stay as written, since they decide holdouts and rosters. So a slip makes another unit."""
+    if twins := _twins(ids, _overlooked(ids).str.replace(r"^(\d+)\.0+$", "$1"), ascii):
+        raise DataError(
+            f"{name}: {twins} in {column!r} look like one id. As two, they would count twice "
+            "against a guarantee that covers one id. Spell them alike, or clearly apart."
+        )
+
+
 def doubtful_ids(name: str, ids: pl.Series) -> Iterator[str]:
-    plain = _overlooked(ids).str.replace(r"^0*(\d+)(\.0+)?$", "$1")
+    plain = _overlooked(ids).str.to_lowercase().str.replace(r"^0*(\d+)(\.0+)?$", "$1")
     for total in ids.filter(plain.is_in(SUMMARY_ROWS)):
         yield f"{name}: {total!r} counts as a client. If its row sums up others, remove it."
     if twins := _twins(ids, plain):
@@ -28,8 +38,6 @@ def doubtful_ids(name: str, ids: pl.Series) -> Iterator[str]:
 def doubtful_labels(name: str, column: str, found: Sequence[object]) -> Iterator[str]:
     """`found` is a column's categories or classes."""
     text = pl.Series([label for label in found if isinstance(label, str)], dtype=pl.String)
-    if twins := _twins(text, _overlooked(text)):
-        yield f"{name}: in {column!r}, {twins} count as two values. If one, spell them alike."
     units = text.str.extract(WITH_UNIT).drop_nulls()
     if len(units) > max(2, len(found) / 2) and units.n_unique() == 1:
         yield (
@@ -42,27 +50,18 @@ def doubtful_marks(table: Table, columns: Sequence[str]) -> Iterator[str]:
     """A column of 950 and 1,360 alone has thousands, whatever the decimal mark is elsewhere."""
     if table.options.decimal or not (columns := [c for c in columns if table.is_text(c)]):
         return
-    examples = []
-    for number, text in enumerate(map(table.raw, columns)):
-        grouped = text.str.contains(r"^-?[1-9]\d{0,2}[.,]\d{3}$")
-        hundreds, decimals = (
-            text.str.contains(r"^-?\d{3}$"),
-            text.str.contains(r"\d[.,]") & ~grouped,
-        )
-        examples.append(
-            text.filter(grouped & hundreds.any() & ~decimals.any()).first().alias(str(number))
-        )
-    first_rows = table.frame.head(SAMPLE_ROWS)
-    for column, text in zip(
-        columns, table.collect(first_rows.select(examples)).row(0), strict=True
-    ):
-        if (
-            text
-            and abs(read := table.first(table.raw(column) == text, table.number(column))[1] or 1e3)
-            < 1e3
-        ):
+    text = pl.all()
+    grouped, hundreds = map(text.str.contains, (r"^-?[1-9]\d{0,2}[.,]\d{3}$", r"^-?\d{3}$"))
+    decimals = text.str.contains(r"\d[.,]") & ~grouped
+    first_rows = table.select(**{str(i): table.raw(c) for i, c in enumerate(columns)})
+    examples = first_rows.head(SAMPLE_ROWS).select(
+        text.filter(grouped & hundreds.any() & ~decimals.any()).first()
+    )
+    for column, cell in zip(columns, table.collect(examples).row(0), strict=True):
+        read = cell and table.first(table.raw(column) == cell, table.number(column))[1]
+        if read and abs(read) < 1e3:
             yield (
-                f"{table.name}: {text!r} in {column!r} counts as {read:g}, beside whole hundreds. "
+                f"{table.name}: {cell!r} in {column!r} counts as {read:g}, beside whole hundreds. "
                 "If its mark is for thousands, remove it, or set data.decimal."
             )
 
@@ -91,13 +90,13 @@ def doubtful_numbers(table: Table, columns: Sequence[str]) -> Iterator[str]:
 
 
 def _overlooked(text: pl.Series) -> pl.Series:
-    """Without what slips in unseen: letter case, a full stop, curly quotes, control characters."""
-    plain = text.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"\p{C}|\.$", "")
+    """Without what slips in unseen: full-width signs, a full stop, curly quotes, controls."""
+    plain = text.str.normalize("NFKC").str.replace_all(r"\p{C}|\.$", "")
     return plain.str.replace_all("[\u2018\u2019]", "'").str.replace_all("[–—]", "-")
 
 
-def _twins(text: pl.Series, plain: pl.Series) -> str | None:
+def _twins(text: pl.Series, plain: pl.Series, show: Callable[[str], str] = repr) -> str | None:
     if not len(twins := plain.filter(plain.is_duplicated())):
         return None
     first, second = text.filter(plain == twins[0]).head(2)
-    return f"{first!r} and {second!r}"
+    return f"{show(first)} and {show(second)}"

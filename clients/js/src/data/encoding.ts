@@ -3,7 +3,7 @@ import { InputError } from "../errors.ts";
 import { clamp, sum } from "../numbers.ts";
 import type { Form } from "../protocol/terms.ts";
 import type { Table } from "./table.ts";
-import { labelKey, placesOf } from "./values.ts";
+import { finderOf } from "./values.ts";
 
 const REACH = 5; // In deviations. An input that lies further out counts as this.
 
@@ -60,8 +60,8 @@ export function targetsOf(table: Table, { target, classes }: Form): number[] {
 
 export function segmentsOf(table: Table, { segment, segments }: Form): number[] {
   if (!(segment && segments.length)) return new Array(table.length).fill(-1);
-  const places = placesOf(segments);
-  return table.raw(segment).map((cell) => places.get(labelKey(cell)) ?? -1);
+  const placeOf = finderOf(segments);
+  return table.raw(segment).map((cell) => placeOf(cell) ?? -1);
 }
 
 /** A missing number counts as its column's centre. */

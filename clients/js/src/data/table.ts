@@ -4,7 +4,7 @@ import { sum } from "../numbers.ts";
 import type { Form } from "../protocol/terms.ts";
 import type { Cell, Data, Label } from "../types.ts";
 import { readCsv } from "./csv.ts";
-import { asNumber, folded, labelKey, type Mark, MISSING, MISSING_NUMBER, placesOf } from "./values.ts";
+import { asNumber, finderOf, folded, labelKey, type Mark, MISSING, MISSING_NUMBER } from "./values.ts";
 
 const TOTAL = /^(grand |sub-?)?(totals?|sum|summe|gesamt|totale|totaal|average|mean)\b/i;
 const ROUNDING = 0.01;
@@ -81,13 +81,14 @@ export class Table {
 
   /** Each value's place in the list. It is the list's length for any other, and NaN if it is missing. */
   places(column: string, listed: Label[]): number[] {
-    const places = placesOf(listed);
-    const areNumbers = [...places.keys()].every((key) => typeof key === "number");
+    const placeOf = finderOf(listed);
+    const areNumbers = listed.every((label) => typeof labelKey(label) === "number");
     return this.labels(column).map((cell) => {
-      if (cell === null) return Number.NaN;
+      if (cell === null || (areNumbers && MISSING_NUMBER.includes(String(cell).toLowerCase())))
+        return Number.NaN;
       const number = areNumbers ? this.number(cell) : Number.NaN;
       if (this.#numberMarks.has(number)) return Number.NaN;
-      return places.get(Number.isNaN(number) ? labelKey(cell) : number) ?? listed.length;
+      return placeOf(Number.isNaN(number) ? cell : number) ?? listed.length;
     });
   }
 
@@ -137,7 +138,7 @@ export class Table {
   #decimalMark(columns: string[], mayGroupWithPoints: boolean): Mark {
     const seen: { point?: string; comma?: string; either?: string } = {};
     for (const cell of columns.flatMap((column) => (this.has(column) ? this.raw(column) : []))) {
-      if (typeof cell !== "string" || !/\d[.,]/.test(cell)) continue;
+      if (typeof cell !== "string" || !/\p{Nd}[.,]/u.test(cell)) continue;
       const [point, comma] = [asNumber(cell, "."), asNumber(cell, ",")];
       if (Number.isNaN(point) !== Number.isNaN(comma)) seen[Number.isNaN(comma) ? "point" : "comma"] = cell;
       else if (Math.abs(point - comma) > 0 && (mayGroupWithPoints || cell.includes(","))) seen.either = cell;

@@ -4,6 +4,7 @@ import { range } from "../numbers.ts";
 import type { Form } from "../protocol/terms.ts";
 import type { Table } from "./table.ts";
 
+const [SERIAL_OF_1970, DAY] = [25_569, 86_400];
 const SPELLED =
   /^(\d{1,4})[-/.](\d{1,2})[-/.](\d{1,4})(?:(?:T|,? )(\d{1,2}):(\d\d)(?::(\d\d(?:\.\d+)?))? ?(?:([AP])M|Z|UTC|([+-])(\d\d):?(\d\d)?)?)?$/i;
 
@@ -14,6 +15,9 @@ export function timesOf(table: Table, { time, spelling }: Form): number[] {
     throw new InputError("A row has no time. Fill it in, or remove the row.");
   }
   const stated = spelling.time_format;
+  if (stated === "spreadsheet" && columns.length === 1) {
+    return table.numbers(time[0] ?? "time").map((days) => Math.round((days - SERIAL_OF_1970) * DAY));
+  }
   const numbers = columns[0].map((cell) =>
     cell instanceof Date ? cell.getTime() / 1000 : table.number(cell),
   );

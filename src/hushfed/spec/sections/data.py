@@ -235,7 +235,8 @@ class Data(Section, frozen=True, kw_only=True):
     """
     time_format: Text | None = None
     """A strftime pattern, such as `"%d/%m/%Y %H:%M"`. A pattern for the day alone, such as
-    `"%d/%m/%Y"`, also reads a time of day after it.
+    `"%d/%m/%Y"`, also reads a time of day after it. `"spreadsheet"` reads serial numbers, such as
+    45302.5.
 
     Default: detected
     """
