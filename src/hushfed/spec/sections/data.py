@@ -130,7 +130,7 @@ class Window(Section, frozen=True, kw_only=True):
     length: Readings
     """Readings in a window."""
     horizon: Readings | None = None
-    """Makes it a [forecast](guides/forecasts.md) of the target's next so many readings."""
+    """Makes it a [forecast](guides/forecasts.md) of this many future readings of the target."""
     period: Readings | None = None
     """For a forecast, the readings after which the pattern repeats, such as 24 for hourly ones.
 
@@ -140,7 +140,7 @@ class Window(Section, frozen=True, kw_only=True):
     """Readings from one window's start to the next."""
     step: Positive | None = None
     """The time between readings: in seconds, or in the unit of a column of numbers. No window
-    crosses a wait of over one and a half steps.
+    crosses a gap of over one and a half steps.
 
     Default: each client's median
     """
@@ -177,7 +177,7 @@ class NamedInput(Section, frozen=True, kw_only=True):
 
 
 class ArrayForm(Section, frozen=True, kw_only=True):
-    """What the rows of an `.npz` are like, for a coordinator that has none. `init` writes it."""
+    """Describes the rows of an `.npz`, for a coordinator that has none. `init` writes it."""
 
     shape: Shape = ()
     """The shape of one row of `x`."""
@@ -196,7 +196,7 @@ class Data(Section, frozen=True, kw_only=True):
 
     path: File | None = None
     """A `.csv`, `.tsv`, `.xlsx`, `.xls`, `.parquet` or `.npz` file, a file of Stata, SPSS or SAS,
-    or a folder of them, such as one a client.
+    or a folder of them, such as one file per client.
     """
     test_path: File | None = None
     """Test data of the same form."""
@@ -224,9 +224,7 @@ class Data(Section, frozen=True, kw_only=True):
     segment: Column | None = None
     """A column by whose values quality is also given."""
     person: Column | None = None
-    """The column that says which person a row is of, for `privacy.unit = "person"` or
-    `"person-at-site"`.
-    """
+    """The column that names a row's person, for `privacy.unit = "person"` or `"person-at-site"`."""
     account: Column | None = None
     """The column that names a row's account, for `privacy.unit = "account"`."""
     time: Column | DateAndClock | None = None
@@ -263,8 +261,8 @@ class Data(Section, frozen=True, kw_only=True):
     columns: Columns | None = None
     """The names of all columns, in order, for a file that has no header."""
     wide: Flag | None = None
-    """Each column but `time` is one client's readings, under that client's id. `client` and
-    `target` then name nothing in the file, and are yours to choose.
+    """Says that each column but `time` holds one client's readings, with the client's id as its
+    header. `client` and `target` are then names of your choice.
     """
     marked: Columns | None = None
     """Numeric columns whose cells may have a currency sign, or be a bound such as `> 89`, which
