@@ -121,7 +121,9 @@ def test_devices(guide):
 
 
 def test_budget(guide):
-    assert "march" in guide().outputs["hushfed budget show demo/people.sqlite"]
+    shown = guide().outputs["hushfed budget show demo/people.sqlite"]
+    assert "march" in shown
+    assert "ε = 3.27" in shown
     claim = summary("demo/april")["privacy"]
     assert 0.99 < claim["epsilon_inherited"] < 2.9 < claim["epsilon"] <= 3
 
