@@ -134,6 +134,16 @@ def test_one_small_site_does_not_make_the_model_a_constant(tmp_path, privacy):
     assert summary["quality"]["auc"] > 0.85
 
 
+def test_a_refusal_does_not_ask_for_a_setting_that_the_plan_would_choose(cli, tmp_path):
+    TABLE.write_csv(table := tmp_path / "visits.csv")
+    spec = tmp_path / "draft.toml"
+    assert cli("init", table, "--client", "person", "--target", "stay", "--out", spec).status == 0
+    served = cli("serve", spec, "--out", tmp_path / "run").err
+    assert "serve-needs-purpose" in served and "clip" not in served
+    planned = cli("plan", spec, "--set", "data.test_path=visits.csv").err
+    assert "one-test-set" in planned and "clip" not in planned
+
+
 def test_plan_shows_its_choices_and_nothing_of_a_network(cli, tmp_path):
     spec = spec_file(tmp_path, "stay", {"model.depth": 3})
     planned = cli("plan", spec, "--json").json

@@ -63,7 +63,7 @@ from hushfed.runs.stored_spec import read_stored_spec
 from hushfed.runs.summary import Clients
 from hushfed.spec.facts import Facts
 from hushfed.spec.limits import require_trainable_size
-from hushfed.spec.rules import refuse
+from hushfed.spec.rules import decidable, refuse
 from hushfed.spec.schema import Data, Encoding, Spec
 from hushfed.spec.stages import StageName
 
@@ -303,7 +303,7 @@ def set_up_model(
         check_metrics(whole, x, y, encoding)
         learner = shared_part(spec, whole)
     except ModelError:
-        refuse(spec, facts)  # A refused spec is the likelier cause.
+        refuse(spec, facts, decidable(spec))  # A refused spec is the likelier cause.
         raise
     interface = Interface(
         input_shape=row_shape(x),

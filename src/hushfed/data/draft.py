@@ -33,10 +33,9 @@ from hushfed.data.times import SERIAL, day_format, holds_dates, looks_serial
 from hushfed.data.units import AT_SITE
 from hushfed.data.warnings import doubtful_marks, doubtful_numbers
 from hushfed.errors import DataError, InputError
-from hushfed.spec.data_rules import DATA_RULES
 from hushfed.spec.facts import Facts
 from hushfed.spec.loading import Raw, as_raw, assign, load_spec
-from hushfed.spec.rules import RULES, SOURCE_RULES, refuse
+from hushfed.spec.rules import SOURCE_RULES, decidable, refuse
 from hushfed.spec.schema import Data, Encoding, Label, Spec
 from hushfed.spec.sections.data import MAX_READINGS
 
@@ -164,9 +163,7 @@ def draft_spec(
         _describe_training(draft, dataset)
     elif spec.privacy and not spec.works_on_cells and spec.training.optimizer != "sgd":
         raw["aggregation"] = {"clip": 1.0}  # The plan chooses one for plain SGD alone.
-    # In cell form, the settings that the other rules look at are chosen when the run is planned.
-    rules = SOURCE_RULES + DATA_RULES if spec.reads_cells else RULES
-    refuse(draft.spec, Facts(clients=len(dataset.clients.sizes)), rules)
+    refuse(draft.spec, Facts(clients=len(dataset.clients.sizes)), decidable(draft.spec))
     return draft
 
 
@@ -349,7 +346,7 @@ def _holdout(draft: Draft, whole: Dataset, units: int) -> Raw:
     overlapping = window.span / window.stride if (window := spec.data.window) else 0
     if sizes.max() * share >= 1 and np.median(sizes) >= 2 * overlapping:
         draft.notes.append(
-            "There are too few clients to hold some out, so a share of each one's rows is."
+            "There are too few clients to hold any out, so some of each one's rows are held out."
         )
         return {"holdout": share, "holdout_by": "time" if spec.data.horizon else "rows"}
     draft.notes.append("There is too little data to hold any out, so no quality will be measured.")

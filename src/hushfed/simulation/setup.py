@@ -16,7 +16,7 @@ from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import began_in_format_1
 from hushfed.runs.lineage import start_of
 from hushfed.spec.facts import Facts
-from hushfed.spec.rules import SOURCE_RULES, broken, refuse
+from hushfed.spec.rules import refuse_before_loading
 from hushfed.spec.schema import Spec
 
 
@@ -32,8 +32,7 @@ def set_up(
     if module is not None and spec.boosts_trees:  # The model that is given wins.
         spec = replace_key(spec, model=replace_key(spec.model, kind=None))
     facts = Facts(given_data=data is not None, resumes_format_1=format_1)
-    if broken(spec, facts, SOURCE_RULES):
-        refuse(spec, facts)
+    refuse_before_loading(spec, facts)
     _check_arguments(spec, module, data)
     spec = with_unit(spec, data if isinstance(data, Federation) else None, format_1)
     start = start_of(spec, folder)

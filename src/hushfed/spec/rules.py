@@ -44,6 +44,18 @@ def refuse(spec: Spec, facts: Facts, rules: Iterable[Rule] = RULES) -> None:
         raise SpecError("\n".join(line.format_map(known) for line in lines))
 
 
+def decidable(spec: Spec) -> tuple[Rule, ...]:
+    """The rules that can be judged before the plan has chosen a table's automatic settings."""
+    unsettled = spec.reads_cells and spec.automatic
+    return SOURCE_RULES + DATA_RULES + DEPLOYMENT_RULES if unsettled else RULES
+
+
+def refuse_before_loading(spec: Spec, facts: Facts, rules: Iterable[Rule] = SOURCE_RULES) -> None:
+    """If one of `rules` applies, list with it every other problem that is already certain."""
+    if broken(spec, facts, rules):
+        refuse(spec, facts, decidable(spec))
+
+
 def refuse_oversized(spec: Spec) -> None:
     """For a run that is about to begin."""
     refuse(spec, Facts(), LIMIT_RULES)

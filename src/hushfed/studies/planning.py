@@ -14,7 +14,7 @@ from hushfed.simulation.notes import setup_notes
 from hushfed.simulation.population.outlook import populated
 from hushfed.spec.facts import Facts
 from hushfed.spec.loading import SpecSource, load_spec
-from hushfed.spec.rules import SOURCE_RULES, broken, refuse
+from hushfed.spec.rules import refuse_before_loading
 from hushfed.spec.schema import Spec
 from hushfed.studies.grid import Grid, Settings, label, points_of
 from hushfed.studies.trials import Terms, Trial, for_a_fold, require_a_model, set_up_on
@@ -80,8 +80,7 @@ def plan_search(
         with refusals.of(number):
             spec = with_unit(load_spec(path, {**overrides, **values}), format_1=format_1)
             require_a_model(spec)
-            if broken(spec, Facts(), SOURCE_RULES):
-                refuse(spec, Facts())
+            refuse_before_loading(spec, Facts())
             specs[number] = spec
     if specs:
         with refusals.of(*range(len(settings))):

@@ -17,7 +17,7 @@ from hushfed.runs.ledger import began_in_format_1
 from hushfed.runs.lineage import start_of
 from hushfed.spec.deployment_rules import DEPLOYMENT_RULES
 from hushfed.spec.facts import Facts
-from hushfed.spec.rules import SOURCE_RULES, broken, refuse
+from hushfed.spec.rules import SOURCE_RULES, refuse_before_loading
 from hushfed.spec.schema import Spec
 
 
@@ -27,8 +27,7 @@ def set_up_coordinator(given: Spec, folder: RunFolder, rehearsal: bool) -> Setup
     tested = bool(spec.data.test_path and Path(spec.data.test_path).exists())
     format_1 = began_in_format_1(folder)
     facts = Facts(serving=True, rehearsal=rehearsal, tested=tested, resumes_format_1=format_1)
-    if broken(spec, facts, (*SOURCE_RULES, *DEPLOYMENT_RULES)):
-        refuse(spec, facts)
+    refuse_before_loading(spec, facts, (*SOURCE_RULES, *DEPLOYMENT_RULES))
     spec = in_own_units(with_unit(spec, format_1=format_1), folder)
     start, form = start_of(spec, folder), form_of(spec)
     spec = resolved(spec, form.options, live_model=False)
