@@ -123,7 +123,7 @@ def test_devices(guide):
 def test_budget(guide):
     shown = guide().outputs["hushfed budget show demo/people.sqlite"]
     assert "march" in shown
-    assert "ε = 3.27" in shown
+    assert "ε = 3.27" in shown and "tight only near the cap" in shown
     claim = summary("demo/april")["privacy"]
     assert 0.99 < claim["epsilon_inherited"] < 2.9 < claim["epsilon"] <= 3
 

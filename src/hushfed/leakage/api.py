@@ -156,8 +156,8 @@ def audit_release(
     membership = None if own else audit_membership(setup, trained, effort)
     if differences and claim and claim.trust == "central":
         notes.append(
-            "The coordinator has each sum before it adds the noise, so it can take the difference "
-            "without noise."
+            "The noise does not protect against the coordinator: it has each sum before it adds "
+            "the noise, and can take the difference of those."
         )
     if spec.works_on_cells:
         notes.append(

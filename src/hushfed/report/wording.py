@@ -127,7 +127,7 @@ def size(byte_count: float) -> str:
 
 ATTACKS = {
     "huge": "sent huge updates",
-    "flipped_sign": "flipped their updates' signs",
+    "flipped_sign": "sent updates with flipped signs",
     "flipped_labels": "trained on flipped labels",
     "non_finite": "sent updates that were not finite",
 }

@@ -24,9 +24,9 @@ class Canaries(Struct, frozen=True, kw_only=True):
     def findings(self) -> Iterator[str]:
         estimate = "unbounded" if self.estimate is None else f"{self.estimate:.2f}"
         yield (
-            f"Over {self.rounds:,} rounds, {self.canaries:,} canaries give an estimated ε of "
-            f"{estimate} and a lower bound of {self.lower_bound:.2f}, beside the claimed "
-            f"{rounded_up(self.claimed)}."
+            f"Over {self.rounds:,} round{'s' * (self.rounds != 1)}, {self.canaries:,} canaries "
+            f"give an estimated ε of {estimate} and a lower bound of {self.lower_bound:.2f}, "
+            f"beside the claimed {rounded_up(self.claimed)}."
         )
         if self.lower_bound > self.claimed:
             yield "The lower bound is above the claim: do not rely on this run's ε."
@@ -78,13 +78,6 @@ class ReleaseAudit(Struct, frozen=True, kw_only=True):
         return any(side and side.lower_bound > side.claimed for side in sides)
 
     def findings(self) -> Iterator[str]:
-        for found in self.differencing:
-            yield (
-                f"{'With' if found.noise else 'Without'} noise, the difference of two secure sums, "
-                f"of {found.cohort:,} clients and of all but one, has a cosine of "
-                f"{found.score:.2f} ± {found.spread:.2f} with that one's update. The others' sum "
-                f"alone has {found.prior_only:.2f}."
-            )
         if self.membership:
             yield self.membership.finding()
         if self.canaries:
@@ -92,7 +85,14 @@ class ReleaseAudit(Struct, frozen=True, kw_only=True):
         if self.held_out_canaries:
             held_out = " ".join(self.held_out_canaries.findings())
             yield f"The private evaluation was tested too. {held_out}"
-        yield from self.notes
+        for found in self.differencing:
+            yield (
+                f"{'With' if found.noise else 'Without'} noise, the difference of two secure sums, "
+                f"of {found.cohort:,} clients and of all but one, has a cosine of "
+                f"{found.score:.2f} ± {found.spread:.2f} with that one's update. The others' sum "
+                f"alone has {found.prior_only:.2f}."
+            )
+        yield from self.notes  # The first says whether the coordinator faces that noise.
 
 
 OUTSIDE = "These figures come from client data, and are outside the privacy guarantee."

@@ -59,6 +59,11 @@ class Account(Struct, frozen=True, kw_only=True):
             f"ε = {rounded_up(self.epsilon)} at δ = {self.delta:g} for {change}, against anyone "
             f"who sees these runs' models{secret}."
         )
+        if self.order and self.epsilon > sum(run.epsilon for run in self.runs):
+            yield (
+                "That is more than the runs' own ε add up to, because the filter's bound is tight "
+                "only near the cap. Further runs add less."
+            )
         if self.epsilon_without_filter is None:
             yield f"If runs were chosen after seeing earlier ones, quote the cap of {self.cap:g}."
         else:
