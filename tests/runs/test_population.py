@@ -299,6 +299,20 @@ def test_a_copy_that_is_resumed_while_the_run_goes_on_is_counted_too(ledger, tmp
     assert (held(ledger), shown.status) == ([6, 6], 1) and "over the cap" in shown.out
 
 
+def test_two_copies_cannot_both_evaluate_under_one_reservation(roomy, tmp_path):
+    settings = on(roomy, 2, PLAIN | {"data.holdout": 0.4, "privacy.evaluate": True})
+
+    def resume_the_copy(_):
+        with pytest.raises(hushfed.RunError, match="another copy of this run"):
+            train(tmp_path / "b", settings, resume=True)
+
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path / "a", settings, observe=lambda now: 1 / (now.round - 2))
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    train(tmp_path / "a", settings, resume=True, observe=resume_the_copy)
+    assert held(roomy) == [2] and hushfed.verify(tmp_path / "a").ok
+
+
 def test_a_run_cannot_leave_its_ledger_which_may_move(ledger, roomy, tmp_path):
     out, older = tmp_path / "run", shutil.copy(ledger, tmp_path / "older.sqlite")
     train(out, on(ledger))
