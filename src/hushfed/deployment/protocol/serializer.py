@@ -13,6 +13,7 @@ from torch import Tensor
 from hushfed.deployment.protocol.wire import Buffer, CheatError, QueryHead, Shaped, Turn, Update
 from hushfed.errors import ModelError
 from hushfed.rounds.algorithm import Query, Request
+from hushfed.rounds.lengths import FAR, TAIL, longest_upload
 from hushfed.rounds.plan import Plan
 from hushfed.spec.schema import Deployment
 from hushfed.updates.clipping import Clipper, PartialSum, Uploads
@@ -20,9 +21,7 @@ from hushfed.updates.codec import Codec
 from hushfed.updates.updates import DenseUpdates
 
 ROUNDING = 1 + 1e-4  # An update within this of the clip was clipped by its sender.
-TAIL = 8.0  # Gaussian noise is longer than √d + TAIL deviations with a chance below 1e-13.
-SLACK = 2.0
-ADAM_STEP = 10.0  # In learning rates. Adam moves no value further in one step.
+OWN_STEP = 10.0  # The most that a user's optimiser is taken to move one value in one step.
 
 
 def raw(values: Tensor) -> memoryview:
@@ -101,7 +100,7 @@ class Serializer:
         """Within what an honest client could have sent, and what had to be changed for that."""
         if self.plan.mechanism.noises_uploads and header.counted:
             norm = float(self._updates(header, payload).norms()[0])
-            if norm > SLACK * self._longest_noised:
+            if norm > self._longest_noised:
                 skipped = replace_field(header, counted=False, scores=None)
                 return (
                     skipped,
@@ -114,21 +113,16 @@ class Serializer:
 
     @property
     def _longest_noised(self) -> float:
-        query, training = self.request.query, self.plan.spec.training
-        mechanism = self.plan.mechanism.with_clip(query.clip)
-        root = math.sqrt(query.length)
-        noise = mechanism.multiplier * (root + TAIL)
-        if (inside := mechanism.dp_sgd) is None:
-            return mechanism.clipper.sensitivity * (1 + noise)
-        gradient = inside.clip * (1 + noise / training.min_examples) / inside.batch_rate
-        if not self.plan.spec.trains_by_fedavg:
-            return gradient
-        size = float(self.request.params.norm())
-        if ":" in training.optimizer:  # Its rate is not known, so only the model gives a scale.
-            return inside.steps * (gradient + ADAM_STEP * root + size)
-        step = gradient if training.optimizer == "sgd" else ADAM_STEP * root
-        step += training.weight_decay * size
-        return inside.steps * training.lr * step / (1 - training.momentum)
+        mechanism, request = self.plan.mechanism, self.request
+        longest = longest_upload(self.plan, mechanism, request)
+        inside = mechanism.with_clip(request.query.clip).dp_sgd
+        if math.isfinite(longest) or not inside:
+            return longest
+        # The rate of a user's optimiser is not known, so allow for steps far above any usual one.
+        root, least = math.sqrt(request.query.length), self.plan.spec.training.min_examples
+        noise = inside.multiplier * (root + TAIL) / least
+        gradient = inside.clip * (1 + noise) / inside.batch_rate
+        return FAR * inside.steps * (gradient + OWN_STEP * root + float(request.params.norm()))
 
     def partial_sum(self, header: Update, payload: bytearray) -> PartialSum:
         """Clipped again, so no sender moves the sum by more than the plan allows."""
