@@ -163,8 +163,8 @@ class Agreement:
         used = [*(spec.data.features or ()), spec.data.target or "the arrays x and y"]
         yield f"Reads: {' '.join(', '.join(used).split())}. The rows stay on this machine."
         seen = "masked, within a sum" if spec.secure_aggregation else "unmasked"
-        joined = min(self.rounds, spec.training.max_participations or self.rounds)
-        yield f"Sends: {', '.join(self._sent())}; in up to {count(joined, 'round')}, {seen}."
+        rounds = count(self._most_answers(), "round")
+        yield f"Sends: {', '.join(self._sent())}; in up to {rounds}, {seen}."
         if hiding := secure_figures(self.plan, None, self.terms.run_format == 1):
             yield from (f"Hiding: {sentence}" for sentence in hiding.sentences())
         if hiding and not spec.uses_helper:
@@ -189,6 +189,14 @@ class Agreement:
             )
         if (total := self.lifetime(earlier, limits)) is not None:
             yield f"Privacy: {_in_all(total, limits)}"
+
+    def _most_answers(self) -> int:
+        """A client trains or evaluates, unless it holds units of both kinds."""
+        most = {stage.name: stage.participations for stage in self.outline.stages}
+        evaluating, privacy = most.pop("evaluate", 0), self.terms.spec.privacy
+        if privacy and privacy.is_within_clients:
+            return sum(most.values()) + evaluating
+        return max(sum(most.values()), evaluating)
 
     def _sent(self) -> Iterator[str]:
         spec = self.terms.spec
