@@ -3,6 +3,7 @@
 import json
 import os
 from datetime import datetime, timedelta
+from threading import Event
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from deployment.rig import CENTRAL, CHECK_IN, DISTRIBUTED, LOCAL, WAIT, Rig, unt
 from scipy.stats import binom
 
 from hushfed.deployment import tls
+from hushfed.deployment.client import api, session
 from hushfed.deployment.coordinator.setup import set_up_coordinator
 from hushfed.deployment.coordinator.turnout import fewest_present
 from hushfed.deployment.protocol import wire
+from hushfed.deployment.protocol.invitation import Invitation
 from hushfed.runs.folder import RunFolder
 
 DP_SGD = CENTRAL | {"privacy.unit": "example", "training.min_examples": 6}
@@ -125,6 +128,31 @@ def test_a_client_that_is_revoked_or_slept_through_the_end_ends_without_an_error
     assert (cli(*command).status, cli(*command, "--once").status) == (1, 0)
     os.utime(rig.state("1") / "silent", (0, 0))
     assert cli(*command).status == 0
+
+
+def test_a_client_waits_through_any_outage_and_takes_a_silent_week_as_the_end(
+    tmp_path, monkeypatch
+):
+    rig = Rig(tmp_path, CHECK_IN | {"training.rounds": 1, "training.cohort": 2}).enrol()
+    served, told = rig.serve(), {name: [] for name in "01"}
+    assert [rig.once(name)["reason"] for name in told] == ["counted"] * 2
+    served.result(WAIT)
+    (rig.home / "ended").unlink()  # As on another machine.
+    monkeypatch.setattr(api, "PATIENCE", 0.0)
+    monkeypatch.setattr(session, "BETWEEN_RUNS", 0.05)
+    assert "has not answered" in str(rig.join("2", patience=None).exception(WAIT))  # Not joined.
+
+    first, second = (rig.join(name, patience=None, tell=told[name].append) for name in told)
+    until(lambda: all(session.STILL_SILENT in lines for lines in told.values()))
+    os.utime(rig.state("0") / "silent", (0, 0))
+    assert first.result(WAIT)["stopped"] == "finished"
+    assert told["0"].count(session.STILL_SILENT) == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(Invitation, "finds", lambda *_: False)
+        served = rig.serve(stay=(stop := Event()))
+        assert second.result(WAIT)["final"]
+    stop.set()
+    served.result(WAIT)
 
 
 def test_a_client_of_protocol_1_is_told_to_upgrade(tmp_path):

@@ -36,9 +36,10 @@ def test_a_seed_keys_nothing_and_the_ledger_says_so(tmp_path, cli, real_report):
     assert heads == read_chain(rig.out / "ledger.sqlite").hashes[2:]  # After "opened", "planned".
 
     before = (rig.out / "model.safetensors").read_bytes()
-    for command in (rig.serve_command, rig.join_command("0")):
-        outcome = cli(*command)
-        assert outcome.status == 2 and "finished" in outcome.err
+    outcome = cli(*rig.serve_command)
+    assert outcome.status == 2 and "finished" in outcome.err
+    outcome = cli(*rig.join_command("0"), "--json")
+    assert (outcome.status, outcome.json["stopped"], outcome.json["rounds"]) == (0, "finished", 3)
     assert (rig.out / "model.safetensors").read_bytes() == before
 
 
@@ -113,7 +114,7 @@ def test_a_client_that_enrols_later_joins_and_one_that_withdraws_stops(tmp_path)
     assert [line["included"] for line in rig.log] == [2, 3, 2]
     assert (joined[0].result()["stopped"], joined[0].result()["rounds"]) == ("withdrawn", 2)
     assert late[0].result(WAIT)["rounds"] == 2
-    assert "has withdrawn" in str(rig.join("0").exception(WAIT))
+    assert rig.join("0").result(WAIT) == joined[0].result()
 
 
 def test_a_folder_is_served_once_at_a_time_and_on_the_same_terms(tmp_path, cli):

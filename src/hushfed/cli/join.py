@@ -71,9 +71,14 @@ def join(
         bool, _flag("--require-own-noise", "Refuse to trust the coordinator with the noise.")
     ] = False,
     patience: Annotated[
-        float,
-        typer.Option(metavar="SECONDS", min=0, help="Give up after an outage of this length."),
-    ] = 180.0,
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            min=0,
+            help="Give up after an outage of this length. Without it, that is 180 before the "
+            "client has joined and with --once. Otherwise it waits, for up to a week.",
+        ),
+    ] = None,
     identity: Annotated[
         bool, _flag("--identity", "Only print this client's line for the others' --peers.")
     ] = False,
@@ -96,7 +101,8 @@ def join(
         line = membership.identity(invitation, state)
         return show({"format": FORMAT, "identity": line}, [line], as_json)
     if withdraw or data is None:
-        told = membership.withdraw(invitation, state=state, patience=patience)
+        seconds = membership.PATIENCE if patience is None else patience
+        told = membership.withdraw(invitation, state=state, patience=seconds)
         return show({"format": FORMAT, "stopped": "withdrawn", "message": told}, [told], as_json)
     with prints_to_stderr():
         from hushfed.deployment.client import api

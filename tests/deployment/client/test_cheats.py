@@ -437,3 +437,4 @@ def test_a_client_without_its_ledger_can_still_withdraw(cheating):
     (cheat.rig.state("0") / "ledger.sqlite").write_bytes(b"x" * 5000)
     assert "not confirmed" not in hushfed.withdraw(cheat.rig.invitation("0"))
     assert isinstance(cheat.heard[-1], wire.Withdraw)
+    assert "has withdrawn" in cheat.refusal()

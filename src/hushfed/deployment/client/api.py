@@ -12,12 +12,12 @@ from hushfed.deployment.client.consent import Limits
 from hushfed.deployment.client.link import Link
 from hushfed.deployment.client.membership import PATIENCE, File, opened, read_peers
 from hushfed.deployment.client.session import Session
-from hushfed.deployment.client.state import WITHDRAWN, ClientLedger
+from hushfed.deployment.client.state import WITHDRAWN, ClientLedger, ClientState
 from hushfed.deployment.client.trainer import LocalTrainer
 from hushfed.deployment.helper.files import read_helper
 from hushfed.deployment.protocol.invitation import ENDED_FILE
 from hushfed.deployment.protocol.storage import alone_in
-from hushfed.errors import DataError, InputError
+from hushfed.errors import DataError, InputError, RunError
 from hushfed.learning.hooks import Hooks, MakeOptimizer, Update
 from hushfed.learning.learner import Metric
 from hushfed.learning.losses import LossFunction
@@ -41,7 +41,7 @@ def join(
     require_secure_aggregation: bool = False,
     min_group: int | None = None,
     require_own_noise: bool = False,
-    patience: float = PATIENCE,
+    patience: float | None = None,
     consent: Callable[[str], bool] | None = None,
     eligible: Callable[[], bool] = lambda: True,
     tell: Callable[[str], None] = lambda _: None,
@@ -88,8 +88,7 @@ def join(
     if once and follow:
         raise InputError("--once ends after one round, and --follow never. Leave one out.")
     invite, client_state = opened(invitation, state)
-    if client_state.has(WITHDRAWN):
-        raise InputError("This invitation is used: its client has withdrawn. Ask for a new one.")
+    retrying = PATIENCE if patience is None else patience
     files = [Path(code)] if isinstance(code, str | os.PathLike) else list(map(Path, code))
 
     def is_over() -> bool:
@@ -97,8 +96,8 @@ def join(
 
     with (
         alone_in(client_state.folder, "client"),
-        closing(Link(invite, client_state.credential, patience, tell, is_over)) as link,
-        closing(ClientLedger(client_state)) as ledger,
+        closing(Link(invite, client_state.credential, retrying, tell, is_over)) as link,
+        closing(_ledger_of(client_state)) as ledger,
     ):
         make_trainer = partial(
             LocalTrainer,
@@ -120,8 +119,18 @@ def join(
             consent=consent,
             eligible=eligible,
             tell=tell,
-            once_within=patience if once else None,
+            once_within=retrying if once else None,
+            outwaits=patience is None,
         )
         outcome = session.follow() if follow else session.take_part()
         trainer = session.trainer
         return outcome | ({"quality": trainer and trainer.quality()} if metrics else {})
+
+
+def _ledger_of(state: ClientState) -> ClientLedger:
+    try:
+        return ClientLedger(state)
+    except RunError:
+        if state.has(WITHDRAWN):  # The way out of a damaged state, so it must not be tried again.
+            raise InputError("This client has withdrawn. Ask for a new invitation.") from None
+        raise

@@ -30,9 +30,13 @@ from hushfed.spec.loading import dump_spec
 
 GONE_AFTER = 7 * 86_400  # Seconds of silence after which a run counts as over.
 AFTER_OUTAGE = 600.0  # Seconds, as advice to a client that ends after each visit.
-BETWEEN_RUNS = 30.0
+BETWEEN_RUNS = 30.0  # Seconds, also between the attempts of a long outage.
 WHILE_BUSY = 30.0
 GLANCE = 0.5  # How often a sleeping client looks whether it has withdrawn.
+STILL_SILENT = (
+    "The coordinator does not answer, so it is down or its run is over. This client goes on "
+    "trying, and takes a week of silence as the end. You may stop it at any time."
+)
 
 
 @dataclass(kw_only=True)
@@ -48,6 +52,7 @@ class Session:
     eligible: Callable[[], bool]
     tell: Callable[[str], None]
     once_within: float | None  # Given for --once: how long a sampled round is waited for.
+    outwaits: bool  # Whether a client that has joined waits through an outage of any length.
 
     agreement: Agreement | None = None
     trainer: LocalTrainer | None = None
@@ -63,12 +68,12 @@ class Session:
 
     def take_part(self) -> dict[str, Any]:
         state, once = self.state, self.once_within is not None
+        if state.has(WITHDRAWN):
+            return self._outcome(WITHDRAWN)
         if state.has(FINISHED) and not self._is_lasting():
-            if once:
-                return self._outcome(FINISHED)
-            raise InputError("This invitation is used: its client has finished. Ask for a new one.")
+            return self._outcome(FINISHED)
         try:
-            while (later := self._one_run()) and later.reason == "other-run":
+            while (later := self._through_outages()) and later.reason == "other-run":
                 self._sleep(later.seconds)
         except RunError as error:
             if state.has(WITHDRAWN):
@@ -85,6 +90,25 @@ class Session:
         if state.has(WITHDRAWN):
             return self._outcome(WITHDRAWN)
         return self._outcome("waiting" if later else FINISHED, later)
+
+    def _through_outages(self) -> wire.ComeBack | None:
+        """From afar, an end that this client slept through looks like an outage."""
+        waits, told = self.outwaits and self.once_within is None, False
+        while True:
+            try:
+                return self._one_run()
+            except OutageError:
+                is_new = not self.state.has(SILENT)
+                if (
+                    not (waits and self.state.pinned)
+                    or self.state.has(WITHDRAWN)
+                    or self._is_over()
+                ):
+                    raise
+                if is_new or not told:
+                    self.tell(STILL_SILENT)
+                told = True
+                self._sleep(BETWEEN_RUNS)
 
     def _one_run(self) -> wire.ComeBack | None:
         """None once the run is over."""
