@@ -3,7 +3,7 @@ import os
 import pytest
 from deployment.clock import Clock
 
-from hushfed.deployment.client import link
+from hushfed.deployment.client import link, visit
 from hushfed.deployment.coordinator import api
 
 
@@ -32,5 +32,6 @@ def real_report():
 
 @pytest.fixture
 def eager_clients(monkeypatch):
-    """They find a coordinator that was started again within a moment."""
+    """They find a coordinator that was started again within a moment, and answer at once."""
+    monkeypatch.setattr(visit, "slot_for", lambda seconds: seconds)
     monkeypatch.setattr(link, "LONGEST_DELAY", 0.2)

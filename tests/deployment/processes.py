@@ -12,7 +12,7 @@ from deployment.rig import until
 from runs import victim
 
 from hushfed.cli import run
-from hushfed.deployment.client import link, trainer
+from hushfed.deployment.client import link, trainer, visit
 from hushfed.deployment.coordinator import api, exchange, fleet, hub, places
 from hushfed.deployment.helper.link import HelperLink
 from hushfed.deployment.protocol import wire
@@ -55,7 +55,7 @@ def helping(rig):
 
 def _command(arguments, fatal, releases):
     torch.set_num_threads(1)
-    api.write_report = lambda _: None
+    api.write_report, visit.slot_for = lambda _: None, lambda seconds: seconds
     if isinstance(fatal, Path):
         _plant_writes(lambda moment: _passing(moment, fatal))
         _note_releases(releases)

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from threading import Event
 from types import SimpleNamespace
 
@@ -15,15 +17,26 @@ from deployment.rig import CENTRAL, CHECK_IN, HELPER, LOCAL, WAIT, Rig, in_threa
 from safetensors.numpy import load
 
 import hushfed
+from hushfed.deployment.client import visit
+from hushfed.deployment.client.state import ClientState
+from hushfed.deployment.client.trainer import LocalTrainer
 from hushfed.deployment.coordinator import places
 from hushfed.deployment.coordinator.registry import Member
 from hushfed.deployment.coordinator.status import RunStatus
 from hushfed.deployment.protocol import wire
+from hushfed.runs.population import create_population, read_population
 
 BLT = CENTRAL | {"privacy.noise": "blt"}
 SHARED = HELPER | {"privacy.trust": "distributed"}
 STAGED = CENTRAL | {"data.encoding.scale": "private", "scaling.rounds": 2, "model.kind": "trees"}
+KMEANS = Path(__file__).parents[2] / "examples/algorithms/kmeans.py"
 ONES = np.full(15, 0.01, "<f4").tobytes()
+
+
+def crash(served, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(RunStatus, "say", lambda *_: 1 / 0)
+        assert isinstance(served.exception(WAIT), ZeroDivisionError)
 
 
 @pytest.mark.parametrize("settings", [CHECK_IN, SHARED | BLT], ids=["plain", "helper"])
@@ -48,6 +61,7 @@ def test_other_mechanisms_and_algorithms_give_the_simulators_model_too(tmp_path,
     rig = Rig(tmp_path, CHECK_IN | settings).enrol()
     shown = []
     outcomes = rig.take_turns(rig.serve(), consent=lambda terms: not shown.append(terms))
+    assert f"in up to {5 if settings is STAGED else 3} rounds" in shown[0]
     assert ("how long" in shown[0]) == (settings is LOCAL)
     np.testing.assert_allclose(weights(rig.out), weights(rig.simulated()), atol=2e-5)
     assert [outcome["rounds"] for outcome in outcomes] == [3] * 3
@@ -111,9 +125,7 @@ def test_a_kill_of_any_party_at_each_write_loses_no_answer_and_repeats_no_noise(
     killed = in_thread(keep_up, "c", *rig.join_command("2"))
     others = [rig.join(name) for name in "01"]
     try:
-        statuses = served.result(2 * WAIT), killed.result(WAIT)
-        # A client that is started again after it has finished is refused.
-        assert statuses == (0, 2 * (rig.state("2") / "finished").exists())
+        assert (served.result(2 * WAIT), killed.result(WAIT)) == (0, 0)
     finally:
         lives["h"].terminate()
     assert helper.result(WAIT) == 0 and [one.result(WAIT)["rounds"] for one in others] == [5, 5]
@@ -169,15 +181,31 @@ def test_a_clock_that_is_set_back_neither_overfills_nor_blocks_a_round(
         assert second.check_in().round == 1
         clock.wall_offset = -86_400
         if restarts:
-            with monkeypatch.context() as patch:
-                patch.setattr(RunStatus, "say", lambda *_: 1 / 0)
-                assert isinstance(served.exception(WAIT), ZeroDivisionError)
+            crash(served, monkeypatch)
             served = rig.serve()
         assert second.check_in().seconds == 600
         assert [first.check_in().reason, first.answer(1, ONES)] == ["full", "full"]
         clock.now += 601
         assert third.check_in().round == 1 and third.answer(1, ONES) == "counted"
     assert served.result(WAIT).rounds.completed == 1
+
+
+def test_two_copies_of_a_folder_cannot_both_close_its_last_round(tmp_path, monkeypatch):
+    people = create_population(tmp_path / "people.sqlite", 100.0, 1e-5, "client").path
+    settings = {"training.cohort": 1, "training.rounds": 1, "privacy.ledger": people}
+    rig, resumed = Rig(tmp_path, CHECK_IN | CENTRAL | settings, rehearsal=False).enrol(), Event()
+    served = rig.serve()
+    with rig.puppet("0") as puppet:
+        assert puppet.check_in().round == 1
+        crash(served, monkeypatch)
+        copy = shutil.copytree(rig.out, tmp_path / "copy")
+        served = rig.serve(observe=lambda _: resumed.set())
+        assert resumed.wait(WAIT)
+        rig.out = copy
+        assert "another copy of this run" in str(rig.serve(observe=lambda _: 1 / 0).exception(WAIT))
+        assert puppet.answer(1, ONES) == "counted"
+    assert served.result(WAIT).rounds.completed == 1 and hushfed.verify(tmp_path / "run").ok
+    assert [spend.charges for spend in read_population(people).spends.values()] == [1]
 
 
 def test_a_client_that_comes_while_a_round_closes_is_told_that_none_is_open(tmp_path, monkeypatch):
@@ -227,6 +255,38 @@ def test_rows_are_read_afresh_after_the_place_and_a_failure_sends_zeros(tmp_path
     steps = np.linalg.norm(np.diff(models, axis=0), axis=1)
     assert steps == pytest.approx([0, 0, 0.1], abs=0.005)
     assert sum("sent zeros" in line for line in told) == 1 == sum("min_examples" in t for t in told)
+
+
+@pytest.mark.parametrize(
+    ("settings", "deviation"),
+    [
+        # Two steps at the rate 0.5, each over an expected batch of 3.
+        ({"model.hidden": [500], "training.batch_size": 3, "training.lr": 0.5}, 0.2 * 2**0.5 / 6),
+        ({"training.algorithm": f"{KMEANS}:KMeans", "data.arrays.shape": [1000]}, 2 * 2**0.5 / 6),
+    ],
+    ids=["dp-sgd", "own algorithm"],
+)
+def test_a_site_that_fails_sends_the_noise_of_an_answer(tmp_path, monkeypatch, settings, deviation):
+    site = {"privacy.unit": "example", "training.min_examples": 6, "training.rounds": 1}
+    rig = Rig(tmp_path, CHECK_IN | CENTRAL | site | {"training.cohort": 1} | settings, clients=1)
+    (tmp_path / "0.npz").write_bytes(b"damaged")
+    sent, keep = [], ClientState.keep_answer
+    monkeypatch.setattr(ClientState, "keep_answer", lambda *all: sent.extend(all[1:]) or keep(*all))
+    (outcome,), _ = rig.run(code=[KMEANS])
+    assert "sent zeros" in outcome["problem"] and (sent[0].counted, sent[0].weight) == (True, 1)
+    assert np.frombuffer(sent[1], "<f4").std() == pytest.approx(deviation, rel=0.06)
+
+
+@pytest.mark.parametrize(("work", "leaves"), [(0.01, 1), (0.9, 1), (2.5, 4), (40, 48)])
+def test_the_time_of_a_noised_answer_shows_only_its_slot(tmp_path, monkeypatch, work, leaves):
+    now, load = [0.0], LocalTrainer.read_afresh
+    monkeypatch.setattr(
+        visit, "time", SimpleNamespace(monotonic=lambda: sum(now), sleep=now.append)
+    )
+    monkeypatch.setattr(LocalTrainer, "read_afresh", lambda own: now.append(work) or load(own))
+    one = {"training.cohort": 1, "training.rounds": 1}
+    Rig(tmp_path, CHECK_IN | LOCAL | one, clients=1, rehearsal=False).run()
+    assert sum(now) == pytest.approx(leaves)
 
 
 def test_a_bad_seed_frees_its_place_and_an_interrupted_round_goes_on(tmp_path):

@@ -167,22 +167,12 @@ class PrivateSgd:
         mechanism = self.mechanism
         stream = mechanism.randomness.stream(f"dp-sgd/{member}", number)
         params, count = start.clone(), len(units.sizes)
-        step = self._stepper(number, params)
+        step = _stepper(self.training, number, params, self.optimizer, self.engine.learner.layout)
         for _ in range(mechanism.steps):
             total = self._clipped_sum(params, units, mechanism.batch(count, stream), stream)
             gradient = mechanism.noised(total, stream).div_(-mechanism.batch_rate * count)
             step(gradient.to(params.dtype))
         return params - start
-
-    def _stepper(self, number: int, params: Tensor) -> Callable[[Tensor], None]:
-        """It moves `params` by a gradient."""
-        training, start = self.training, params.clone()
-        if self.optimizer is None:
-            built_in = LocalOptimizer(training.in_round(number), [params[None]])
-            return lambda gradient: built_in.step(slice(None), [gradient[None]])
-        flat = FlatOptimizer(self.optimizer, self.engine.learner.layout, params, "client")
-        flat.own.scale_rates(replace(training, lr=1.0).in_round(number).lr)
-        return lambda gradient: flat.step(gradient + training.proximal * (params - start))
 
     def _clipped_sum(self, params: Tensor, units: Block, batch: Indices, stream: Stream) -> Tensor:
         clipper, total = (
@@ -194,6 +184,39 @@ class PrivateSgd:
             updates = self.engine.train(params, block, stream.words(len(some)))
             total += clipper.partial_sum(updates, block.sizes).total
         return total
+
+
+def _stepper(
+    training: Training, number: int, params: Tensor, own: MakeOptimizer | None, layout: Layout
+) -> Callable[[Tensor], None]:
+    """It moves `params` by a gradient."""
+    if own is None:
+        built_in = LocalOptimizer(training.in_round(number), [params[None]])
+        return lambda gradient: built_in.step(slice(None), [gradient[None]])
+    flat, start = FlatOptimizer(own, layout, params, "client"), params.clone()
+    flat.own.scale_rates(replace(training, lr=1.0).in_round(number).lr)
+    return lambda gradient: flat.step(gradient + training.proximal * (params - start))
+
+
+def noise_alone(
+    plan: Plan, request: Request, member: int, units: int, own: MakeOptimizer | None, layout: Layout
+) -> Tensor:
+    """The answer of a client that noises its own units, where each unit's part is zero."""
+    spec, query = plan.spec, request.query
+    mechanism = plan.mechanism.with_clip(query.clip).dp_sgd
+    assert mechanism
+    stream = mechanism.randomness.stream(f"dp-sgd/{member}", request.round)
+    nothing = torch.zeros(query.length, dtype=torch.float64)
+    if not spec.trains_by_fedavg:
+        return (mechanism.noised(nothing, stream) / units).to(query.dtype)
+    params = request.params.clone()
+    step = _stepper(spec.training, request.round, params, own, layout)
+    for _ in range(mechanism.steps):
+        step((mechanism.noised(nothing, stream) / (-mechanism.batch_rate * units)).to(params.dtype))
+    if not spec.compression:
+        return params - request.params
+    generator = np.random.default_rng(stream.words(1))
+    return codec_for(spec, layout).compress(params - request.params, generator)[0]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hushfed.algorithms.client_scores import scorer_for
-from hushfed.algorithms.local_training import codec_for
+from hushfed.algorithms.local_training import codec_for, noise_alone
 from hushfed.algorithms.personalisation import personal_model
 from hushfed.coordination.setup import set_up_model, with_rows
 from hushfed.data.arrays import ArraySource
@@ -41,7 +41,8 @@ from hushfed.runs.folder import FORMAT, digest
 from hushfed.spec.loading import load_spec
 from hushfed.spec.schema import Spec
 from hushfed.spec.stages import StageName, stage_rounds
-from hushfed.updates.clipping import Uploads
+from hushfed.updates.clipping import SCORES, Uploads
+from hushfed.updates.updates import DenseUpdates
 
 # torch's generator and its tracing are the process's, so clients that share one take turns.
 _TORCH = RLock()
@@ -102,7 +103,7 @@ class LocalTrainer:
         self.codec = codec_for(spec, self.layout)
         self._latest: Tensor | None = None
         self.notes: tuple[str, ...] = ()
-        self.has_read = False
+        self.has_read, self._units = False, spec.training.min_examples
         if dataset:
             self._take(dataset)
 
@@ -114,7 +115,8 @@ class LocalTrainer:
 
     def _take(self, dataset: Dataset) -> None:
         spec, shared, plan = self.spec, self._shared, self._agreement.plan
-        self.has_enough_rows = dataset.unit_counts[0] >= spec.training.min_examples
+        self._units = int(dataset.unit_counts[0])
+        self.has_enough_rows = self._units >= spec.training.min_examples
         few = ["This client is below training.min_examples, and does not train."]
         self.notes = (*dataset.notes, *few * (not self.has_enough_rows))
         with _torch_to_itself():
@@ -162,11 +164,27 @@ class LocalTrainer:
             )
 
     def zeros(self, request: Request, member: int, plan: Plan) -> Uploads:
-        """What a failed training sends, with any noise of the client's own."""
+        """What a client with too few rows sends, as in a simulation."""
         scored = plan.spec.evaluation is not None
         return replace(
             zero_uploads(plan.mechanism, request, np.array([member]), scored), norms=None
         )
+
+    def after_failure(self, request: Request, member: int, plan: Plan) -> Uploads:
+        """Zeros, with any noise that an answer would have had."""
+        if (mechanism := plan.mechanism.dp_sgd) is None:
+            return self.zeros(request, member, plan)
+        units, scores = max(self._units, self.spec.training.min_examples), None
+        with _torch_to_itself():
+            own = self._shared.hooks.client_optimizer
+            row = noise_alone(plan, request, member, units, own, self.layout)
+        if plan.spec.evaluation:
+            stream = mechanism.randomness.stream(f"scores/{member}", request.round)
+            nothing = torch.zeros(SCORES, dtype=torch.float64)
+            scores = mechanism.with_clip(1.0).noised(nothing, stream, mechanism.steps)[None]
+        members, counts = np.array([member]), np.array([units])
+        uploads = mechanism.clipper.uploads(members, DenseUpdates(row[None]), counts)
+        return replace(uploads, scores=scores, norms=None)
 
     def quality(self) -> Quality | None:
         """Of the last model that this client was sent to train. It never leaves the client."""

@@ -1,5 +1,8 @@
 """A client in check-in rounds: it wakes, gets a place, reads its rows, answers and leaves."""
 
+import math
+import time
+
 from hushfed.data.holdout import held_out_among
 from hushfed.deployment.client.answering import Answering
 from hushfed.deployment.client.consent import Agreement
@@ -15,12 +18,24 @@ from hushfed.rounds.helper_sum import helper_sum
 from hushfed.secagg.helper import masked_upload
 from hushfed.updates.clipping import Uploads
 
+FIRST_SLOT, LONGEST_SLOT = 1.0, 16.0
+
+
+def slot_for(seconds: float) -> float:
+    """An answer leaves after 1, 2, 4 … seconds, so that its time shows little of the work."""
+    if seconds > LONGEST_SLOT:
+        return LONGEST_SLOT * math.ceil(seconds / LONGEST_SLOT)
+    return 2.0 ** math.ceil(math.log2(max(seconds, FIRST_SLOT)))
+
 
 class Visitor:
     def __init__(self, own: Answering, helper_key: bytes | None) -> None:
         self._own, self._helper_key = own, helper_key
         terms = own.agreement.terms
         self._helper_terms = terms.for_helper() if terms.spec.uses_helper else None
+        # A coordinator that is trusted with the answer itself learns no more from its time.
+        hidden = terms.spec.uses_helper or own.agreement.plan.mechanism.noises_uploads
+        self._hides_time = bool(hidden and terms.spec.privacy and not terms.is_rehearsal)
         self._told = set(own.trainer.notes)
         self.problem: str | None = None  # Why its last answer was zeros.
 
@@ -69,12 +84,16 @@ class Visitor:
         agreement, head, request = own.checked(task, payload)
         if place.charge and place.charge.count != place.round:
             raise CheatError(f"shows another round's charge for round {place.round:,}")
-        uploads = self._trained(task, request)
-        trained, uploads = (
-            bool(uploads),
-            uploads or own.trainer.zeros(request, place.member, agreement.plan),
-        )
-        own.state.keep_answer(*self._packed(place, query, agreement, request, uploads))
+        began, uploads = time.monotonic(), self._trained(task, request)
+        trained = uploads is not None
+        if uploads is None:
+            instead = own.trainer.after_failure if self.problem else own.trainer.zeros
+            uploads = instead(request, place.member, agreement.plan)
+        answer = self._packed(place, query, agreement, request, uploads)
+        if self._hides_time:
+            took = time.monotonic() - began
+            time.sleep(slot_for(took) - took)
+        own.state.keep_answer(*answer)
         own.charge(task, head, trained)
 
     def _trained(self, task: wire.Train, request: Request) -> Uploads | None:
