@@ -37,6 +37,9 @@ def test_a_visitor_consents_gets_a_forecast_and_withdraws(browser, address, tmp_
         assert "a sum over 8 homes" in page.inner_text("#plain")
         assert sum(request.method == "POST" for request in requests) == 1  # It asked for the terms.
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        page.click("#decline")
+        page.get_by_text("Nothing of your readings has left").wait_for()
+        page.set_input_files("#file", file)
         page.click("#agree")
         page.locator("#forecast").wait_for()
         total = re.match(r"About (\S+) kWh from 2025-03-13 .* at 18:00", page.inner_text("#total"))

@@ -32,15 +32,19 @@ function consent({ answers, maskedAmong, privacy, lines }: Offer): Promise<boole
   element("terms").replaceChildren(...items(lines));
   show("consent");
   say("");
-  return new Promise<boolean>((resolve) => {
+  return new Promise<boolean>((resolve, reject) => {
     element("agree").onclick = () => resolve(true);
-    element("decline").onclick = () => resolve(false);
+    element("decline").onclick = () => reject(new Error("Nothing of your readings has left this device."));
   }).finally(() => show("consent", false));
 }
 
 async function onProgress(progress: Progress): Promise<void> {
-  if (progress.step === "working")
-    say(`Round ${progress.round} of ${progress.rounds}: training on this device.`);
+  if (progress.step === "preparing") say("Getting the model ready.");
+  if (progress.step === "unreachable") say("The coordinator does not answer. This page keeps trying.");
+  if (progress.step === "working") {
+    const round = `Round ${progress.round} of ${progress.rounds}`;
+    say(`${round}: training on this device. It takes a fixed time, which shows nothing of your readings.`);
+  }
   if (progress.step === "waiting") say("Waiting for the neighbours.");
   showOutcome(await client.status());
 }
@@ -91,6 +95,7 @@ async function takePart(read: () => Promise<Reading[]>): Promise<void> {
     showOutcome(outcome);
   } catch (error) {
     say(error instanceof Error ? error.message : String(error));
+    element<HTMLInputElement>("file").value = ""; // Or the same file could not be chosen again.
     show("choose");
   }
 }
@@ -100,4 +105,6 @@ element("file").onchange = () =>
   takePart(async () => hourly((await element<HTMLInputElement>("file").files?.[0]?.text()) ?? ""));
 element("withdraw").onclick = async () => showOutcome(await client.withdraw());
 show("choose");
-showOutcome(await client.status());
+const earlier = await client.status();
+if (earlier.privacy) say("This page does not keep your readings. Choose them again to go on.");
+showOutcome(earlier);

@@ -108,9 +108,13 @@ async def serve_page(folder: Path) -> None:
             web.json_response(setting) if name == "setting.json" else web.FileResponse(HERE / name)
         )
 
+    async def no_icon(_: web.Request) -> web.Response:
+        return web.Response(status=204)
+
     app = web.Application(middlewares=[guard])
     app.router.add_post("/exchange", relay)
     app.router.add_get(r"/{name:|page\.js|page\.css|setting\.json}", page)
+    app.router.add_get("/favicon.ico", no_icon)
     app.router.add_static("/hushfed", HERE.parent / "dist" / "browser")
     runner, stop = web.AppRunner(app, shutdown_timeout=0.1), asyncio.Event()
     await runner.setup()
