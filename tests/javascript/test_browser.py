@@ -20,6 +20,7 @@ START = """async ({ invitation, csv, method }) => {
         data: () => ({ csv }),
         consent: () => true,
         limits: { acceptRehearsal: true },
+        answerSeconds: 1,
         onProgress: ({ step }) => console.log(step),
     });
     window.outcome = client[method]().catch((error) => error.message);

@@ -62,6 +62,16 @@ def test_a_gateway_wakes_once_for_each_round(tmp_path):
     assert weights(rig.out) == pytest.approx(weights(rig.simulated()), abs=1e-5)
 
 
+def test_work_without_end_is_stopped_at_the_fixed_time_and_is_answered_for(tmp_path):
+    endless = {"model.kind": "linear", "training.local_epochs": 10_000, "training.rounds": 1}
+    quiet = {"privacy.trust": "local", "privacy.noise_multiplier": 1e-3, "training.cohort": 1}
+    rig = Rig(tmp_path, CHECK_IN | CLIPPED | endless | quiet, 1, [100_000], rehearsal=False)
+    served, command = rig.enrol().serve(), [PACKAGE / "dist" / "cli.js", *rig.join_command("0")]
+    outcome = json.loads(node(*command, "--answer-seconds", 0.5, "--json").stdout)
+    assert "took over 0.5 seconds" in outcome["problem"] and outcome["rounds"] == 1
+    assert served.result(WAIT).rounds.completed == 1
+
+
 def test_another_certificate_and_a_lost_state_are_refused(tmp_path):
     rig = Rig(tmp_path, CHECK_IN | {"model.kind": "linear", "training.cohort": 1}, clients=1)
     served, command = rig.enrol().serve(), [PACKAGE / "dist" / "cli.js", *rig.join_command("0")]

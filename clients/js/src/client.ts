@@ -5,7 +5,7 @@ import { epsilonInAll } from "./privacy/consent.ts";
 import { checkedInvitation, Link, type Transport } from "./protocol/link.ts";
 import type { ComeBack } from "./protocol/wire.ts";
 import { type Ledger, readLedger, receiptOf, spentEarlier } from "./state/ledger.ts";
-import { KEPT_ANSWER, MODEL, STATISTICS, type Store, WITHDRAWN } from "./state/store.ts";
+import { KEPT_ANSWER, MODEL, SILENT, STATISTICS, type Store, WITHDRAWN } from "./state/store.ts";
 import type { Working } from "./tasks/work.ts";
 import type { Data, Options, Outcome, Prediction, Receipt } from "./types.ts";
 import { Visit } from "./visit.ts";
@@ -15,13 +15,15 @@ import { Workshop } from "./workshop.ts";
 const PATIENCE = 180;
 const WHILE_BUSY = 30; // A coordinator that is starting, or closing a round, has a new one within moments.
 const AFTER_OUTAGE = 60;
+const GONE_AFTER = 7 * 86400; // Of silence. From afar, a run's end looks like an outage.
 const LONGEST_WAIT = 86400;
 
 /** What differs between a browser and Node. */
 export interface Platform {
   store: Store;
   transport: Transport;
-  startWork(): Working;
+  /** With `stoppable`, its `close` must end even a computation that is under way. */
+  startWork(stoppable: boolean): Working;
 }
 
 export interface Cancellable {
@@ -50,10 +52,11 @@ export class BaseClient {
   async run({ signal }: Cancellable = {}): Promise<Outcome> {
     for (let problem: string | null = null; ; ) {
       const outcome = await this.#visit(true, signal);
-      problem = outcome.problem ?? problem;
+      const isOutage = await this.#platform.store.get(SILENT);
+      if (!isOutage) problem = outcome.problem ?? problem;
       if (outcome.stopped !== "waiting") return { ...outcome, problem };
       const seconds = outcome.comeBackSeconds ?? 0;
-      this.#options.onProgress?.({ step: "waiting", seconds });
+      this.#options.onProgress?.({ step: isOutage ? "unreachable" : "waiting", seconds });
       const until = now() + seconds;
       while (now() < until && !(await this.#platform.store.get(WITHDRAWN))) {
         await sleep(Math.min(until - now(), 1), signal);
@@ -134,13 +137,21 @@ export class BaseClient {
           return { ...outcome, stopped: error.code };
         }
         if (!(error instanceof OutageError)) throw error;
-        if (transport.isOver() || ledger.run?.lastHead) return { ...outcome, stopped: "finished" };
-        if (stays || !ledger.run) throw error;
+        const isGone = ledger.run && (ledger.run.lastHead || (await this.#silentFor()) > GONE_AFTER);
+        if (transport.isOver() || isGone) return { ...outcome, stopped: "finished" };
+        if (!ledger.run || (stays && this.#options.patience !== undefined)) throw error;
         return { ...outcome, reason: "busy", comeBackSeconds: AFTER_OUTAGE, problem: error.message };
       } finally {
         signal?.removeEventListener("abort", stop);
       }
     }, signal);
+  }
+
+  async #silentFor(): Promise<number> {
+    const { store } = this.#platform;
+    const since = await store.get(SILENT);
+    if (!since) await store.put(SILENT, utf8(new Date().toISOString()));
+    return since ? (Date.now() - Date.parse(textOf(since))) / 1000 : 0;
   }
 
   async #checkIn(
@@ -157,6 +168,7 @@ export class BaseClient {
       workshop,
       signal,
     });
+    if (await store.get(SILENT)) await store.delete(SILENT);
     const [began, before] = [now(), ledger.run?.entries.length];
     for (;;) {
       const word = await visit.checkIn(stays);

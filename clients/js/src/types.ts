@@ -66,7 +66,7 @@ export interface Offer {
 export type Progress =
   | { step: "preparing" | "checking-in" | "finished" }
   | { step: "working" | "sending"; stage: "scale" | "train" | "evaluate"; round: number; rounds: number }
-  | { step: "waiting"; seconds: number };
+  | { step: "waiting" | "unreachable"; seconds: number };
 
 export interface Options {
   invitation: Invitation;
@@ -80,8 +80,16 @@ export interface Options {
   /** helper.json, from the helper's own operator and never from the coordinator. */
   helper?: { key: string };
   limits?: Limits;
-  /** The seconds for which a request is retried. The default is 180. */
+  /**
+   * The seconds for which a request is retried, by default 180. Unless it is given, `run` waits through an
+   * outage once the client has joined, and takes a week of silence as the end.
+   */
   patience?: number;
+  /**
+   * Where the time of an answer is hidden, the seconds that the work on the rows may take. The default is 5,
+   * and more for a network. The coordinator sees this time, so choose it without regard to the rows.
+   */
+  answerSeconds?: number;
   /** How a CSV file is written, where the terms do not say or say otherwise. */
   spelling?: { decimal?: "." | ","; time_format?: string; charset?: string; missing?: Label[] };
 }

@@ -1,6 +1,7 @@
 // One visit to the coordinator, as docs/protocol.md gives it. The caller holds the store's lock.
 import { type Bytes, textOf, utf8 } from "./bytes.ts";
 import { cheat, InputError, messageOf } from "./errors.ts";
+import { GRAPH_LIMITS } from "./graph/index.ts";
 import { type Agreement, agreementOf, checkedPlace, readyFor } from "./privacy/agreement.ts";
 import { offerOf, requireWithinLimits } from "./privacy/consent.ts";
 import { maskFor } from "./privacy/helper.ts";
@@ -20,13 +21,15 @@ import { KEPT_ANSWER, MODEL, RECEIPT, STATISTICS, type Store, WITHDRAWN } from "
 import { parameterCount, type Worked, type Working } from "./tasks/work.ts";
 import type { Options, Progress } from "./types.ts";
 import { now, sleep } from "./waiting.ts";
-import { graphFiles, type Workshop } from "./workshop.ts";
+import { graphFiles, hidesTime, type Workshop } from "./workshop.ts";
 
 const NO_IDENTITY = btoa("\0".repeat(32));
 const MOST_TABLE_QUERY = 1 << 26;
 const MOST_RESULT = 1 << 29;
-const FIRST_SLOT = 0.25;
-const LONGEST_SLOT = 16;
+// Work whose time is hidden gets so many times what its trial predicts, and these seconds besides.
+const [SLACK, SPARE] = [4, 5];
+// From its deadline to the answer: for the thread to stop, and for each value's clip, noise and mask.
+const [STOPPING, PACKING_A_VALUE] = [0.25, 2e-6];
 
 export interface Setting {
   options: Options;
@@ -111,15 +114,16 @@ export class Visit {
     const { terms, helper } = this.#agreement;
     const [stage, head] = await checkedPlace(this.#agreement, ready, place);
     const mask = helper && options.helper ? await maskFor(helper, options.helper.key, place, payload) : null;
-    await working.prepare(stage, place, payload);
+    const predicted = await working.prepare(stage, place, payload);
+    const seconds = options.answerSeconds ?? Math.min(SPARE + SLACK * predicted, GRAPH_LIMITS.roundSeconds);
     const where = { stage: stage.name, round: place.round, rounds: stage.rounds };
     this.#tell({ step: "working", ...where });
 
     // From here on nothing that the rows hold may change what the coordinator sees, but for the vector.
-    const began = now();
-    const worked = await this.#worked(working);
+    const leavesAt = now() + seconds + STOPPING + PACKING_A_VALUE * place.query.length;
+    const worked = await (hidesTime(terms) ? this.#workedIn(seconds, working) : this.#worked(working));
     const frame = await answerFrame(worked, terms, stage, place, mask);
-    if (terms.privacy && !terms.run.rehearsal) await sleep(began + slotFor(now() - began) - now(), signal);
+    if (hidesTime(terms)) await sleep(leavesAt - now(), signal);
     signal?.throwIfAborted();
     this.problem = worked.problem && `This client sent zeros in place of an answer. ${worked.problem}`;
     if (await store.get(WITHDRAWN)) return;
@@ -130,11 +134,31 @@ export class Visit {
   }
 
   async #worked(working: Working): Promise<Worked> {
+    const worked = await this.#tried(working);
+    if (worked.problem) await this.#own.workshop.close(); // Its thread may have ended.
+    return worked;
+  }
+
+  /** It takes this long, whenever and however the work ends. */
+  async #workedIn(seconds: number, working: Working): Promise<Worked> {
+    const deadline = sleep(seconds, this.#own.signal);
+    let worked = failed(
+      `The work took over ${seconds.toFixed(1)} seconds. Give fewer rows, or raise --answer-seconds (answerSeconds).`,
+    );
+    this.#tried(working).then((inTime) => {
+      worked = inTime;
+    });
+    await deadline;
+    const byThen = worked;
+    await this.#own.workshop.close(); // Always, or the next visit's time would show how this one ended.
+    return byThen;
+  }
+
+  async #tried(working: Working): Promise<Worked> {
     try {
       return await working.answer(await (this.#own.options.data?.() ?? []));
     } catch (error) {
-      await this.#own.workshop.close();
-      return { values: null, rows: 0, problem: messageOf(error) };
+      return failed(messageOf(error));
     }
   }
 
@@ -183,8 +207,4 @@ export class Visit {
 
 const isSettled = ({ reason }: ComeBack) => reason === "counted" || reason === "late";
 
-/** An answer leaves after ¼, ½, 1, 2 … seconds, so that its time shows little of the work. */
-export function slotFor(seconds: number): number {
-  if (seconds > LONGEST_SLOT) return LONGEST_SLOT * Math.ceil(seconds / LONGEST_SLOT);
-  return Math.max(FIRST_SLOT, 2 ** Math.ceil(Math.log2(seconds)));
-}
+const failed = (problem: string): Worked => ({ values: null, rows: 0, problem });

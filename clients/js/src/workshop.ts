@@ -22,14 +22,23 @@ export function graphFiles(terms: Terms): Listed[] {
   );
 }
 
+/**
+ * Whether answers leave at a time that is fixed before any row is read. Under central trust without a helper
+ * the coordinator sees each answer anyway, and only a graph of its own making is held to that.
+ */
+export function hidesTime(terms: Terms): boolean {
+  if (!terms.privacy || terms.run.rehearsal) return false;
+  return terms.privacy.trust !== "central" || terms.helper !== null || graphFiles(terms).length > 0;
+}
+
 export class Workshop {
-  readonly #start: () => Working;
+  readonly #start: (stoppable: boolean) => Working;
   readonly #store: Store;
   readonly #options: Options;
   #working?: Working;
   #openFor?: string;
 
-  constructor(start: () => Working, store: Store, options: Options) {
+  constructor(start: (stoppable: boolean) => Working, store: Store, options: Options) {
     [this.#start, this.#store, this.#options] = [start, store, options];
   }
 
@@ -37,7 +46,7 @@ export class Workshop {
     if (this.#working && this.#openFor === hash) return this.#working;
     await this.close();
     const [step, forward] = await Promise.all(graphFiles(terms).map((file) => this.#graph(file, fetch)));
-    const working = this.#start();
+    const working = this.#start(hidesTime(terms));
     this.#working = working;
     const { spelling, invitation } = this.#options;
     const data = { ...terms.data, spelling: { ...terms.data.spelling, ...spelling } };

@@ -139,7 +139,7 @@ test("the helper's terms must give the noise that is claimed", async () => {
       new Uint8Array(seed),
     ]);
     terms.helper = { key, terms: Buffer.from(bytes).toString("base64") };
-    await coordinator.client({ helper: { key: helper }, limits: { minGroup } }).visit();
+    await coordinator.client({ helper: { key: helper }, limits: { minGroup }, answerSeconds: 0 }).visit();
     return coordinator.answers[0][1].length;
   };
   assert.equal(await visit({}), 80 + 4 * 12);

@@ -25,9 +25,8 @@ test("each golden frame of check-in rounds is read, or written alike", () => {
 test("the client says what the golden visit has", async () => {
   const coordinator = new Scripted();
   coordinator.termsBytes = golden("visit/terms.json");
-  const [client, began] = [coordinator.client(), performance.now()];
+  const client = coordinator.client();
   const outcome = await client.visit();
-  assert.ok(performance.now() - began >= 249, "a private answer waits for its slot");
   const [, checkIn, [answer, values]] = coordinator.heard;
   const [header, payload] = partsOf(golden("visit/answer.frame"));
   assert.deepEqual(checkIn, partsOf(golden("visit/check-in.frame")));

@@ -5,10 +5,11 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { test } from "node:test";
 import { folderStore } from "../src/node/store.ts";
-import { squaredNorm } from "../src/numbers.ts";
+import { squaredNorm, sum } from "../src/numbers.ts";
 import { withNoise } from "../src/privacy/noise.ts";
 import { Stream } from "../src/randomness.ts";
-import { Work } from "../src/tasks/work.ts";
+import { Work, type Working } from "../src/tasks/work.ts";
+import type { Progress } from "../src/types.ts";
 import { floats, MemoryStore, Scripted } from "./scripted.ts";
 
 async function sentFor(answer: () => number[]) {
@@ -54,6 +55,57 @@ function underLocalTrust(): Scripted {
   coordinator.terms.stages[0].noise = { multiplier: 2, sensitivity: 2, decays: [], scales: [] };
   return coordinator;
 }
+
+test("an answer leaves at a time that is fixed before a row is read, however the work ends", async (context) => {
+  const waits: number[] = [];
+  const timer = setTimeout;
+  // The clock moves only by the client's own waits, which end once nothing else is left to do.
+  context.mock.method(performance, "now", () => sum(waits));
+  context.mock.method(globalThis, "setTimeout", (wake: () => void, milliseconds: number) => {
+    if (milliseconds >= 60_000) return timer(wake, milliseconds);
+    return timer(() => waits.push(milliseconds) && wake());
+  });
+  const works: [Working["answer"], RegExp][] = [
+    [async () => ({ values: new Float64Array(12), rows: 1, problem: null }), /^$/],
+    [async () => ({ values: new Float64Array(12), rows: 1e6, problem: null }), /^$/],
+    [() => assert.fail("a chosen row"), /chosen row/],
+    [() => new Promise(() => {}), /took over 13.0 seconds/],
+  ];
+  for (const [answer, why] of works) {
+    const coordinator = underLocalTrust();
+    const close = context.mock.fn(async () => {});
+    const work = { open: async () => {}, prepare: async () => 2, answer, close };
+    coordinator.startWork = () => Object.assign(new Work(), work);
+    waits.length = 0;
+    const { problem } = await coordinator.client().visit();
+    assert.match(problem ?? "", why);
+    assert.deepEqual(
+      [Math.round(sum(waits)), close.mock.callCount(), coordinator.answers.length],
+      [13250, 1, 1],
+    );
+  }
+});
+
+test("a client that has joined waits through an outage, and takes a silent week as the end", async (context) => {
+  const coordinator = new Scripted();
+  await coordinator.quick().visit();
+  coordinator.isDown = true;
+  await assert.rejects(coordinator.quick().run(), { name: "OutageError" });
+
+  let days = 0;
+  const [today, timer] = [Date.now(), setTimeout];
+  context.mock.method(Date, "now", () => today + 86_400_000 * days);
+  context.mock.method(globalThis, "setTimeout", (wake: () => void, ms: number) =>
+    timer(wake, ms > 5000 ? ms : 0),
+  );
+  let glances = 0;
+  context.mock.method(performance, "now", () => 100_000 * ++glances);
+  const onProgress = ({ step }: Progress) => {
+    days += step === "unreachable" ? 4 : 0;
+  };
+  const { stopped, problem } = await coordinator.quick({ patience: undefined, onProgress }).run();
+  assert.deepEqual([stopped, problem, days], ["finished", null, 8]);
+});
 
 test("a client that dies at any write has sent nothing uncharged, and never a second answer", async () => {
   let deaths = 0;

@@ -48,6 +48,7 @@ export class Scripted {
   /** Set to give a place under other terms than those that were sent. */
   termsHash?: string;
   reply = "counted";
+  isDown = false;
   store: Store = new MemoryStore();
   startWork = (): Working => new Work();
   readonly heard: [Up, Bytes][] = [];
@@ -62,7 +63,10 @@ export class Scripted {
       this.reads++;
       return { csv: golden("visit/rows.csv") };
     };
-    const post = async ({ body }: { body: Bytes }) => ({ status: 200, body: this.#respond(body) });
+    const post = async ({ body }: { body: Bytes }) => ({
+      status: this.isDown ? 503 : 200,
+      body: this.#respond(body),
+    });
     const invitation = { format: 1, client: "home-7", secret: btoa("s".repeat(32)) };
     return new BaseClient(
       { invitation, data, consent: () => true, patience: 0, ...options },
@@ -70,7 +74,7 @@ export class Scripted {
     );
   }
 
-  /** A rehearsal's answer does not wait for its slot. */
+  /** A rehearsal's answer does not wait for its time. */
   quick(options: Partial<Options> = {}): BaseClient {
     this.terms.run.rehearsal = true;
     return this.client({ limits: { acceptRehearsal: true }, ...options });

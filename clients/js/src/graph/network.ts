@@ -1,17 +1,13 @@
-// A coordinator's model, run so that nothing but its result depends on the rows' values.
+// A coordinator's model, run so that no failure on the rows shows in anything but its result.
 import { drawMask } from "./dropout.ts";
 import { judgeForward, judgeStep, type PinnedFile, type Sizes } from "./judge.ts";
 import { GRAPH_LIMITS, type GraphLimits, GraphRefused } from "./limits.ts";
 import { type Input, Runtime, TooSlow } from "./runtime.ts";
-import { batchWidth, type Round, trainLocally } from "./training.ts";
+import { batchWidth, type Round, type Training, trainLocally } from "./training.ts";
 
 const [STEP, FORWARD] = [0, 1];
 const TRIALS = 3;
-// Steady work gets so many times what its trial took, and this long besides.
-const [SLACK, SPARE_MS] = [4, 1000];
 const OPTIMIZER_MS_A_PARAMETER = 2e-5;
-// Between the deadline and the answer, for the worker to be stopped.
-const STOPPING_MS = 100;
 
 export interface NetworkOptions extends Sizes {
   step: PinnedFile;
@@ -19,7 +15,6 @@ export interface NetworkOptions extends Sizes {
   limits?: Partial<GraphLimits>;
   /** By default `graph-worker.js`, beside this code. */
   workerUrl?: URL | string;
-  signal?: AbortSignal;
 }
 
 /** Encoded, one row after another. */
@@ -34,12 +29,6 @@ export interface Predicted {
   outputs: Float32Array;
   /** A logit for each class, or the amounts on the scale of the model's targets. */
   predictions: Float32Array;
-}
-
-export interface Pace {
-  /** The answer then comes at a time that the trial and the count of rows fix beforehand. */
-  steady: boolean;
-  signal?: AbortSignal;
 }
 
 type Step = Awaited<ReturnType<typeof judgeStep>>;
@@ -66,21 +55,25 @@ export class Network {
     const forward = await judgeForward(options.forward, options, limits);
     const workerUrl = options.workerUrl ?? new URL("./graph-worker.js", import.meta.url);
     const network = new Network(options, step, forward, limits, workerUrl);
-    await network.#ready(options.signal);
+    await network.#ready();
     return network;
   }
 
+  /** What the trial predicts for training on so many rows, or without `training` for evaluating them. */
+  secondsFor(count: number, training?: Training): number {
+    if (!training) return (Math.ceil(count / this.forward.rows) * this.#batchMs[FORWARD]) / 1000;
+    const width = batchWidth(training, count);
+    const batches = training.local_epochs * Math.ceil(count / width) * Math.ceil(width / this.step.rows);
+    return (batches * (this.#batchMs[STEP] + OPTIMIZER_MS_A_PARAMETER * this.sizes.parameters)) / 1000;
+  }
+
   /** The change to `params`, not yet clipped. A failure, a timeout or a NaN gives zeros. */
-  async train(params: Float32Array, rows: Rows, options: Round & Pace): Promise<Float32Array> {
-    const { training } = options;
+  async train(params: Float32Array, rows: Rows, options: Round): Promise<Float32Array> {
     const { inputWidth, targetWidth } = this.sizes;
     if (rows.x.length !== rows.count * inputWidth || rows.y.length !== rows.count * targetWidth) {
       throw new RangeError(`A row must have ${inputWidth} inputs and ${targetWidth} targets.`);
     }
-    const count = coarse(rows.count);
-    const width = batchWidth(training, count);
-    const batches = training.local_epochs * Math.ceil(count / width) * Math.ceil(width / this.step.rows);
-    const change = await this.#guarded(STEP, batches, options, async (run) =>
+    const change = await this.#guarded(async (run) =>
       finite(
         await trainLocally(params, rows.count, options, (weights, batch, seed) =>
           this.#gradient(run, weights, rows, batch, seed),
@@ -91,9 +84,8 @@ export class Network {
   }
 
   /** For an answer to the coordinator. A failure, a timeout or a NaN gives null. */
-  evaluate(params: Float32Array, x: Float32Array, pace: Pace): Promise<Predicted | null> {
-    const batches = Math.ceil(coarse(x.length / this.sizes.inputWidth) / this.forward.rows);
-    return this.#guarded(FORWARD, batches, pace, async (run) => {
+  evaluate(params: Float32Array, x: Float32Array): Promise<Predicted | null> {
+    return this.#guarded(async (run) => {
       const found = await this.#predicted(run, params, x);
       return { outputs: finite(found.outputs), predictions: finite(found.predictions) };
     });
@@ -117,33 +109,22 @@ export class Network {
     return result;
   }
 
-  #guarded<T>(graph: number, batches: number, pace: Pace, work: (run: Run) => Promise<T>) {
-    return this.#inTurn(async () => {
-      const runtime = await this.#ready(pace.signal);
-      const expected = batches * (this.#batchMs[graph] + OPTIMIZER_MS_A_PARAMETER * this.sizes.parameters);
-      const longest = 1000 * this.limits.roundSeconds;
-      const allowed = pace.steady ? Math.min(SPARE_MS + SLACK * expected, longest) : longest;
-      const answerAt = performance.now() + allowed + STOPPING_MS;
-      const result = await work(until(runtime, allowed, pace.signal)).catch(() => null);
-      // Always, or the time of the next answer would show how this one ended.
-      if (pace.steady) runtime.stop();
-      if (pace.steady) await sleepUntil(answerAt, pace.signal);
-      pace.signal?.throwIfAborted();
-      return result;
-    });
+  #guarded<T>(work: (run: Run) => Promise<T>): Promise<T | null> {
+    return this.#inTurn(async () =>
+      work(until(await this.#ready(), 1000 * this.limits.roundSeconds)).catch(() => null),
+    );
   }
 
   /** A runtime in which both graphs have passed their trial. */
-  async #ready(signal?: AbortSignal): Promise<Runtime> {
+  async #ready(): Promise<Runtime> {
     if (this.#runtime && !this.#runtime.isStopped) return this.#runtime;
     const runtime = await Runtime.start(this.workerUrl);
     try {
       const load = [this.step.content, this.forward.content];
-      await runtime.order({ load }, performance.now() + 1000 * this.limits.loadingSeconds, signal);
-      await this.#trial(runtime, signal);
+      await runtime.order({ load }, performance.now() + 1000 * this.limits.loadingSeconds);
+      await this.#trial(runtime);
     } catch (error) {
       runtime.stop();
-      signal?.throwIfAborted();
       if (error instanceof TooSlow) throw new GraphRefused("is too slow on this device");
       throw new GraphRefused(`could not be run on made-up rows (${(error as Error).message})`);
     }
@@ -151,7 +132,7 @@ export class Network {
     return runtime;
   }
 
-  async #trial(runtime: Runtime, signal?: AbortSignal): Promise<void> {
+  async #trial(runtime: Runtime): Promise<void> {
     const madeUp = (length: number) => Float32Array.from({ length }, (_, at) => (at * 0.618) % 1);
     const { parameters, inputWidth, targetWidth } = this.sizes;
     const params = madeUp(parameters).map((value) => (value - 0.5) / 10);
@@ -166,7 +147,7 @@ export class Network {
       const times = [];
       while (times.length < TRIALS) {
         const start = performance.now();
-        await pass(until(runtime, 1000 * this.limits.stepSeconds, signal));
+        await pass(until(runtime, 1000 * this.limits.stepSeconds));
         times.push(performance.now() - start);
       }
       this.#batchMs[graph] = times.sort((a, b) => a - b)[TRIALS >> 1];
@@ -212,9 +193,9 @@ export class Network {
   }
 }
 
-function until(runtime: Runtime, milliseconds: number, signal?: AbortSignal): Run {
+function until(runtime: Runtime, milliseconds: number): Run {
   const deadline = performance.now() + milliseconds;
-  return (graph, inputs) => runtime.order({ graph, inputs }, deadline, signal);
+  return (graph, inputs) => runtime.order({ graph, inputs }, deadline);
 }
 
 /** Padding repeats the batch's first row. */
@@ -227,24 +208,7 @@ function padded(values: Float32Array, width: number, batch: Uint32Array, size: n
   return { data, shape: [size, width] };
 }
 
-/** The next power of two, which is all that the time of an answer shows of the count of rows. */
-function coarse(count: number): number {
-  return 2 ** Math.ceil(Math.log2(Math.max(count, 1)));
-}
-
 function finite(values: Float32Array): Float32Array {
   if (!values.every(Number.isFinite)) throw new RangeError("A value is not finite.");
   return values;
-}
-
-function sleepUntil(time: number, signal?: AbortSignal): Promise<void> {
-  return new Promise((resolve) => {
-    const wake = () => {
-      clearTimeout(timer);
-      signal?.removeEventListener("abort", wake);
-      resolve();
-    };
-    const timer = setTimeout(wake, signal?.aborted ? 0 : time - performance.now());
-    signal?.addEventListener("abort", wake);
-  });
 }

@@ -43,8 +43,7 @@ export class Runtime {
   }
 
   /** At the deadline, which is on the clock of `performance.now`, the runtime is stopped for good. */
-  async order(order: Order, deadline: number, signal?: AbortSignal): Promise<Float32Array[]> {
-    signal?.throwIfAborted();
+  async order(order: Order, deadline: number): Promise<Float32Array[]> {
     const thread = this.#thread;
     if (!thread) throw new Error("The model's runtime has been stopped.");
     let stopped = false;
@@ -53,14 +52,11 @@ export class Runtime {
       this.stop();
     };
     const timer = setTimeout(stop, deadline - performance.now());
-    signal?.addEventListener("abort", stop);
     const reply = await new Promise<Reply>((resolve) => {
       this.#hear = resolve;
       thread.postMessage(order);
     });
     clearTimeout(timer);
-    signal?.removeEventListener("abort", stop);
-    signal?.throwIfAborted();
     if (stopped || performance.now() > deadline) throw new TooSlow("The model took too long.");
     if ("failure" in reply) throw new Error(reply.failure);
     return reply.outputs;

@@ -12,10 +12,11 @@ import { roundedUp } from "../privacy/epsilon.ts";
 import { checkedInvitation } from "../protocol/link.ts";
 import { MODEL, RECEIPT, STATISTICS } from "../state/store.ts";
 import { Work } from "../tasks/work.ts";
-import type { Offer, Options, Outcome } from "../types.ts";
+import type { Offer, Options, Outcome, Progress } from "../types.ts";
 import { sleep } from "../waiting.ts";
 import { readNpz } from "./npz.ts";
 import { folderStore } from "./store.ts";
+import { workOnThread } from "./thread.ts";
 import { httpsTransport } from "./transport.ts";
 
 const [FAILED, BAD_INPUT] = [1, 2];
@@ -34,7 +35,8 @@ const USAGE = `Usage: hushfed-js join INVITE --data FILE [options]
   --require-secure-aggregation   Refuse to send an unmasked update.
   --min-group N                  Enter only secure sums of N clients or more.
   --require-own-noise            Refuse to trust the coordinator with the noise.
-  --patience SECONDS             Give up after so long an outage; by default 180.
+  --patience SECONDS             Give up after so long an outage, and do not wait for up to a week.
+  --answer-seconds SECONDS       The fixed time for the work on the rows; by default 5 or more.
   --set KEY=VALUE                How FILE is spelled: data.decimal, time_format, charset or missing.
   --withdraw                     Leave the run, for good.
   --json                         Print the outcome as JSON.`;
@@ -54,6 +56,7 @@ const FLAGS = {
   "min-group": text,
   "require-own-noise": flag,
   patience: text,
+  "answer-seconds": text,
   set: { type: "string", multiple: true },
   withdraw: flag,
   json: flag,
@@ -74,7 +77,7 @@ async function main(): Promise<void> {
       throw new InputError("Give this client's rows as --data, in a .csv or an .npz.");
     given(() => accessSync(data), "Check --data.");
   }
-  const number = (name: "max-epsilon" | "max-delta" | "min-group" | "patience") => {
+  const number = (name: "max-epsilon" | "max-delta" | "min-group" | "patience" | "answer-seconds") => {
     const written = flags[name];
     if (written === undefined) return undefined;
     if (written.trim() && Number(written) >= (name === "min-group" ? 2 : 0)) return Number(written);
@@ -87,10 +90,9 @@ async function main(): Promise<void> {
     helper: flags.helper === undefined ? undefined : jsonIn(flags.helper),
     data: async () => (/\.npz$/i.test(data) ? readNpz(await readFile(data)) : { csv: await readFile(data) }),
     consent: (offer) => consent(offer, flags.yes),
-    onProgress: (now) =>
-      now.step === "sending" &&
-      console.error(`Round ${now.round} of ${now.rounds} in "${now.stage}": sending.`),
+    onProgress: show,
     patience: number("patience"),
+    answerSeconds: number("answer-seconds"),
     spelling: Object.fromEntries(flags.set?.map(spelled) ?? []),
     limits: {
       acceptRehearsal: flags["accept-rehearsal"],
@@ -101,11 +103,11 @@ async function main(): Promise<void> {
       requireOwnNoise: flags["require-own-noise"],
     },
   };
-  // A command has no screen to keep alive, so it saves the memory of a second thread.
+  // A command has no screen to keep alive, so it saves the memory of a second thread where it can.
   const platform = {
     store: folderStore(state),
     transport: httpsTransport(options.invitation),
-    startWork: () => new Work(),
+    startWork: (stoppable: boolean) => (stoppable ? workOnThread() : new Work()),
   };
   const client = new BaseClient(options, platform);
   try {
@@ -119,6 +121,13 @@ async function main(): Promise<void> {
   } finally {
     await client.close();
   }
+}
+
+function show(now: Progress): void {
+  if (now.step === "sending")
+    console.error(`Round ${now.round} of ${now.rounds} in "${now.stage}": sending.`);
+  if (now.step === "unreachable")
+    console.error("The coordinator is down, or its run is over. A week of silence counts as the end.");
 }
 
 function given<Result>(read: () => Result, fix: string): Result {

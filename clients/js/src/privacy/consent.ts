@@ -2,6 +2,7 @@
 import { InputError, oneLine } from "../errors.ts";
 import { sum } from "../numbers.ts";
 import type { Limits, Offer, Options } from "../types.ts";
+import { hidesTime } from "../workshop.ts";
 import type { Agreement } from "./agreement.ts";
 import { epsilonOf, roundedUp } from "./epsilon.ts";
 
@@ -113,7 +114,9 @@ function privacyInWords({ guarantee, terms }: Agreement): string[] {
       ? "That ε compares these rows with any others."
       : "That ε compares this device's answers with answers of zero.",
     TRUST[guarantee.trust],
-    "The coordinator sees that this device takes part, when, and how long its answers take. No ε covers that, and the time can hint at the number of rows.",
+    hidesTime(terms)
+      ? "The coordinator sees that this device takes part, and when. No ε covers that. Each answer leaves after a time that is fixed before any row is read."
+      : "The coordinator sees that this device takes part, when, and how long its answers take. No ε covers that, and the time can hint at the number of rows.",
   ];
 }
 

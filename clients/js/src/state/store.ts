@@ -12,6 +12,8 @@ export interface Store {
 export const LEDGER = "ledger.json";
 export const KEPT_ANSWER = "answer.frame";
 export const WITHDRAWN = "withdrawn";
+/** Holds the time since which the coordinator has not answered. */
+export const SILENT = "silent";
 export const RECEIPT = "receipt.json";
 export const MODEL = "model.safetensors";
 export const STATISTICS = "statistics.json";

@@ -5,7 +5,7 @@ import { trainLocally } from "../graph/training.ts";
 import { range, softmax } from "../numbers.ts";
 import { IN_THE_GRAPH, type Terms } from "../protocol/terms.ts";
 
-export type Learner = Pick<Network, "train" | "evaluate" | "predict" | "close">;
+export type Learner = Pick<Network, "train" | "evaluate" | "predict" | "secondsFor" | "close">;
 
 /** The gradient of one row's loss by its outputs. */
 const SLOPES: Record<string, (outputs: number[], targets: Float32Array) => number[]> = {
@@ -38,6 +38,7 @@ export function linearLearner({ model, data, requires }: Terms): Learner | null 
   return {
     predict,
     evaluate: predict,
+    secondsFor: () => 0,
     close: async () => {},
     train: (start, { x, y, count }, round) =>
       trainLocally(start, count, round, (params, batch) => {

@@ -1,14 +1,7 @@
 // All that is worked out from a device's rows. It has no access to the network or to the ledger.
 import { type Bytes, fromBase64 } from "../bytes.ts";
 import { type ColumnScale, numericCount, type Row, type Scale, scaleOfRanges } from "../data/encoding.ts";
-import {
-  type Examples,
-  examplesOf,
-  inputWidth,
-  readExamples,
-  readRows,
-  targetWidth,
-} from "../data/examples.ts";
+import { examplesOf, inputWidth, readExamples, readRows, targetWidth } from "../data/examples.ts";
 import { cheat, InputError, messageOf } from "../errors.ts";
 import { type NetworkOptions, openNetwork } from "../graph/index.ts";
 import { product, range, rowsOf, sum } from "../numbers.ts";
@@ -27,6 +20,7 @@ import type { Task } from "./summing.ts";
 import { Slots, Trees } from "./trees.ts";
 
 const MOST_TABLE_ANSWER = 1 << 22;
+const USUAL_ROWS = 1024;
 
 export type Graphs = Pick<NetworkOptions, "step" | "forward">;
 export type Worked = Result & { problem: string | null };
@@ -36,8 +30,11 @@ type Answerer = (data: Data) => Promise<Result>;
 export interface Working {
   /** Judges the graphs, if the run has any. */
   open(terms: Terms, client: string, graphs: Graphs | null): Promise<void>;
-  /** Refuses a query that does not fit the terms. Nothing is refused after this. */
-  prepare(stage: Stage, place: Place, payload: Bytes): Promise<void>;
+  /**
+   * Refuses a query that does not fit the terms. Nothing is refused after this. Gives the seconds that a
+   * graph would take on `USUAL_ROWS`, by its trial.
+   */
+  prepare(stage: Stage, place: Place, payload: Bytes): Promise<number>;
   answer(data: Data): Promise<Worked>;
   predict(model: Bytes, data: Data): Promise<Prediction[]>;
   close(): Promise<void>;
@@ -63,7 +60,7 @@ export class Work implements Working {
     else if (trainsNetwork(terms)) this.#learner = linearLearner(terms);
   }
 
-  async prepare({ task }: Stage, place: Place, payload: Bytes): Promise<void> {
+  async prepare({ task }: Stage, place: Place, payload: Bytes): Promise<number> {
     const query = tensorsIn(place.query.tensors, payload);
     const { length } = place.query;
     if (task === "fedavg") {
@@ -79,6 +76,8 @@ export class Work implements Working {
         ? this.#ofNetwork(query, length)
         : this.#onRows(1, this.#ofTrees(query, length));
     }
+    if (task === "fedavg") return this.#learner?.secondsFor(USUAL_ROWS, this.#terms.training) ?? 0;
+    return task === "evaluation" ? (this.#learner?.secondsFor(USUAL_ROWS) ?? 0) : 0;
   }
 
   async answer(data: Data): Promise<Worked> {
@@ -98,10 +97,6 @@ export class Work implements Working {
     this.#learner = null;
   }
 
-  get #steady(): boolean {
-    return this.#terms.privacy !== null && !this.#terms.run.rehearsal;
-  }
-
   #onRows(least: number, task: Task): Answerer {
     return async (data) => {
       const rows = await readRows(data, this.#terms.data, this.#client);
@@ -115,16 +110,11 @@ export class Work implements Working {
     const [learner, params, scale] = this.#modelIn(query);
     if (length !== params.length) cheat("announces an update of another size than the model's");
     const [seed] = await wordsOf(fromBase64(key), [await tagOf(this.#client)]);
-    const train = (rows: Examples) =>
-      learner.train(params, rows, { training, round, seed, steady: this.#steady });
-    const read = async (data: Data) => {
+    return async (data) => {
       const examples = await readExamples(data, form, this.#client, scale);
       requireEnough(examples.count, training.min_examples);
-      return examples;
-    };
-    return async (data) => {
-      const examples = await this.#orAfterBlanks(read(data), data, train);
-      return { values: Float64Array.from(await train(examples)), rows: examples.count };
+      const change = await learner.train(params, examples, { training, round, seed });
+      return { values: Float64Array.from(change), rows: examples.count };
     };
   }
 
@@ -160,18 +150,13 @@ export class Work implements Working {
       ? { chances: normalised(new Float64Array(form.classes.length).fill(1)) }
       : { centre, scale: deviation / (form.target_range ? REACH : 1) };
     const task = afterConstant(query, length, form.segments.length, rough);
-    const read = async (data: Data): Promise<[Examples, Row[] | null]> => {
+    return async (data) => {
       const rows = form.form === "cells" ? await readRows(data, form, this.#client) : null;
       const examples = rows
         ? examplesOf(rows, form, scale)
         : await readExamples(data, form, this.#client, scale);
       requireEnough(examples.count, 1);
-      return [examples, rows];
-    };
-    const evaluate = ({ x }: Examples) => learner.evaluate(params, x, { steady: this.#steady });
-    return async (data) => {
-      const [examples, rows] = await this.#orAfterBlanks(read(data), data, evaluate);
-      const found = await evaluate(examples);
+      const found = await learner.evaluate(params, examples.x);
       const scored =
         found &&
         rowsOf(found.predictions, examples.count).map((outputs, at) => ({
@@ -182,37 +167,9 @@ export class Work implements Working {
       return { values: scored && task(scored), rows: examples.count };
     };
   }
-
-  /** The terms decide which values cannot be read, so a failure must take as long as an answer. */
-  async #orAfterBlanks<Read>(
-    reading: Promise<Read>,
-    data: Data,
-    use: (blanks: Examples) => Promise<unknown>,
-  ) {
-    try {
-      return await reading;
-    } catch (error) {
-      if (this.#steady) await use(blankExamples(data, this.#terms));
-      throw error;
-    }
-  }
 }
 
 function requireEnough(count: number, least: number): void {
   if (count < Math.max(least, 1))
     throw new InputError(`There are ${count} usable rows, and a round needs ${least || 1}.`);
-}
-
-/** About as many as the data would have given. */
-function blankExamples(data: Data, { data: form }: Terms): Examples {
-  const text = "csv" in data ? data.csv : "";
-  const lines =
-    typeof text === "string" ? text.split("\n").length : text.filter((byte) => byte === 10).length;
-  const rows = "csv" in data ? lines : "x" in data ? data.y.length : data.length;
-  const count = Math.max(Math.ceil(rows / (form.window?.stride ?? 1)), 1);
-  return {
-    x: new Float32Array(count * inputWidth(form)),
-    y: new Float32Array(count * targetWidth(form)),
-    count,
-  };
 }

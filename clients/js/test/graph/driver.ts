@@ -18,7 +18,7 @@ if (cases) {
     const rows = { x, y, count: y.length / sizes.targetWidth };
     const changes = [];
     for (const { seed, ...round } of rounds) {
-      changes.push([...(await network.train(params, rows, { ...round, seed: BigInt(seed), steady: false }))]);
+      changes.push([...(await network.train(params, rows, { ...round, seed: BigInt(seed) }))]);
     }
     found.push({ changes, predictions: [...(await network.predict(params, x)).predictions] });
     await network.close();

@@ -10,7 +10,7 @@ const training = {
   ...{ rounds: 1, local_epochs: 1, batch_size: 2, optimizer: "sgd", lr: 1, schedule: "constant" },
   ...{ warmup_rounds: 0, weight_decay: 0, momentum: 0, proximal: 0 },
 };
-const round = { training, round: 1, seed: 0n, steady: false };
+const round = { training, round: 1, seed: 0n };
 const flat = [integers("four", [4]), node("Reshape", "x four", "flat")];
 const rawRows = [...flat, node("Neg", "flat", "gradient")];
 const lookUp = [floats("table", [1, 2, 3]), node("Cast", "x", "index", { to: 7 })];
@@ -101,7 +101,7 @@ test("raw rows and 1e30 come back for the clip, and what is not finite comes bac
   await network.close();
 });
 
-test("a failure on a chosen row gives zeros, and a steady answer does not come early for it", async () => {
+test("a failure on a chosen row gives zeros", async () => {
   const gather = node("Gather", "table index", "found", { axis: 0 });
   const network = await open([
     ...lookUp,
@@ -113,29 +113,20 @@ test("a failure on a chosen row gives zeros, and a steady answer does not come e
     [99, [0, 0, 0, 0]],
     [2, [-1, -2, -3, -1]],
   ] as const) {
-    const start = performance.now();
-    assert.deepEqual(
-      [...(await network.train(params, rows(0, 1, chosen, 0), { ...round, steady: true }))],
-      change,
-    );
-    assert.ok(performance.now() - start >= 1000);
+    assert.deepEqual([...(await network.train(params, rows(0, 1, chosen, 0), round))], change);
   }
   const x = Float32Array.of(1, 1, 1, 2, 2, 1);
-  assert.deepEqual([...((await network.evaluate(params, x, round))?.outputs ?? [])], [2, 2, 2, 3, 3, 2]);
+  assert.deepEqual([...((await network.evaluate(params, x))?.outputs ?? [])], [2, 2, 2, 3, 3, 2]);
   await assert.rejects(network.predict(params, x.with(5, 99)), {
     message: "The model failed on these rows.",
   });
-  assert.equal(await network.evaluate(params, x.with(5, 99), round), null);
+  assert.equal(await network.evaluate(params, x.with(5, 99)), null);
   await network.close();
 });
 
-test("training that outlasts its time gives zeros, and training that is cancelled gives nothing", async () => {
+test("training that outlasts its time gives zeros", async () => {
   const network = await open(rawRows, { limits: { roundSeconds: 0.1 } });
   const endless = { ...round, training: { ...training, local_epochs: 1e9 } };
   assert.deepEqual([...(await network.train(params, rows(1, 2, 3, 4), endless))], [0, 0, 0, 0]);
-  const signal = AbortSignal.timeout(20);
-  await assert.rejects(network.train(params, rows(1, 2, 3, 4), { ...endless, signal }), {
-    name: "TimeoutError",
-  });
   await network.close();
 });
