@@ -39,6 +39,11 @@ def open_database(path: Path, *tables: str) -> sqlite3.Connection:
                 connection.execute(f"PRAGMA user_version = {FORMAT}")
     except sqlite3.Error as error:
         connection.close()
+        if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+            raise RunError(
+                f"Cannot write to {path} ({error}). Free some space, or check the disk, and run "
+                "the same command again."
+            ) from None
         raise RunError(f"{path} cannot be read ({error}). Restore it from a copy.") from None
     require_known_format(path, connection.execute("PRAGMA user_version").fetchone()[0])
     return connection
