@@ -98,6 +98,11 @@ def test_under_privacy_one_id_in_two_spellings_is_refused(drafted, cell):
         drafted(at_sites, ROLES | {"client": "site", "person": "id"})
 
 
+def test_an_id_with_a_thousands_mark_is_the_same_id(drafted):
+    with pytest.raises(DataError, match="'1100' and '1,100' in 'id' look like one id"):
+        drafted(typed("id", 0, "1,100", CLINIC.with_columns(id="1" + pl.col("id"))))
+
+
 def test_ids_in_full_width_digits_stay_as_written(drafted):
     wide = CLINIC.with_columns(pl.col("id").str.replace("1", "\uff11"))
     assert set(load_dataset(drafted(wide).spec).names) == set(wide["id"])
@@ -124,6 +129,12 @@ def test_a_spreadsheets_serial_numbers_are_dates(drafted):
     [times] = read_inputs(draft.spec.data.path, draft.spec).times
     assert str(times[0]) == "2024-01-16 00:00:00"
     assert drafted(serial, READINGS, {"data.time_format": None}).spec.data.window.period == 1
+
+
+def test_serial_numbers_under_a_dates_name_are_no_feature(drafted):
+    days = 45_000 + ROWS * 7 % 23
+    draft = drafted(CLINIC.with_columns(visit_date=days, salary=days))
+    assert draft.spec.data.features == ("age", "salary", "ward")
 
 
 def test_a_wide_export_with_decimal_commas_and_a_total_gives_the_clean_result(drafted):

@@ -1,6 +1,7 @@
 """What `init` makes of a table's columns: the features, the task and the common categories.
 
-No choice of a feature depends on a number's size, so a column may be scaled or shifted freely.
+Unless its name is a date's, a column may be scaled or shifted freely: no choice depends on a
+number's size.
 """
 
 import re
@@ -12,6 +13,7 @@ import polars as pl
 from hushfed.data import labels
 from hushfed.data.cells import BOUND, CODE_LIKE, CURRENCY, NUMBER_LIKE, header_key, unmarked
 from hushfed.data.table import UNUSABLE, Table
+from hushfed.data.times import looks_serial
 from hushfed.spec.schema import Label, Task
 
 MOST_GUESSED_CLASSES = 10
@@ -23,6 +25,7 @@ ID_NAME = re.compile(
     r"|\b(row|record|case|serial|patient|subject|person|customer|user|account|admission|encounter"
     r"|stay|order|meter) ?(id|key|no|nr|nbr|num|number)$"
 )
+DATE_NAME = re.compile(r"\b(date|datetime|timestamp|admitted|discharged)\b")
 EXPECTED_TIES = 10  # A measurement that should have so many, and has none, is a numbering.
 
 
@@ -118,6 +121,8 @@ def _flaw(table: Table, column: str) -> str | None:
         return f"has {value!r} among its numbers, in row {row:,} (mend it, or set data.missing)"
     if kind in UNUSABLE:
         return UNUSABLE[kind]
+    if DATE_NAME.search(_words(column)) and looks_serial(table, column):
+        return "holds a spreadsheet's dates"
     found = table.distinct(table.category(column))
     if len(found) == 1 < len(table):
         return "is the same in every row"

@@ -94,9 +94,9 @@ def day_format(table: Table) -> str | None:
     return fitting[0] if len(fitting) == 1 and re.match("%[dm].%[dm]", fitting[0]) else None
 
 
-def looks_serial(table: Table) -> bool:
-    """Whether the times are numbers that a spreadsheet would show as dates of our own time."""
-    first, *more = table.options.time_columns
+def looks_serial(table: Table, column: str | None = None) -> bool:
+    """Whether it, or else the time, has numbers that a spreadsheet would show as recent dates."""
+    first, *more = [column] if column else table.options.time_columns
     if more or table.kind(first) != "number":
         return False
     return bool(table.series(table.number(first).is_between(*SERIALS_FROM_1990_TO_2050).all())[0])

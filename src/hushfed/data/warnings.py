@@ -15,7 +15,9 @@ HIGH_MARKS = (999, 9999, 99999, 999999)
 
 def refuse_twin_ids(name: str, column: str, ids: pl.Series) -> None:
     """Ids stay as written, since they decide holdouts and rosters. So a slip makes another unit."""
-    if twins := _twins(ids, _overlooked(ids).str.replace(r"^(\d+)\.0+$", "$1"), ascii):
+    plain = _overlooked(ids).str.replace(r"^([\d, ]+)\.0+$", "$1")
+    grouped = plain.str.contains(r"^\d{1,3}([, ]\d{3})+$")
+    if twins := _twins(ids, plain.str.replace_all("[, ]", "").zip_with(grouped, plain), ascii):
         raise DataError(
             f"{name}: {twins} in {column!r} look like one id. As two, they would count twice "
             "against a guarantee that covers one id. Spell them alike, or clearly apart."
@@ -53,11 +55,12 @@ def doubtful_marks(table: Table, columns: Sequence[str]) -> Iterator[str]:
     text = pl.all()
     grouped, hundreds = map(text.str.contains, (r"^-?[1-9]\d{0,2}[.,]\d{3}$", r"^-?\d{3}$"))
     decimals = text.str.contains(r"\d[.,]") & ~grouped
-    first_rows = table.select(**{str(i): table.raw(c) for i, c in enumerate(columns)})
-    examples = first_rows.head(SAMPLE_ROWS).select(
-        text.filter(grouped & hundreds.any() & ~decimals.any()).first()
-    )
-    for column, cell in zip(columns, table.collect(examples).row(0), strict=True):
+    example = text.filter(grouped & hundreds.any() & ~decimals.any()).first()
+    rows = table.select(**{str(i): table.raw(name) for i, name in enumerate(columns)})
+    sample = table.collect(rows.head(SAMPLE_ROWS))
+    has_any = sample.select(grouped.any()).row(0)
+    for column, cells, some in zip(columns, sample, has_any, strict=True):
+        cell = some and cells.to_frame().select(example).item()
         read = cell and table.first(table.raw(column) == cell, table.number(column))[1]
         if read and abs(read) < 1e3:
             yield (
