@@ -22,6 +22,7 @@ RANGED_TARGET = RANGES | {"data.encoding.target_range": [4.5e4, 5.5e4]}
 RUNS = {
     "statistics": (None, SEGMENTS | {"scaling.rounds": 2}),
     "trees without privacy": ("stay", TREES),
+    "trees with every kind of round": ("cost", CENTRAL | TREES | {"training.rounds": 9}),
     "linear without privacy": (
         "level",
         LINEAR

@@ -60,7 +60,7 @@ function newTrees(query: Tensors, length: number, slots: Slots): Task {
 }
 
 function calibration(query: Tensors, length: number, slots: Slots): Task {
-  const [model, spread, wide] = [new Trees(query, slots), query.scalar("spread"), wideClip(query, slots)];
+  const [model, spread, clip] = [new Trees(query, slots), query.scalar("spread"), query.scalar("clip")];
   const weight = CALIBRATION_CURVATURE / mostCurvature(slots);
   return meanOver({ length, features: 5 * slots.outputs }, ({ cells, target }) => {
     const scores = model.scores(slots.positions(cells));
@@ -68,23 +68,14 @@ function calibration(query: Tensors, length: number, slots: Slots): Task {
     const times = (values: number[], factor: number, power: number) =>
       values.map((value, output) => value * factor * clamp(scores[output] / spread, -4, 4) ** power);
     const sums = [
-      times(residuals, 1 / wide, 0),
-      times(residuals, 1 / wide, 1),
+      times(residuals, 1 / clip, 0),
+      times(residuals, 1 / clip, 1),
       times(curvatures, weight, 0),
       times(curvatures, weight, 1),
       times(curvatures, weight / 2, 2),
     ];
     return { values: sums.flat() };
   });
-}
-
-function wideClip(query: Tensors, { classes, knots, targetShares, target, columns }: Slots): number {
-  const [power, clip] = [query.given.get("settings", 6).values[5], query.scalar("clip")];
-  const reach = clamp(power ** 0.75 / 25, 2, 30);
-  if (classes) return Math.min(reach / 2, 2);
-  const seen = knots[columns].filter((_, slot) => targetShares[slot] > 0.01);
-  const extent = Math.max(...seen.map((knot) => Math.abs(knot - target.centre))) / target.scale;
-  return Math.min(reach * clip, Math.max(extent ** 2, 4 * clip));
 }
 
 const mostCurvature = ({ classes }: Slots) => (classes ? 0.25 : 1);

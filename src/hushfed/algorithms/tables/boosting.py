@@ -5,8 +5,8 @@
   averages out. Columns that prove to matter get more of the clip.
 - The trees are oblivious: a level has one split. Splits are drawn at random from the private
   quantiles, so a round needs only sums over leaves (Maddock et al. 2022).
-- Calibration refits the intercept and one slope with a wide clip. That undoes the bias of clipping,
-  and shrinks a model that is mostly noise to the constant.
+- Calibration refits the intercept and one slope with a wide clip, and last the intercept alone.
+  That undoes the bias of clipping, and shrinks a model that is mostly noise towards the constant.
 """
 
 from dataclasses import astuple, dataclass, replace
@@ -30,6 +30,8 @@ CALIBRATION_CURVATURE = 0.2
 INTERCEPT_SHARE = 0.06  # of the additive model's squared norm
 CLIPPED_SHARE = 0.25  # of the units, in a regression
 WARM_UP = 0.35  # of the additive rounds, before the fit is trusted to say which columns matter
+LEAST_SLOPE = 0.05  # A model that is mostly noise is nearly constant, and still ranks the rows.
+NARROW = 6  # Up to so many columns, each curve gets all the detail that the power allows.
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,16 @@ class Settings:
     @property
     def rounds(self) -> int:
         return self.additive_rounds + self.tree_rounds + self.calibration_rounds
+
+    @property
+    def fits(self) -> bool:
+        """If not, the model is a constant."""
+        return self.rounds > self.calibration_rounds
+
+    @property
+    def intercept_rounds(self) -> int:
+        """The last of the calibration's."""
+        return self.calibration_rounds * 3 // 7 if self.fits else self.calibration_rounds
 
     def as_array(self) -> Array:
         return np.array(astuple(self))
@@ -64,20 +76,20 @@ class Boosting:
     settings: Settings
 
     def start(self) -> Arrays:
-        shares = self.scale["shares"][-1, : self._classes]
-        logits = np.log(shares)
-        base = logits[1:] - logits[0] if self._classes == 2 else logits if self._classes else [0.0]
+        clip = {0: 1.0, 2: 0.6}.get(self._classes, 0.8)
+        base = self._constant(clip if self.settings.fits else np.inf)
         outputs, depth = len(base), self.settings.depth
         coefficients = np.zeros((len(self._basis.columns) + 1, outputs))
         return {
             "round": np.array(0),
-            "clip": np.array({0: 1.0, 2: 0.6}.get(self._classes, 0.8)),
+            "clip": np.array(clip),
             "base": np.array(base),
             "coefficients": coefficients,
             "velocity": coefficients,
             "average": coefficients,
             "gains": np.zeros((2, self._columns)),
             "curvature": np.zeros((3, outputs)),
+            "weight": self._base_curvatures,
             "intercept": np.array(base),
             "slope": np.array(1.0),
             "curves": np.zeros((self._columns, SLOTS, outputs)),
@@ -100,7 +112,9 @@ class Boosting:
             arrays["new_columns"], arrays["new_slots"] = self._draw_splits(state)
             leaves = self.settings.trees_per_round * 2**self.settings.depth
             return Question(arrays, leaves * (outputs + 1) + 1, float(np.hypot(1, VOTE)))
-        arrays["spread"] = np.array(self._spread(state))
+        arrays["clip"] = np.array(self._wide_clip(state))
+        # An infinite spread zeroes the scores in the answer, so the residual gets the whole clip.
+        arrays["spread"] = np.array(np.inf if self._is_intercept(state) else self._spread(state))
         return Question(arrays, 5 * outputs, 1.0)
 
     def answer(self, query: Question, block: Units) -> Answers:
@@ -124,7 +138,7 @@ class Boosting:
                 Answers(block.members, features, np.c_[residuals / asked["clip"], weight])
             )
         scores = (scores / asked["spread"]).clip(-4, 4)
-        residuals = residuals / self._wide_clip(asked)
+        residuals = residuals / asked["clip"]
         curvatures = curvatures * self._curvature_weight
         sums = [
             residuals,
@@ -146,17 +160,14 @@ class Boosting:
             moved = self._grow(state, mean[:-1], noise, units) | self._next_clip(
                 state, mean[-1], noise
             )
+        elif self._is_intercept(state):
+            moved = self._recentre(state, mean, noise)
         else:
             moved = self._calibrate(state, mean, noise)
-        was_fitting, state = (
-            self._is_trees(state),
-            state | moved | {"round": np.array(release.round)},
-        )
-        if was_fitting and not self._is_trees(state):
-            # Where noise is large, calibration starts near the constant.
-            offset = self._confidence * (state["intercept"] - state["base"])
-            state |= {"slope": np.array(self._confidence), "intercept": state["base"] + offset}
-        return state
+        after = state | moved | {"round": np.array(release.round)}
+        if self._is_trees(state) and not self._is_trees(after):
+            return after | self._before_calibration(after)
+        return after
 
     # The additive model
 
@@ -188,7 +199,7 @@ class Boosting:
         errors = (noise * state["clip"] / weights) ** 2 / rounds + self._sampling_variance(
             state
         ) / units
-        ridge = errors / self._base_curvature / self._signal(state)
+        ridge = errors / self._base_curvature / self._signal(state) / self._narrowness
         ridge *= (done > WARM_UP * rounds) / (1 + 200 / self.settings.power)
         coefficients = (state["coefficients"] + velocity) / (1 + rate * weights**2 * ridge)[:, None]
         velocity = coefficients - state["coefficients"]
@@ -289,6 +300,12 @@ class Boosting:
 
     # Calibration
 
+    def _before_calibration(self, state: Arrays) -> Arrays:
+        """Where noise is large, calibration starts near the constant."""
+        slope = 1 / (1 + 30 / (self.settings.power * self._rarity))
+        intercept = self._constant() + slope * (state["intercept"] - state["base"])
+        return {"slope": np.array(slope), "intercept": intercept}
+
     def _calibrate(self, state: Arrays, mean: Array, noise: float) -> Arrays:
         """Take a Newton step on the intercept and the slope, averaged with the earlier ones."""
         done = int(state["round"]) + 1 - self.settings.additive_rounds - self.settings.tree_rounds
@@ -306,30 +323,37 @@ class Boosting:
         variance = max(second - weight @ centre**2, second / 4, 2 * doubt)
         error = noise * reach * np.sqrt((1 + centre**2).sum()) / variance / spread
         step = (along - centre * gradient).sum() / variance / spread
-        slope = (state["slope"] + step / (done**0.8 + self._confidence * error**2)).clip(-1, 2.5)
-        if state["round"] + 1 >= self.settings.rounds:
-            # A slope that its error could explain is dropped, unless the model is believed.
-            error /= np.sqrt(done)
-            shrunk = slope - 1.5 * error**2 / slope if slope > 1.25 * error else 0.0
-            slope = max(shrunk, min(error, 0.5) * (self._confidence > 0.9))
-        # The step is cut as far as its noise outweighs how wrong the intercept can be.
-        wrong = 0.05 * (1 + 2 * abs(state["slope"]) * spread) / np.sqrt(self._base_curvatures)
+        # Each step is cut as far as its noise outweighs how wrong the value can be.
+        slope = (state["slope"] + step / (done**0.8 + 2 * error**2)).clip(LEAST_SLOPE, 2.5)
+        wrong = 0.05 * (1 + 2 * state["slope"] * spread) / np.sqrt(self._base_curvatures)
         gain = 1 / (done**0.8 + (noise * reach / weight / wrong) ** 2)
         shift = gain * (gradient / weight).clip(-2, 2) - (slope - state["slope"]) * spread * centre
         return {
             "curvature": curvature,
+            "weight": weight,
             "slope": np.array(slope),
             "intercept": state["intercept"] + shift,
         }
 
+    def _recentre(self, state: Arrays, mean: Array, noise: float) -> Arrays:
+        """Move the intercept by the mean residual, as far as that stands out from its noise."""
+        done = state["round"] + 1 - self.settings.rounds + self.settings.intercept_rounds
+        reach = self._wide_clip(state)
+        wrong = 0.1 * np.sqrt(self._base_curvatures) if self._classes else 0.3
+        gain = 1 / (done + (noise * reach / wrong) ** 2)
+        step = gain * mean.reshape(5, -1)[0] * reach / state["weight"]
+        return {"intercept": state["intercept"] + (np.arcsinh(step) if self._classes else step)}
+
     def _wide_clip(self, state: Arrays) -> float:
-        reach = np.clip(self.settings.power**0.75 / 25, 2, 30)
+        reach = self.settings.power**0.75 / 25
+        if self._classes and self._is_intercept(state):
+            return 1.0 if self._classes == 2 else np.sqrt(2)  # No residual is longer.
         if self._classes:
-            return float(min(reach / 2, 2.0))
+            return float(np.clip(reach / 2, 1, 2))
         # A target with light tails needs no wide clip, and is spared its noise.
         seen = self.scale["knots"][-1][self.scale["shares"][-1, :MISSING] > 0.01]
         extent = np.abs(seen - self.scale["centre"][-1]).max() / self.scale["scale"][-1]
-        return float(min(reach * state["clip"], max(extent**2, 4 * state["clip"])))
+        return float(min(np.clip(reach, 3, 30) * state["clip"], max(extent**2, 4 * state["clip"])))
 
     @property
     def _curvature_weight(self) -> float:
@@ -366,16 +390,34 @@ class Boosting:
     def _variances(self, state: Arrays) -> Array:
         return np.asarray(np.einsum("cs,csk->c", self.scale["shares"][:-1], state["curves"] ** 2))
 
+    def _constant(self, clip: float = np.inf) -> Array:
+        """The margins of the best constant, where each row's residual is cut to `clip`."""
+        if not self._classes:
+            return np.zeros(1)
+        shares = self.scale["shares"][-1, : self._classes]
+        residuals = np.linalg.norm(np.eye(self._classes) - shares, axis=1)
+        residuals /= np.sqrt(2) if self._classes == 2 else 1
+        logits = np.log(shares / np.maximum(residuals / clip, 1))
+        return np.asarray(logits[1:] - logits[0] if self._classes == 2 else logits)
+
     def _is_additive(self, state: Arrays) -> bool:
         return bool(state["round"] < self.settings.additive_rounds)
 
     def _is_trees(self, state: Arrays) -> bool:
         return bool(state["round"] < self.settings.additive_rounds + self.settings.tree_rounds)
 
+    def _is_intercept(self, state: Arrays) -> bool:
+        return bool(state["round"] >= self.settings.rounds - self.settings.intercept_rounds)
+
     @property
-    def _confidence(self) -> float:
-        """How far the model is believed before calibration has tested it."""
-        return 1 / (1 + (150 / self.settings.power) ** 4)
+    def _narrowness(self) -> float:
+        """The share of the power that is left where many columns share the clip."""
+        return min(1.0, float(np.sqrt(NARROW / self._columns)))
+
+    @property
+    def _rarity(self) -> float:
+        """The share of the power that is left where few rows have a class."""
+        return self._base_curvature / self._most_curvature
 
     @property
     def _classes(self) -> int:
@@ -400,7 +442,7 @@ class Boosting:
 
     @cached_property
     def _basis(self) -> Basis:
-        return Basis.of(self.scale, self.settings.power)
+        return Basis.of(self.scale, self.settings.power * self._narrowness * self._rarity)
 
 
 def _with_vote(answers: Answers) -> Answers:

@@ -16,6 +16,7 @@ POWERS = 2.0 ** np.r_[-64, -48:-16:8, -16:-8:4, -8:24:2, 24:48:4, 48:65:8, 80]
 TINY = POWERS[0]  # Zero has a bin of its own, which ends here.
 GRID = np.r_[-POWERS[::-1], 0.0, POWERS]
 GAPS = 3
+LEVELS = (np.arange(400) + 0.5) / 400
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,17 @@ class Zoom:
             for column in np.flatnonzero(np.equal(self.categories, 0)).tolist():
                 finer = histogram(state, column).finer_edges(self.bins, np.array(self.probes))
                 edges[column, : len(finer)] = finer
+        return self._question(edges, int(state["round"]))
+
+    def _question(self, edges: Array, number: int) -> Question:
         # A numeric column has a cell beyond each outer edge, and every column one for missing. The
         # first round counts whole numbers and fractions apart.
-        numeric = (edges.shape[1] + 1) * (2 if state["round"] == 0 else 1)
+        numeric = (edges.shape[1] + 1) * (2 if number == 0 else 1)
         sizes = np.array([count or numeric for count in self.categories]) + 1
-        asked = np.equal(self.categories, 0) | (state["round"] == self.rounds - 1)
+        asked = np.equal(self.categories, 0) | (number == self.rounds - 1)
         weights = np.array(self.weights) * asked
         arrays = {
-            "round": state["round"],
+            "round": np.array(number),
             "edges": edges,
             "starts": np.r_[0, np.cumsum(sizes)],
             "weights": np.sqrt(weights / (weights.sum() or 1)),
@@ -142,6 +146,16 @@ class Zoom:
             shares[column, : len(kept)] = kept / kept.sum()
         moved = {"edges": edges, "shares": shares, "whole": whole, "found": found}
         return state | moved | {"round": state["round"] + 1}
+
+    def centre_and_scale(self, found: Histogram, noise: float) -> tuple[float, float]:
+        """A mean and deviation that a far tail, or noise that looks like one, cannot ruin."""
+        sample = found.values(LEVELS)
+        level = np.clip(8 * noise, 0.05, 0.3)
+        low, high = found.values(np.array([level, 1 - level]))
+        if high > low:
+            reach = (high - low) * (1 + 4 * level)
+            sample = sample.clip(low - reach, high + reach)
+        return float(sample.mean()), float(sample.std()) or 1.0
 
 
 def histogram(state: Arrays, column: int) -> Histogram:

@@ -10,6 +10,7 @@ import numpy as np
 
 from hushfed.algorithms.tables.answers import Answers, Arrays, Units
 from hushfed.algorithms.tables.histograms import (
+    LEVELS,
     Histogram,
     Zoom,
     column_cells,
@@ -21,7 +22,6 @@ from hushfed.data.clients import Array
 
 SLOTS = 63  # A set of slots fits in a signed 64-bit integer.
 MISSING = SLOTS - 1
-LEVELS = (np.arange(400) + 0.5) / 400
 # The noise hides thin tails, so knots go on beyond what was seen, by these multiples of its width.
 TAILS = np.array([0.25, 1.0, 4.0])
 TAIL_SHARES = np.array([5e-3, 1e-3, 1e-4])
@@ -76,12 +76,20 @@ class Scaling:
                 seen = np.zeros_like(seen)
             missing = min(seen[-1], 0.99) if seen[-1] > 2.5 * noise else 0.0
             if categories:
-                knots, shares = _commonest(seen[:-1], noise)
+                # The shares add up to one, which takes a part of the noise out.
+                most = 2 * noise / np.sqrt(categories)
+                excess = np.clip((seen[:-1].sum() + missing - 1) / categories, -most, most)
+                knots, shares = _commonest(seen[:-1] - excess, noise)
             else:
                 found = histogram(state, column)
                 knots, shares = _knots(found, self.knots)
-                scale["centre"][column], scale["scale"][column] = _centre_and_scale(found, noise)
+                scale["centre"][column], scale["scale"][column] = self.zoom.centre_and_scale(
+                    found, noise
+                )
                 scale["low"][column], scale["high"][column] = knots[0], knots[-1]
+                if column == columns - 1 and found.values(LEVELS[:1]) >= 0:
+                    # A count or a price is never predicted to be negative.
+                    scale["low"][column] = max(knots[0], 0.0)
             scale["knots"][column, : len(knots)] = knots
             scale["shares"][column, : len(shares)] = shares / shares.sum() * (1 - missing)
             scale["shares"][column, MISSING] = missing
@@ -121,14 +129,3 @@ def _knots(found: Histogram, count: int) -> tuple[Array, Array]:
     nearest = np.searchsorted((knots[1:] + knots[:-1]) / 2, sample)
     shares = np.bincount(nearest, minlength=len(knots)) / len(sample)
     return knots, shares + np.r_[TAIL_SHARES[::-1], np.full(len(body), 1e-3), TAIL_SHARES]
-
-
-def _centre_and_scale(found: Histogram, noise: float) -> tuple[float, float]:
-    """A mean and deviation that a far tail, or noise that looks like one, cannot ruin."""
-    sample = found.values(LEVELS)
-    level = np.clip(8 * noise, 0.05, 0.3)
-    low, high = found.values(np.array([level, 1 - level]))
-    if high > low:
-        reach = (high - low) * (1 + 4 * level)
-        sample = sample.clip(low - reach, high + reach)
-    return float(sample.mean()), float(sample.std()) or 1.0

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hushfed.algorithms.tables.boosting import Settings
 from hushfed.algorithms.tables.histograms import Zoom
+from hushfed.algorithms.tables.search import Search
 from hushfed.privacy.accounting import gaussian_mu
 from hushfed.spec.facts import Facts, size_of
 from hushfed.spec.privacy_rules import is_amplified
@@ -25,6 +26,8 @@ NOMINAL_ROUNDS = 60
 UNNOISED_MU = 3.0  # Without noise, the sample's own error is what limits a model.
 SLACK = 1.5  # A unit may join this many times its share of check-in rounds, as others never wake.
 TREES_PER_ROUND = 6
+WIDE = 30  # columns
+SEARCH_BINS = 6
 PROBES = (0.25, 1.0, 4.0)
 
 
@@ -119,6 +122,9 @@ def zoom_of(spec: Spec, population: int) -> Zoom:
     """The scale stage of a settled spec."""
     power, scaling = power_of(spec, population), spec.scaling or Scaling()
     weights, rounds = _weights(spec, power), scaling.rounds or 1
+    if _is_constant(spec, power) and not categories_of(spec)[-1]:
+        bounds = (spec.data.encoding or Encoding()).target_range
+        return Search(categories_of(spec), weights, rounds, SEARCH_BINS, (), bounds)
     signal = _signal(spec, power) * math.sqrt((scaling.share or 1) / rounds)
     bins = int(np.clip(0.3 * signal, 6, 48 if spec.task_is_statistics else 32))
     return Zoom(categories_of(spec), weights, rounds, bins, PROBES)
@@ -151,7 +157,9 @@ def _trees(spec: Spec, power: float) -> tuple[Spec, dict[str, object]]:
     model, scaling = spec.model, _scaling(spec, power) or Scaling()
     constant, power = power < LEAST_POWER, power * math.sqrt(1 - (scaling.share or 0))
     additive = int(np.clip(1.3 * math.sqrt(power), 12, 50))
-    trees = int(np.clip(15 * math.log10(power / 100), 0, 30)) if power > 400 else 0
+    # Among many columns, a random split rarely meets one that matters.
+    for_trees = power * min(1, WIDE / len(categories_of(spec)))
+    trees = int(min(15 * math.log10(for_trees / 100), 30)) if for_trees > 400 else 0
     share = round(additive / (additive + trees), 2) if model.kind == "auto" else 0.0
     model = replace(
         model,
@@ -202,8 +210,8 @@ def _scaling(spec: Spec, power: float) -> Scaling | None:
     if spec.task_is_statistics:
         rounds = 2 + int(np.digitize(signal, [50, 150, 300]))
         share = float(np.clip(rounds / (0.006 * signal) ** 2, 0.1, 0.5))
-    elif spec.boosts_trees and power < LEAST_POWER:
-        rounds, share = 3 if numeric else 1, 0.7
+    elif _is_constant(spec, power):
+        rounds, share = (5, float(np.clip(14 / power, 0.4, 0.9))) if numeric else (1, 0.9)
     else:
         rounds = 2 + int(np.digitize(signal, [50, 200, 800])) if numeric else 1
         share = float(np.clip(rounds / (0.02 * signal) ** 2, 0.04, 0.4))
@@ -230,6 +238,10 @@ def _signal(spec: Spec, power: float) -> float:
     numeric = sum(w for w, count in zip(weights, categories, strict=True) if not count)
     target = weights[-1] if categories[-1] and not spec.task_is_statistics else 0
     return power / math.sqrt(max(numeric + target, 1))
+
+
+def _is_constant(spec: Spec, power: float) -> bool:
+    return spec.boosts_trees and power < LEAST_POWER
 
 
 def _is_local(spec: Spec) -> bool:
