@@ -172,3 +172,26 @@ def test_the_published_copy_has_the_private_quality_and_a_change_is_found(cli, t
     file.write_text(json.dumps(published))
 
     assert "private_quality" in hushfed.verify(tmp_path / "copy").problems[0]
+
+
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [
+        ("cost", {"privacy.epsilon": 4.0}),
+        ("stay", SHORT | {"model.kind": "linear", "training.cohort": 300}),
+        ("level", SHORT | SITES),
+        (None, {}),
+    ],
+    ids=["trees", "network", "sites", "statistics"],
+)
+def test_the_plan_foresees_the_traffic_of_every_stage(tmp_path, target, settings):
+    spec = spec_for(tmp_path, TABLE, target, settings)
+    planned, real = (
+        summary["stage_costs"] | {"own": summary["cost"]}
+        for summary in (hushfed.plan(spec).summary, hushfed.simulate(spec).summary)
+    )
+
+    assert planned.keys() == real.keys()
+    for name, cost in real.items():
+        for key in ("client_updates", "bytes_up", "bytes_down"):
+            assert planned[name][key] == pytest.approx(cost[key], rel=0.25), (name, key)

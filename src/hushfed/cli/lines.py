@@ -45,7 +45,8 @@ def plan_lines(plan: "PlanSummary") -> Iterator[str]:
         settings = (f"{key} = {json.dumps(value)}" for key, value in plan.chosen.items())
         yield line("Chosen", ", ".join(settings))
     if plan.cost.bytes_up is not None and plan.cost.bytes_down is not None:
-        up, down, data = plan.cost.bytes_up, plan.cost.bytes_down, plan.cost.bytes_of_data or 1
+        costs, data = [plan.cost, *(plan.stage_costs or {}).values()], plan.cost.bytes_of_data or 1
+        up, down = sum(c.bytes_up or 0 for c in costs), sum(c.bytes_down or 0 for c in costs)
         yield line(
             "Traffic",
             f"{size(up)} up, {size(down)} down: {(up + down) / data:,.1f} times the {size(data)} "

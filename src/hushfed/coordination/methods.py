@@ -143,14 +143,16 @@ class Methods:
 
     @cached_property
     def _state(self) -> Arrays:
-        """Before the scale stage has run, that of an empty sum: it has the right sizes."""
+        """Before the scale stage has run, that of empty sums: it has the right sizes."""
         if self.scaled is not None:
             return self.scaled
         zoom = self._scaling.zoom
         anything = Scaling(replace(zoom, weights=(1.0,) * len(zoom.weights)))
-        first = anything.start()
-        empty = NoisedSum(np.zeros(anything.query(first).length), 1.0, self.plan.population, 1)
-        return anything.update(first, empty) | {"found": np.ones(len(zoom.weights), bool)}
+        state = anything.start()
+        for number in (1, 2)[: zoom.rounds]:  # The first round has sizes of its own.
+            empty = np.zeros(anything.query(state).length)
+            state = anything.update(state, NoisedSum(empty, 1.0, self.plan.population, number))
+        return state | {"found": np.ones(len(zoom.weights), bool)}
 
     def _training_power(self) -> float:
         """From the noise that was calibrated, and the units that the scale stage expected."""

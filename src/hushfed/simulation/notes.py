@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hushfed.algorithms.local_training import codec_for
+from hushfed.algorithms.scaled_rows import packed_scale
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import LocalSetup
 from hushfed.rounds.algorithm import Request
@@ -62,7 +63,7 @@ def client_traffic(setup: LocalSetup) -> tuple[int, int]:
         query = setup.algorithm.query(setup.first_state().server)
         return query.length * query.dtype.itemsize, Request(1, query, b"").nbytes
     if not spec.gossip:
-        return codec_for(spec, layout).nbytes, whole
+        return codec_for(spec, layout).nbytes, whole + packed_scale(setup.interface.scale).nbytes
     nodes = setup.clients.eligible or 1
     size = round(whole * link_count(links_of(spec, np.arange(nodes)), nodes) / nodes)
     return size, size

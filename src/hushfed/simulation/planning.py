@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from msgspec import Struct
 from torch import nn
 
@@ -20,8 +22,10 @@ from hushfed.data.federation import Federation
 from hushfed.learning.hooks import NO_HOOKS, Hooks
 from hushfed.learning.torch_settings import own_torch_settings
 from hushfed.privacy.claim import SecureFigures
+from hushfed.privacy.mechanism import Release
 from hushfed.privacy.statement import Statement, state
 from hushfed.report.wording import count
+from hushfed.rounds.algorithm import Algorithm, Request, State
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.secure_sum import secure_figures
 from hushfed.runs.folder import FORMAT
@@ -34,6 +38,7 @@ from hushfed.simulation.setup import set_up
 from hushfed.spec.facts import Facts
 from hushfed.spec.loading import as_raw
 from hushfed.spec.schema import Spec
+from hushfed.spec.stages import stage_rounds
 
 
 class PlannedRounds(Struct, frozen=True, kw_only=True):
@@ -86,6 +91,7 @@ class PlanSummary(Struct, frozen=True, kw_only=True):
     noise: NoiseLevel | None
     turnout: dict[str, Any] | None  # What a population model expects.
     cost: PlannedCost
+    stage_costs: dict[str, PlannedCost] | None
     javascript: Support
     notes: tuple[str, ...]
 
@@ -150,6 +156,7 @@ def _summary(
         noise=_noise_level(plan, setup.answer_length) if setup and layout else None,
         turnout=turnout,
         cost=planned_cost(plan, setup, rounds, hidden, turnout),
+        stage_costs=_stage_costs(setup) if setup and rounds else None,
         javascript=support(plan, setup),
         notes=(*notes, *modelled, *_unlimited_turns(plan, rounds)),
     )
@@ -226,6 +233,48 @@ def planned_cost(
     turnout: dict[str, Any] | None,
 ) -> PlannedCost:
     spec = plan.spec
+    sent = _invitations(plan, (setup and setup.clients.eligible) or plan.population, rounds)
+    received = round(sent * _answering(spec))
+    if setup is None:
+        return PlannedCost(client_updates=received)
+    up, down = client_traffic(setup)
+    if hidden:
+        down, up = down + (hidden.client_bytes_down or 0), hidden.client_bytes_up or 0
+    # The devices' clock takes every round to be like the first.
+    first_up, first_down = up, down
+    if spec.works_on_cells and rounds:
+        up, down, _ = _dry_run(plan, setup.algorithm, rounds)
+    growth = 1, up / (first_up or 1), down / (first_down or 1)
+    down, up = down * sent, up * received
+    if turnout:  # It may have been judged by its first rounds.
+        keys, stretch = ("completing", "bytes_up", "bytes_down"), rounds / turnout["rounds"]
+        received, up, down = (
+            round(turnout[k] * stretch * g) for k, g in zip(keys, growth, strict=True)
+        )
+    return PlannedCost(
+        client_updates=received, bytes_up=up, bytes_down=down, bytes_of_data=_data_bytes(setup)
+    )
+
+
+def _stage_costs(setup: LocalSetup) -> dict[str, PlannedCost] | None:
+    spec, costs = setup.plan.spec, {}
+    for name, rounds in stage_rounds(spec).items():
+        model = setup.first_state().server if name == "evaluate" else None
+        if model and spec.boosts_trees:
+            *_, model = _dry_run(setup.plan, setup.algorithm, spec.training.rounds)
+        stage = setup.stage(name, model)
+        up, down, _ = _dry_run(stage.plan, stage.algorithm, rounds)
+        clients = None if stage.asks_held_out_clients else setup.clients.eligible
+        sent = _invitations(stage.plan, clients or stage.plan.population, rounds)
+        received = round(sent * _answering(spec))
+        costs[str(name)] = PlannedCost(
+            client_updates=received, bytes_up=up * received, bytes_down=down * sent
+        )
+    return costs or None
+
+
+def _invitations(plan: Plan, clients: int, rounds: int) -> int:
+    spec = plan.spec
     phases = spec.schedule.from_round if spec.schedule else ()
     edges = [1, *(first for first in phases if first <= rounds), rounds + 1]
     joined = sum(
@@ -233,20 +282,23 @@ def planned_cost(
         for first, end in pairwise(edges)
     )
     joined = min(joined, spec.training.max_participations or rounds)
-    sent = round(((setup and setup.clients.eligible) or plan.population) * joined)
-    received = round(sent * _answering(spec))
-    if setup is None:
-        return PlannedCost(client_updates=received)
-    up, down = client_traffic(setup)
-    if hidden:
-        down, up = down + (hidden.client_bytes_down or 0), hidden.client_bytes_up or 0
-    down, up = down * sent, up * received
-    if turnout:  # It may have been judged by its first rounds.
-        keys, stretch = ("completing", "bytes_down", "bytes_up"), rounds / turnout["rounds"]
-        received, down, up = (round(turnout[key] * stretch) for key in keys)
-    return PlannedCost(
-        client_updates=received, bytes_up=up, bytes_down=down, bytes_of_data=_data_bytes(setup)
-    )
+    return round(clients * joined)
+
+
+def _dry_run(plan: Plan, algorithm: Algorithm, rounds: int) -> tuple[int, int, State]:
+    """A client's mean bytes up and down in a method's rounds, and its last state, on empty sums."""
+    server, up, down = algorithm.start(), 0, 0
+    secure = cache(partial(secure_figures, plan))
+    for number in range(1, rounds + 1):
+        query = algorithm.query(server)
+        down += Request(number, query, b"").nbytes
+        if hidden := secure(query.length):
+            down, up = down + (hidden.client_bytes_down or 0), up + (hidden.client_bytes_up or 0)
+        else:
+            up += query.length * query.dtype.itemsize
+        empty = Release(round=number, mean=torch.zeros(query.length), count=plan.population)
+        server = algorithm.update(server, empty)
+    return up // rounds, down // rounds, server
 
 
 def _answering(spec: Spec) -> float:
