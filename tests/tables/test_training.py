@@ -126,3 +126,35 @@ def test_the_progress_counts_the_scale_before_the_first_round(tmp_path):
     spec = spec_for(tmp_path, visits(300), "cost", {"model.kind": "linear", "training.rounds": 2})
     setup = set_up(spec, None, None)
     assert Figures(setup).progress(setup.first_state(), 2).epsilon == setup.plan.claim.epsilon(1)
+
+
+@pytest.mark.parametrize(("kind", "target"), [("auto", "cost"), ("auto", "stay"), ("mlp", "cost")])
+def test_the_worst_tenth_small_segments_and_drift_are_measured(tmp_path, kind, target):
+    table = visits(600, rows=3).with_columns(site=(pl.col("person") % 50).clip(0, 2))
+    fresh = visits(200, rows=3, seed=3).with_columns(pl.col("person") + 1000)
+    fresh = fresh.with_columns(site=(pl.col("person") % 50).clip(0, 2))
+    fresh.write_csv(test := tmp_path / "test.csv")
+    settings = {"model.kind": kind, "training.rounds": 12, "population.size": 600}
+    settings |= {"data.holdout": 0, "data.test_path": test, "data.segment": "site"}
+    settings |= {"data.encoding.segments": [0, 1, 2]}
+    settings |= {"population.min_segment": 5, "population.drift_steps": 2}
+    run = tmp_path / "run"
+    summary = hushfed.simulate(spec_for(tmp_path, table, target, settings), out=run).summary
+
+    hushfed.predict(run, test, out=tmp_path / "predicted.csv")
+    guess = pl.read_csv(tmp_path / "predicted.csv")["prediction"]
+    scores = (guess - fresh[target]).abs() if target == "cost" else guess == fresh[target]
+    each = np.sort(scores.to_numpy().reshape(200, 3).mean(axis=1))
+    measure, worst = ("mae", each[-20:]) if target == "cost" else ("accuracy", each[:20])
+    population, segments = summary["population"], summary["quality"]["segments"]
+    assert population["worst_tenth"][measure] == pytest.approx(worst.mean(), rel=1e-3)
+    assert segments.keys() == {"2", "(small segments)"}
+    small = scores.filter(fresh["site"] < 2).mean()
+    assert segments["(small segments)"][measure] == pytest.approx(small, rel=1e-3)
+    assert segments["2"]["baseline"][measure] == pytest.approx(
+        summary["quality"]["baseline"][measure], rel=0.1
+    )
+    if kind == "mlp":
+        assert population["drift"]["mean"] > 0
+    else:
+        assert "drift_steps has no effect" in " ".join(summary["notes"])

@@ -111,6 +111,8 @@ def _without_effect(spec: Spec) -> Iterator[str]:
     adapts, options = spec.aggregation.clip == "adaptive", spec.aggregation
     if not adapts and options != replace(options, initial_clip=0.1, clip_quantile=0.5):
         yield 'aggregation.initial_clip and clip_quantile need aggregation.clip = "adaptive".'
+    if spec.population.drift_steps and spec.works_on_cells:
+        yield "population.drift_steps has no effect, since only a network has weights that drift."
     if spec.run.address and spec.run.backend != "ray":
         yield 'run.address has no effect without run.backend = "ray".'
     if spec.model.hidden and (spec.model.factory or spec.model.kind in ("linear", "trees")):

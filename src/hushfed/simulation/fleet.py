@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from threading import Event
 from typing import Protocol
 
@@ -18,14 +17,16 @@ from hushfed.data.clients import Array, Indices
 from hushfed.privacy.events import Receipt
 from hushfed.privacy.sampling import Cohort
 from hushfed.randomness import Randomness, client_words
-from hushfed.rounds.algorithm import BLOCK_VALUES, PARAMS, Request
+from hushfed.rounds.algorithm import BLOCK_VALUES, Request
 from hushfed.rounds.client import ClientSide
 from hushfed.rounds.fleet import Aggregate, Attendance, aggregate, aggregate_with_helper
 from hushfed.rounds.helper_sum import helper_sum
 from hushfed.rounds.round import RoundState
 from hushfed.rounds.secure_sum import SecureSum
 from hushfed.runs.checkpoint import Arrays, prefixed, under
+from hushfed.runs.folder import RunFolder
 from hushfed.runs.ledger import Chain
+from hushfed.runs.model_file import read_model_record
 from hushfed.runs.round_log import read_round_log
 from hushfed.runs.summary import Summary
 from hushfed.secagg.helper import SEALED_SEED_BYTES
@@ -57,10 +58,15 @@ class Workers(Protocol):
 
 class SimulatedFleet:
     def __init__(
-        self, setup: LocalSetup, clock: Clock, side: ClientSide, workers: Workers, log: Path | None
+        self,
+        setup: LocalSetup,
+        clock: Clock,
+        side: ClientSide,
+        workers: Workers,
+        folder: RunFolder | None,
     ) -> None:
         self.setup, self.spec, self.sizes = setup, clock.spec, clock.sizes
-        self.side, self.workers, self._clock, self._log = side, workers, clock, log
+        self.side, self.workers, self._clock, self._folder = side, workers, clock, folder
         self._helper = SimulatedHelper(setup.plan)
         self._now, self._totals = clock.start, Totals.empty(setup.dataset.segments)
         self._arrivals = Arrivals(clock)
@@ -100,9 +106,11 @@ class SimulatedFleet:
         return own | self._helper.kept() | prefixed(MEMORY, self.side.memory.arrays())
 
     def conclude(self, summary: Summary, state: RoundState) -> Summary:
-        log, params = read_round_log(self._log) if self._log else [], state.server.get(PARAMS)
-        params = None if self.spec.reads_cells else params  # Its test rows are not scaled.
-        summary = with_population(summary, self.setup, params, self._totals, log)
+        assert self._folder
+        log = read_round_log(self._folder.rounds)
+        # The sealed model has the private scale, which was found after this fleet was made.
+        setup = replace(self.setup, interface=read_model_record(self._folder.model).interface)
+        summary = with_population(summary, setup, state.server, self._totals, log)
         if turns := self._arrivals.figures():
             summary = replace_field(
                 summary, population={**(summary.population or {}), "turns": turns}

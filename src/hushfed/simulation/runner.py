@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 
 from torch import nn
 
@@ -43,7 +42,7 @@ def run_simulation(
         clock_outlook(setup, clock, setup.plan.affordable(clock.spec.training.rounds))
     notes = (*setup_notes(setup), *device_notes(clock))
     setup = replace(setup, data_fingerprint=fingerprint_of(setup, clock), notes=notes)
-    opening = partial(_fleet, setup, clock, folder.rounds)
+    opening = partial(_fleet, setup, clock, folder)
     one_round = _gossip() if setup.plan.spec.gossip else run_round
     return run_training(setup, folder, resume, opening, observe, one_round)
 
@@ -55,12 +54,12 @@ def open_fleet(setup: LocalSetup, plan: Plan) -> AbstractContextManager[Simulate
 
 @contextmanager
 def _fleet(
-    setup: LocalSetup, clock: Clock, log: Path | None, plan: Plan
+    setup: LocalSetup, clock: Clock, folder: RunFolder | None, plan: Plan
 ) -> Iterator[SimulatedFleet]:
     setup = replace(setup, plan=plan)
     side = simulated_side(setup)
     with open_workers(plan.spec, side, setup.fed_clients) as workers:
-        yield SimulatedFleet(setup, clock, side, workers, log)
+        yield SimulatedFleet(setup, clock, side, workers, folder)
 
 
 def _gossip() -> Round:

@@ -10,9 +10,8 @@ import numpy as np
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from hushfed.algorithms.tables.trees import Trees, outputs_of
 from hushfed.coordination.setup import LocalSetup
-from hushfed.data.clients import Array, Block, Codes, Groups, HeldOut
+from hushfed.data.clients import Block, Groups, HeldOut
 from hushfed.data.dataset import Dataset
 from hushfed.learning.metrics import Quality, evaluate
 from hushfed.randomness import Randomness
@@ -154,15 +153,6 @@ def _pooled_trees(setup: LocalSetup, units: Block, test: HeldOut | None) -> tupl
 def _row_by_row(block: Block) -> Block:
     rows = block.groups.rows()
     return Block(block.x, block.y, Groups(rows, np.ones_like(rows)))
-
-
-def trees_by_client(model: Trees, dataset: Dataset) -> Array | None:
-    """The accuracy or mean absolute error of each client that has test rows."""
-    if (test := dataset.test) is None or test.client is None:
-        return None
-    outputs, owners = outputs_of(model.arrays, test.x), Codes.of(test.client).codes
-    values = outputs.argmax(1) == test.y if outputs.shape[1] > 1 else abs(outputs[:, 0] - test.y)
-    return np.asarray(np.bincount(owners, values) / np.bincount(owners))
 
 
 def pooled_quality(parts: Sequence[Quality]) -> Quality:

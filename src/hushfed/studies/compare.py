@@ -204,10 +204,8 @@ def outcome_of(
     quality, population = summary.quality or {}, summary.population or {}
     learner = setup.learner.on(spec.run.device)
     dataset = (setup.on_scaled_rows(scale) if scale else setup).dataset
-    if isinstance(module, Trees):
-        fit = baselines.trees_by_client(module, dataset)
-    else:
-        fit = quality_by_client(learner, learner.layout.read(module), dataset)
+    model = module if isinstance(module, Trees) else learner.layout.read(module)
+    fit = quality_by_client(learner, model, dataset)
     figures = {name: quality[name] for name in METRICS if name in quality} | {
         "bytes_up": summary.cost.bytes_up,
         "disagreement": population.get("disagreement"),

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace as replace_field
-from torch import Tensor
 
 from hushfed.coordination.progress import baseline_for
 from hushfed.coordination.setup import LocalSetup
 from hushfed.learning.baseline import beside
 from hushfed.learning.metrics import evaluate
+from hushfed.rounds.algorithm import PARAMS, State
 from hushfed.runs.summary import Summary
 from hushfed.simulation.population.quality import (
     drift,
@@ -26,16 +26,20 @@ MOST_NAMED = 5
 
 
 def with_population(
-    summary: Summary, setup: LocalSetup, params: Tensor | None, totals: Totals, log: Sequence[Plain]
+    summary: Summary, setup: LocalSetup, server: State, totals: Totals, log: Sequence[Plain]
 ) -> Summary:
-    spec, dataset, quality = setup.plan.spec, setup.dataset, summary.quality
+    spec, quality, scale = setup.plan.spec, summary.quality, setup.interface.scale
+    scaled = setup.on_scaled_rows(scale) if scale else setup
+    dataset, params = scaled.dataset, server.get(PARAMS)
+    model = setup.result(server) if spec.boosts_trees else params
     learner, least = setup.learner.on(spec.run.device), spec.population.min_segment
     totals = totals.merged(merged := small_segments(spec, dataset))
-    if merged and dataset.test and params is not None:
+    if merged and dataset.test and setup.test and model is not None:
         test = merged_test(dataset.test, merged)
-        quality = evaluate(learner, params, test, dataset.encoding, by_segment=True)
-        quality = beside(quality, baseline_for(setup, test))
-    by_client = None if params is None else quality_by_client(learner, params, dataset)
+        encoding = setup.model_encoding if spec.reads_cells else dataset.encoding
+        quality = evaluate(learner, model, test, encoding, by_segment=True)
+        quality = beside(quality, baseline_for(setup, merged_test(setup.test, merged)))
+    by_client = None if model is None else quality_by_client(learner, model, dataset)
     steps = spec.population.drift_steps
     population = totals.figures(dataset.clients.sizes, spec.aggregation.clip is not None) | {
         "clock": clock_figures(log),
@@ -44,10 +48,10 @@ def with_population(
         if by_client is None
         else worst_tenth(by_client, learner.headline, least),
         "worst_tenth_by_luck": None
-        if params is None
-        else worst_tenth_by_luck(learner, params, dataset, least),
+        if model is None
+        else worst_tenth_by_luck(learner, model, dataset, least),
         "disagreement": _disagreement(log),
-        "drift": drift(setup, params, steps, totals.segments)
+        "drift": drift(scaled, params, steps, totals.segments)
         if steps and params is not None
         else None,
     }

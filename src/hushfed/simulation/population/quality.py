@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec.structs import replace
-from torch import Tensor
+from torch import Tensor, nn
 
 from hushfed.coordination.setup import LocalSetup
 from hushfed.data.clients import Array, Block, Codes, Groups, Indices
@@ -21,25 +21,31 @@ from hushfed.simulation.population.segments import names_of
 from hushfed.spec.schema import Training
 
 
-def quality_by_client(learner: Learner, params: Tensor, dataset: Dataset) -> Array | None:
+def quality_by_client(
+    learner: Learner, model: Tensor | nn.Module, dataset: Dataset
+) -> Array | None:
     """The headline metric of each client that has test rows, where those name their clients."""
     test = dataset.test
     if test is None or test.client is None:
         return None
     clients = Codes.of(test.client)
+    if isinstance(model, nn.Module):  # Trees give logits, or amounts in their own units.
+        outputs = learner.outputs_of(model, test.x).numpy()
+        rows = outputs.argmax(1) == test.y if learner.classifies else abs(outputs[:, 0] - test.y)
+        return np.bincount(clients.codes, rows) / np.bincount(clients.codes)
     block = Block(test.x, test.y, Groups.by_code(clients.codes, len(clients.names)))
-    scores = score_clients(learner, params, block, encoding=dataset.encoding)
+    scores = score_clients(learner, model, block, encoding=dataset.encoding)
     return np.asarray(scores.of(learner.headline) / scores.rows)
 
 
 def worst_tenth_by_luck(
-    learner: Learner, params: Tensor, dataset: Dataset, least: int | None
+    learner: Learner, model: Tensor | nn.Module, dataset: Dataset, least: int | None
 ) -> float | None:
     """The same figure with the test rows dealt to the clients at random, so that none differs."""
     if (test := dataset.test) is None or test.client is None:
         return None
     dealt = replace_field(test, client=np.random.default_rng(0).permutation(test.client))
-    values = quality_by_client(learner, params, replace_field(dataset, test=dealt))
+    values = quality_by_client(learner, model, replace_field(dataset, test=dealt))
     return (
         None if values is None else worst_tenth(values, learner.headline, least)[learner.headline]
     )
