@@ -1,6 +1,7 @@
 """Running under a cap on memory, and saying so when it runs out."""
 
 import ctypes
+import os
 import platform
 
 M_ARENA_MAX = -8  # From glibc's malloc.h.
@@ -11,12 +12,16 @@ OUT_OF_MEMORY = (
 
 
 def spare_address_space() -> None:
-    """glibc reserves 64 MB for each thread, and `ulimit -v` counts that as if it were used."""
+    """`ulimit -v` counts as used what an allocator only reserves.
+
+    glibc reserves 64 MB for each thread, and polars keeps the addresses of all that it has freed.
+    """
     if platform.libc_ver()[0] == "glibc":
         import resource  # Windows has none.
 
         if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
             ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+            os.environ.setdefault("_RJEM_MALLOC_CONF", "retain:false")
 
 
 def is_out_of_memory(error: Exception) -> bool:
