@@ -296,15 +296,8 @@ class Table:
         slots = [s for key in keys for s in self._slots.get(key, []) if is_textual(self._types[s])]
         part = pl.col(PART) if len(self.parts) > 1 else pl.lit(0)
         doubt = r"\d[.,]" if any(p.may_group_with_points for p in self.parts) else r"\d,"
-
-        if (
-            not slots
-            or not self.series(
-                pl.any_horizontal(
-                    pl.col(s).cast(pl.String).str.contains(doubt).any() for s in slots
-                )
-            ).item()
-        ):
+        marks = pl.col(slots).cast(pl.String).str.contains(doubt).any()
+        if not slots or not any(self.collect(self.frame.select(marks)).row(0)):
             return None
         rows = self.frame.with_columns(part.alias(PART), group=self.group(self.scope))
         cells = rows.select(PART, "group", pl.col(slots).cast(pl.String)).unpivot(

@@ -27,17 +27,15 @@ class Basis:
     @classmethod
     def of(cls, scale: Arrays, power: float) -> "Basis":
         columns, shapes, variances = [np.zeros(0, int)], [np.zeros((0, SLOTS))], [np.zeros(0)]
+        known: dict[bytes, tuple[Array, Array]] = {}  # Until a run has scaled them, most are alike.
         for column in np.flatnonzero(scale["found"][:-1]).tolist():
-            shares = scale["shares"][column]
-            centring = np.eye(SLOTS) - shares
-            prior = centring @ _prior(scale, column, power) @ centring.T
-            roots = np.sqrt(shares)
-            values, vectors = np.linalg.eigh(roots[:, None] * prior * roots)
-            kept = np.flatnonzero(values > np.clip(5 / power, 0.002, 0.08))
-            kept = kept[-max(MOST_FEATURES // len(scale["found"]), 2) :]
-            columns.append(np.full(len(kept), column))
-            shapes.append((prior @ (roots[:, None] * vectors[:, kept]) / values[kept]).T)
-            variances.append(values[kept] ** (0.5 + 0.5 / (1 + power / 300)))
+            key = b"".join(scale[n][column].tobytes() for n in ("shares", "knots", "categories"))
+            if key not in known:
+                known[key] = _components(scale, column, power)
+            own_shapes, own_variances = known[key]
+            columns.append(np.full(len(own_shapes), column))
+            shapes.append(own_shapes)
+            variances.append(own_variances)
         return cls(np.concatenate(columns), np.concatenate(shapes), np.concatenate(variances))
 
     def features(self, scale: Arrays, values: Array) -> Array:
@@ -52,6 +50,19 @@ class Basis:
         curves = np.zeros((columns, SLOTS, coefficients.shape[1]))
         np.add.at(curves, self.columns, self.shapes[:, :, None] * coefficients[:, None, :])
         return curves
+
+
+def _components(scale: Arrays, column: int, power: float) -> tuple[Array, Array]:
+    """One column's shapes and their variances."""
+    shares = scale["shares"][column]
+    centring = np.eye(SLOTS) - shares
+    prior = centring @ _prior(scale, column, power) @ centring.T
+    roots = np.sqrt(shares)
+    values, vectors = np.linalg.eigh(roots[:, None] * prior * roots)
+    kept = np.flatnonzero(values > np.clip(5 / power, 0.002, 0.08))
+    kept = kept[-max(MOST_FEATURES // len(scale["found"]), 2) :]
+    shapes = (prior @ (roots[:, None] * vectors[:, kept]) / values[kept]).T
+    return shapes, values[kept] ** (0.5 + 0.5 / (1 + power / 300))
 
 
 def _prior(scale: Arrays, column: int, power: float) -> Array:
