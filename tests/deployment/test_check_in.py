@@ -110,6 +110,7 @@ def test_a_kill_of_any_party_at_each_write_loses_no_answer_and_repeats_no_noise(
     tmp_path, eager_clients
 ):
     quiet = {"privacy.noise_multiplier": 1e-3, "training.batch_size": "full", "seed": 0}
+    quiet |= {"deployment.idle_seconds": 10}  # The wait for a client that dies before its goodbye.
     rig = Rig(tmp_path, SHARED | quiet | {"training.rounds": 5}, rehearsal=False).enrol()
     rig.helper, releases, lives = tmp_path / "helper", tmp_path / "releases", {}
 
