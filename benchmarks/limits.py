@@ -56,7 +56,7 @@ def oversized(folder: Path) -> Iterator[tuple[str, Path]]:
         wide = write_table(folder / f"wide.{suffix}", 200, 10, 3000)
         yield f"3,000 columns and 2,000 rows, as {suffix}", write_spec(wide)
         private = write_spec(wide, model={"kind": "auto"}, privacy=PRIVACY)
-        yield f"the same {suffix}, for a private run of 3,000 columns", private
+        yield f"3,000 columns as {suffix}, for a private run", private
     with xlsxwriter.Workbook(folder / "long.xlsx") as book:
         book.add_worksheet().write_column(0, 0, ["id", *["x" * 30_000] * 100_000])
     yield "a workbook that repeats one long text", write_spec(folder / "long.xlsx")

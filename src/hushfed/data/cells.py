@@ -11,7 +11,7 @@ from hushfed.data.labels import folded
 from hushfed.errors import DataError
 
 HEADER_SEARCH_LINES = 50
-MAX_COLUMNS = 10_000
+WIDE, MAX_COLUMNS = 100, 10_000
 MAX_STORED_TEXT = 256 * 1024**2  # Where a file stores a text once, and its reader copies it.
 PART = "part"  # Where there are several files, the column that has each row's place in `parts`.
 

@@ -17,6 +17,7 @@ from hushfed.data.cells import (
     MAX_STORED_TEXT,
     PART,
     SUMMARY,
+    WIDE,
     Part,
     RawTable,
     check_width,
@@ -91,6 +92,9 @@ def read_delimited(path: Path, wanted: set[str], options: Data) -> RawTable:
             f"{path.name}: row {extra[0] + 1:,} has more fields than the header. "
             f"Put quotes around values that hold {separator!r}."
         )
+    del content
+    if len(headers) > WIDE:
+        frame = frame.rechunk()  # Each later step costs as much as all columns have chunks.
     part = Part(path.name, may_group_with_points=separator == ";")
     return RawTable(path.name, tuple(headers), frame.drop(names[-1]).lazy(), (part,), by_hand=True)
 

@@ -15,6 +15,7 @@ from hushfed.data.cells import (
     MISSING_NUMBER,
     NUMBER_LIKE,
     PART,
+    WIDE,
     RawTable,
     as_number,
     as_plain_number,
@@ -32,7 +33,7 @@ Kind = Literal["number", "text", "mixed", "date", "empty", "other"]
 UNUSABLE = {"date": "holds dates", "empty": "is empty", "other": "is not numbers or text"}
 BATCH_CELLS = 1 << 22
 # Each look at a Parquet file costs as much as it has columns, so a wide one is read whole.
-WIDE, MEMORY_CELLS = 100, 1 << 26
+MEMORY_CELLS = 1 << 26
 
 
 class Table:
