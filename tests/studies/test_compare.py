@@ -57,6 +57,8 @@ def test_each_twin_on_paper(cli, spec):
     shared = dict.fromkeys(("spec", "iid", "centralized"), 22 / 12)
     assert mae == pytest.approx(shared | {"alone": 0, "aggregation.rule=median": 1}, abs=0.01)
     assert rows["spec"]["figures"]["worst_tenth"]["mean"] == pytest.approx(6, abs=0.01)
+    # Shuffled, the two rows of 13 still lie with the worst two clients.
+    assert rows["spec"]["figures"]["worst_tenth_by_luck"]["mean"] == pytest.approx(6, abs=0.01)
     assert rows["centralized"]["segments"]["<img src=x>"]["mae"]["mean"] == pytest.approx(
         11, abs=0.01
     )

@@ -169,7 +169,7 @@ def _comparison(run: Evidence) -> Table | None:
     if (comparison := run.comparison) is None:
         return None
     rows, metric, constant = comparison.rows, comparison.metric, comparison.baseline
-    titles = METRICS | {"worst_tenth": "worst tenth"}
+    titles = METRICS | {"worst_tenth": "worst tenth", "worst_tenth_by_luck": "the same by luck"}
     names = [n for n in titles if n == metric or any(n in row.figures for row in rows)]
     longest = max((r.figures[metric].mean for r in rows if metric in r.figures), default=0)
     longest = max(longest, constant[metric].mean if metric in constant else 0)
@@ -178,7 +178,7 @@ def _comparison(run: Evidence) -> Table | None:
     def cell(name: str, spread: Spread | None, failure: str | None) -> Cell:
         if spread is None:
             return Cell("", flag=failure) if failure and name == metric else Cell("–")
-        text = spread_in_words(metric if name == "worst_tenth" else name, spread)
+        text = spread_in_words(metric if name.startswith("worst_tenth") else name, spread)
         return Cell(text, spread.mean / longest if name == metric else None)
 
     return Table(

@@ -30,12 +30,12 @@ from hushfed.runs.model_file import read_model_record
 from hushfed.runs.stored_spec import read_stored_spec, spec_hash
 from hushfed.runs.summary import read_summary
 from hushfed.simulation.population.outlook import fingerprint_of, populated
-from hushfed.simulation.population.quality import quality_by_client, worst_of
+from hushfed.simulation.population.quality import quality_by_client, worst_of, worst_tenth_by_luck
 from hushfed.simulation.population.segments import merged_test, small_segments
 from hushfed.simulation.runner import run_simulation
 from hushfed.spec.facts import Facts
 from hushfed.spec.loading import SpecSource, dump_spec, load_spec
-from hushfed.spec.rules import SOURCE_RULES, broken, refuse
+from hushfed.spec.rules import refuse_before_loading
 from hushfed.spec.schema import Spec
 from hushfed.studies import baselines
 from hushfed.studies.comparison import Outcome, gather, write_comparison
@@ -58,8 +58,7 @@ class Contest:
     def set_up(self, spec: Spec, seed: int) -> LocalSetup:
         """A seed makes it a rehearsal. Specs that read the data alike share one copy."""
         require_a_model(spec := replace(spec, seed=seed))
-        if broken(spec, Facts(), SOURCE_RULES):
-            refuse(spec, Facts())
+        refuse_before_loading(spec, Facts())
         if spec.data.path is None:
             raise DataError(
                 "The spec names no data, so there is nothing to compare. Set data.path."
@@ -217,6 +216,7 @@ def outcome_of(
         figures["personalised"] = personal[metric]["personal"]
     if fit is not None:
         figures["worst_tenth"] = fit[worst_of(fit, metric, least)].mean()
+        figures["worst_tenth_by_luck"] = worst_tenth_by_luck(learner, model, dataset, least)
         if unusual is not None and len(fit) - len(unusual) >= (least or 1):
             figures |= {"unusual": fit[unusual].mean(), "others": np.delete(fit, unusual).mean()}
     segments = {name: {metric: own[metric]} for name, own in quality["segments"].items()}

@@ -138,6 +138,7 @@ def _notes(outcomes: Mapping[str, Sequence[Outcome]]) -> Iterator[str]:
 Cells = list[list[str]]  # The first line has the headers.
 HEADERS = METRICS | {
     "worst_tenth": "worst tenth",
+    "worst_tenth_by_luck": "the same by luck",
     "personalised": "personalised, mean client",
     "bias": "bias",
     "round_seconds_p95": "p95 round, s",
@@ -150,7 +151,7 @@ BY_SEGMENT = {
     "clip_rate": "clipping rate",
     "update_norm": "update norm, before the clip",
 }
-BY_CLIENT = ("worst_tenth", "personalised")
+BY_CLIENT = ("worst_tenth", "worst_tenth_by_luck", "personalised")
 SHARES = ("bias", "disagreement", "included_share", "clip_rate")
 MOST_SEGMENTS = 200
 
