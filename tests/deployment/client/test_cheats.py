@@ -24,6 +24,7 @@ from msgspec.structs import replace
 
 import hushfed
 from hushfed.deployment.client import membership
+from hushfed.deployment.client.consent import _columns_read
 from hushfed.deployment.client.membership import identity_line
 from hushfed.deployment.coordinator.certificates import made_certificate
 from hushfed.deployment.coordinator.registry import Registry
@@ -38,6 +39,7 @@ from hushfed.privacy.statement import rounded_up
 from hushfed.runs.folder import RunFolder, digest
 from hushfed.runs.ledger import Charged
 from hushfed.secagg import messages
+from hushfed.spec.schema import Data
 
 MODEL, HEAD = bytes(60), "0" * 64
 STEADY = {"secure_aggregation.max_dropout": 0.2}
@@ -308,6 +310,12 @@ def test_the_terms_say_whether_clipping_is_told(cheating, cli, monkeypatch, sett
     monkeypatch.setattr("sys.stdin.readline", lambda: "n\n")
     shown = cli(*command).err
     assert "Sends: a model update" in shown and ("whether it was clipped" in shown) == told
+
+
+def test_the_terms_name_each_column_that_is_read():
+    table = {"features": ["age"], "segment": "ward", "person": "patient", "time": ["day", "hour"]}
+    assert _columns_read(Data(**table)) == ["age", "ward", "day", "hour", "patient"]
+    assert _columns_read(Data(features=("age",), target="stay")) == ["age", "stay"]
 
 
 def test_the_terms_are_shown_and_stay_text(cheating, cli, monkeypatch):

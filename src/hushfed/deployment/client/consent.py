@@ -25,6 +25,7 @@ from hushfed.rounds.secure_sum import secure_figures
 from hushfed.runs.folder import digest
 from hushfed.secagg.sizing import policy_of, size_group
 from hushfed.spec.rules import refuse
+from hushfed.spec.schema import Data
 from hushfed.spec.stages import StageName, stage_rounds
 
 USUAL_DELTA = 1e-5
@@ -160,11 +161,11 @@ class Agreement:
             ("Basis", spec.authorization),
         ):
             yield f"{label}: {' '.join((text or '').split())}"  # It cannot pass for a line of ours.
-        used = [*(spec.data.features or ()), spec.data.target or "the arrays x and y"]
-        yield f"Reads: {' '.join(', '.join(used).split())}. The rows stay on this machine."
+        read = " ".join(", ".join(_columns_read(spec.data)).split())
+        yield f"Reads: {read}. The rows stay on this machine."
         seen = "masked, within a sum" if spec.secure_aggregation else "unmasked"
         rounds = count(self._most_answers(), "round")
-        yield f"Sends: {', '.join(self._sent())}; in up to {rounds}, {seen}."
+        yield f"Sends: {'; '.join(self._sent())}. It sends them in up to {rounds}, {seen}."
         if hiding := secure_figures(self.plan, None, self.terms.run_format == 1):
             yield from (f"Hiding: {sentence}" for sentence in hiding.sentences())
         if hiding and not spec.uses_helper:
@@ -206,7 +207,7 @@ class Agreement:
         if not spec.task_is_statistics:
             yield "a model update"
         if privacy and privacy.evaluate:
-            yield "for held-out units, counts and sums of how the final model does"
+            yield "counts and sums of how the final model does on held-out rows"
         if options.weighting != "equal" and (not privacy or privacy.is_within_clients):
             at_site = privacy and privacy.unit == "person-at-site"
             yield f"its number of {'persons' if at_site else 'rows'}"
@@ -289,6 +290,14 @@ class Agreement:
             yield f"{over} {known}" if self.cohort_shown else over
         if not found.delta <= limits.delta:
             yield f"This run's ε is at δ = {found.delta:g}, over --max-delta."
+
+
+def _columns_read(data: Data) -> list[str]:
+    if not (data.features or data.target):
+        return ["the arrays x and y"]
+    time = (data.time,) if isinstance(data.time, str) else data.time or ()
+    roles = (data.target, data.segment, *time, data.person, data.account)
+    return list(dict.fromkeys([*(data.features or ()), *filter(None, roles)]))
 
 
 def _in_all(total: float, limits: Limits) -> str:
