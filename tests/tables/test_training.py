@@ -72,6 +72,19 @@ def test_three_classes_are_learnt(tmp_path, settings):
         assert accuracy == pytest.approx(summary["quality"]["accuracy"], abs=0.1)
 
 
+def test_a_feature_with_hundreds_of_categories_is_learnt(tmp_path):
+    rng, wards = np.random.default_rng(0), [f"w{number}" for number in range(200)]
+    ward, effects = rng.integers(0, 200, 4000), rng.normal(0, 1, 200)
+    table = visits(4000).with_columns(
+        ward=np.array(wards)[ward], cost=effects[ward] + rng.normal(0, 0.3, 4000)
+    )
+    settings = {"data.encoding.categories": {"ward": wards}, "privacy.epsilon": 4.0}
+
+    quality = hushfed.simulate(spec_for(tmp_path, table, "cost", settings)).summary["quality"]
+
+    assert quality["r2"] > 0.7  # 61 of them would give under 0.4.
+
+
 def test_a_module_of_the_users_gets_scaled_columns_and_settings(tmp_path):
     module = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2))
     spec = spec_for(tmp_path, visits(1000), "stay", {"privacy.evaluate": False})

@@ -139,7 +139,10 @@ class Methods:
 
     @cached_property
     def _scaling(self) -> Scaling:
-        return Scaling(settings.zoom_of(self.plan.spec, self.plan.population))
+        spec, population = self.plan.spec, self.plan.population
+        return Scaling(
+            settings.zoom_of(spec, population), settings.category_parts(spec, population)
+        )
 
     @cached_property
     def _state(self) -> Arrays:

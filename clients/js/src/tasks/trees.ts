@@ -6,7 +6,7 @@ import type { Form } from "../protocol/terms.ts";
 export const SLOTS = 63;
 export const MISSING = SLOTS - 1;
 
-/** The run's private scale. Its last column is the target. */
+/** The run's private scale. Its last column is the target, and `sources` gives the others' features. */
 export class Slots {
   readonly classes: number;
   readonly outputs: number;
@@ -15,12 +15,15 @@ export class Slots {
   readonly targetShares: Float64Array;
   readonly knots: Float64Array[];
   readonly #form: Form;
+  readonly #sources: Float64Array;
 
   constructor(scale: Tensors, form: Form) {
-    const columns = form.columns.length;
+    const sources = scale.get("sources", -1).values;
+    const columns = sources.length;
     const last = (name: string) => scale.get(name, columns + 1).values[columns];
     const knots = scale.get("knots", columns + 1, MISSING);
     this.#form = form;
+    this.#sources = sources;
     this.columns = columns;
     this.classes = form.classes?.length ?? 0;
     this.outputs = this.classes > 2 ? this.classes : 1;
@@ -31,9 +34,9 @@ export class Slots {
 
   /** Each value's slot, plus how far it lies towards the next knot. */
   positions(cells: number[]): number[] {
-    return cells.map((value, column) => {
-      const knots = this.knots[column];
-      const isCategorical = this.#form.columns[column].categories !== null;
+    return Array.from(this.#sources, (source, column) => {
+      const [value, knots] = [cells[source], this.knots[column]];
+      const isCategorical = this.#form.columns[source].categories !== null;
       const slot = isCategorical ? countBelow(knots, value) : Math.max(countUpTo(knots, value) - 1, 0);
       if (!Number.isFinite(value)) return MISSING;
       if (isCategorical) return knots[slot] === value ? slot : knots.length;

@@ -42,7 +42,7 @@ class Basis:
         features = np.ones((len(values), len(self.columns) + 1))
         for column in np.unique(self.columns):
             own = np.flatnonzero(self.columns == column)
-            at = positions(scale, values[:, column], column)
+            at = positions(scale, values, column)
             features[:, own[0] + 1 : own[-1] + 2] = interpolate(self.shapes[own].T, at)
         return features
 

@@ -1,7 +1,8 @@
 """The scale stage: each column's centre, scale, clamp and knots, from private histograms.
 
 Every column becomes at most `SLOTS` slots: a numeric column's knots or the commonest categories,
-and last a slot for missing values. Models are stored as values at those slots.
+and last a slot for missing values. Models are stored as values at those slots. A feature with more
+categories goes on in further columns, and `sources` gives the feature behind each column.
 """
 
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from hushfed.data.clients import Array
 
 SLOTS = 63  # A set of slots fits in a signed 64-bit integer.
 MISSING = SLOTS - 1
+KEPT = MISSING - 1  # The categories that fit beside a slot for the rest.
 # The noise hides thin tails, so knots go on beyond what was seen, by these multiples of its width.
 TAILS = np.array([0.25, 1.0, 4.0])
 TAIL_SHARES = np.array([5e-3, 1e-3, 1e-4])
@@ -29,10 +31,11 @@ TAIL_SHARES = np.array([5e-3, 1e-3, 1e-4])
 
 @dataclass(frozen=True)
 class Scaling:
-    """The scale stage. `knots` is the most knots that a numeric column gets inside its range."""
+    """The scale stage."""
 
     zoom: Zoom
-    knots: int = 20
+    parts: int = 1  # The most columns that one feature's categories fill.
+    knots: int = 20  # The most that a numeric column gets inside its range.
 
     def start(self) -> Arrays:
         return self.zoom.start()
@@ -56,11 +59,19 @@ class Scaling:
         # Dropout is believed as far as the count stands out from its noise.
         doubt = (spread * deviation / cohort / 0.2) ** 2
         attendance = np.clip((units / cohort + doubt) / (1 + doubt), 0.05, 1.1)
-        columns = len(self.zoom.categories)
+        counts, target = np.array(self.zoom.categories), len(self.zoom.categories) - 1
+        further = [
+            (source, part)
+            for source in range(target)
+            for part in range(1, min(self.parts, -(-counts[source] // KEPT)))
+        ]
+        parts = [*((source, 0) for source in range(target)), *further, (target, 0)]
+        sources, columns = np.array(parts)[:, 0], len(parts)
         scale = {
             "attendance": np.array(attendance),
-            "categories": np.array(self.zoom.categories),
-            "found": state["found"] | (np.multiply(self.zoom.categories, self.zoom.weights) > 0),
+            "sources": sources[:-1],
+            "categories": counts[sources],
+            "found": (state["found"] | (counts * self.zoom.weights > 0))[sources],
             "centre": np.zeros(columns),
             "scale": np.ones(columns),
             "low": np.zeros(columns),
@@ -68,26 +79,26 @@ class Scaling:
             "knots": np.full((columns, MISSING), np.inf),
             "shares": np.zeros((columns, SLOTS)),
         }
-        for column, categories in enumerate(self.zoom.categories):
-            seen, noise = column_cells(state, state["total"], column), 1.0
-            if whole := state["weights"][column] * attendance * cohort:
+        for column, (source, part) in enumerate(parts):
+            seen, noise = column_cells(state, state["total"], source), 1.0
+            if whole := state["weights"][source] * attendance * cohort:
                 seen, noise = seen / whole, deviation / whole
             else:
                 seen = np.zeros_like(seen)
             missing = min(seen[-1], 0.99) if seen[-1] > 2.5 * noise else 0.0
-            if categories:
+            if categories := counts[source]:
                 # The shares add up to one, which takes a part of the noise out.
                 most = 2 * noise / np.sqrt(categories)
                 excess = np.clip((seen[:-1].sum() + missing - 1) / categories, -most, most)
-                knots, shares = _commonest(seen[:-1] - excess, noise)
+                knots, shares = _commonest(seen[:-1] - excess, noise, part)
             else:
-                found = histogram(state, column)
+                found = histogram(state, source)
                 knots, shares = _knots(found, self.knots)
                 scale["centre"][column], scale["scale"][column] = self.zoom.centre_and_scale(
                     found, noise
                 )
                 scale["low"][column], scale["high"][column] = knots[0], knots[-1]
-                if column == columns - 1 and found.values(LEVELS[:1]) >= 0:
+                if source == target and found.values(LEVELS[:1]) >= 0:
                     # A count or a price is never predicted to be negative.
                     scale["low"][column] = max(knots[0], 0.0)
             scale["knots"][column, : len(knots)] = knots
@@ -96,9 +107,9 @@ class Scaling:
         return scale
 
 
-def positions(scale: Arrays, values: Array, column: int) -> Array:
-    """Each value's slot, plus how far it lies towards the next knot."""
-    knots = scale["knots"][column]
+def positions(scale: Arrays, rows: Array, column: int) -> Array:
+    """Each row's slot in a column, plus how far it lies towards the next knot."""
+    values, knots = rows[:, scale["sources"][column]], scale["knots"][column]
     knots = knots[np.isfinite(knots)]
     if scale["categories"][column]:
         slots = np.searchsorted(knots, values).clip(max=len(knots) - 1)
@@ -108,13 +119,13 @@ def positions(scale: Arrays, values: Array, column: int) -> Array:
     return np.where(np.isfinite(values), found, MISSING)
 
 
-def _commonest(seen: Array, noise: float) -> tuple[Array, Array]:
+def _commonest(seen: Array, noise: float, part: int) -> tuple[Array, Array]:
     """Choose the categories that get a slot. The rest share the slot after them."""
     # A share that the noise hides is small rather than zero.
     shares = (seen + np.hypot(seen, min(1.5 * noise, 2 / len(seen)))) / 2 + 1e-9
     if len(seen) < MISSING:
         return np.arange(len(seen)), shares
-    kept = np.sort(np.argsort(-seen)[: MISSING - 1])
+    kept = np.sort(np.argsort(-seen)[part * KEPT : (part + 1) * KEPT])
     return kept, np.r_[shares[kept], max(1 - shares[kept].sum(), noise)]
 
 

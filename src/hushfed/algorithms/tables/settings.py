@@ -26,6 +26,7 @@ NOMINAL_ROUNDS = 60
 UNNOISED_MU = 3.0  # Without noise, the sample's own error is what limits a model.
 SLACK = 1.5  # A unit may join this many times its share of check-in rounds, as others never wake.
 TREES_PER_ROUND = 6
+MOST_PARTS = 8
 WIDE = 30  # columns
 SEARCH_BINS = 6
 PROBES = (0.25, 1.0, 4.0)
@@ -128,6 +129,11 @@ def zoom_of(spec: Spec, population: int) -> Zoom:
     signal = _signal(spec, power) * math.sqrt((scaling.share or 1) / rounds)
     bins = int(np.clip(0.3 * signal, 6, 48 if spec.task_is_statistics else 32))
     return Zoom(categories_of(spec), weights, rounds, bins, PROBES)
+
+
+def category_parts(spec: Spec, population: int) -> int:
+    """A category is worth a slot where its share is about 8 over the power."""
+    return int(np.clip(power_of(spec, population) / 500, 1, MOST_PARTS)) if spec.boosts_trees else 1
 
 
 def boosting_settings(spec: Spec, power: float) -> Settings:

@@ -12,7 +12,7 @@ from hushfed.algorithms.tables.scaling import positions
 from hushfed.data.clients import Array
 
 MODEL = ("intercept", "slope", "curves", "split_columns", "split_slots", "leaves")
-SCALE = ("categories", "knots", "shares", "centre", "scale", "low", "high")
+SCALE = ("sources", "categories", "knots", "shares", "centre", "scale", "low", "high")
 
 
 class Trees(nn.Module):
@@ -48,9 +48,7 @@ def interpolate(table: Array, at: Array) -> Array:
 def scores_of(scale: Arrays, model: Arrays, values: Array, memo: Arrays) -> Array:
     """Add up the curves and the trees. `memo` keeps the sum so far, since trees are only added."""
     if "scores" not in memo:
-        at = np.array(
-            [positions(scale, values[:, each], each) for each in range(len(model["curves"]))]
-        )
+        at = np.array([positions(scale, values, each) for each in range(len(model["curves"]))])
         memo.clear()
         memo["slots"], memo["trees"] = at.astype(np.int8), np.array(0)
         memo["scores"] = np.zeros((len(values), len(model["intercept"])))
