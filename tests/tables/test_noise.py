@@ -62,6 +62,17 @@ def test_a_skewed_count_gets_its_mean_and_is_never_negative(tmp_path):
     assert np.abs(biases).mean() < 0.08
 
 
+def test_with_enough_power_a_heavy_tail_is_fitted_and_not_clipped_away(tmp_path):
+    rng = np.random.default_rng(0)
+    large = rng.random(4000) < 0.04  # Most of these cost little, and some cost very much.
+    cost = rng.lognormal(3, 0.5, 4000) + large * (rng.random(4000) < 0.4) * 2000
+    table = visits(4000).with_columns(cost=cost, large=large * 1)
+
+    found = outputs(tmp_path, table, "cost", ["year", "large"], {"privacy.epsilon": 8.0})
+
+    assert found[large].mean() == pytest.approx(cost[large].mean(), rel=0.25)
+
+
 def test_a_rare_class_is_learnt_from_many_weak_columns(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.poisson(3 * rng.gamma(8, 1 / 8, (8000, 5)).repeat(12, axis=1))

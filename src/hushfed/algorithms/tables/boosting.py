@@ -18,7 +18,7 @@ from scipy import special
 from hushfed.algorithms.tables.additive import Basis
 from hushfed.algorithms.tables.answers import Answers, Arrays, Units, cells
 from hushfed.algorithms.tables.method import NoisedSum, Question
-from hushfed.algorithms.tables.scaling import MISSING, SLOTS
+from hushfed.algorithms.tables.scaling import MISSING, SLOTS, TAILS
 from hushfed.algorithms.tables.trees import MODEL, leaves_of, scores_of
 from hushfed.data.clients import Array
 
@@ -31,7 +31,7 @@ INTERCEPT_SHARE = 0.06  # of the additive model's squared norm
 CLIPPED_SHARE = 0.25  # of the units, in a regression
 WARM_UP = 0.35  # of the additive rounds, before the fit is trusted to say which columns matter
 LEAST_SLOPE = 0.05  # A model that is mostly noise is nearly constant, and still ranks the rows.
-NARROW = 6  # Up to so many columns, each curve gets all the detail that the power allows.
+NARROW = 10  # Up to so many columns, each curve gets all the detail that the power allows.
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,12 @@ class Boosting:
         step = (vote / VOTE + 1 - 2 * CLIPPED_SHARE) / (1 + (noise / VOTE / 0.2) ** 2)
         # Where most targets are one value, a clip that followed them would ignore all the others.
         least = max(2 * self.scale["shares"][-1].max() ** 2, 0.05)
-        return {"clip": (state["clip"] * np.exp(0.4 * step)).clip(least, 20.0)}
+        # A heavy tail holds most of the squared error, so it is let in as the power allows.
+        knots = self.scale["knots"][-1]
+        body = knots[np.isfinite(knots)][len(TAILS) : -len(TAILS)]
+        tail = np.abs(body - self.scale["centre"][-1]).max() / self.scale["scale"][-1] - 3
+        least = max(least, min(tail, 100) * min(self.settings.power / 10_000, 2))
+        return {"clip": (state["clip"] * np.exp(0.4 * step)).clip(least, max(least, 20.0))}
 
     # The trees
 
@@ -367,9 +372,8 @@ class Boosting:
             self.settings.trees_per_round
         )
         guess = np.sqrt(self._variances(state).sum() / len(state["base"]) + trees**2)
-        return float(
-            np.clip(guess, 0.05, max(8 * self._base_curvature, 0.8) if self._classes else 1.0)
-        )
+        most = max(8 * self._base_curvature, 0.8) if self._classes else state["clip"].clip(1)
+        return float(np.clip(guess, 0.05, most))
 
     # What all three share
 
