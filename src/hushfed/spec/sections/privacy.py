@@ -91,7 +91,7 @@ class Scaling(Section, frozen=True, kw_only=True):
     share: Annotated[float, Meta(ge=0.001, le=0.9, description="0.001 to 0.9")] | None = None
     """The share of the budget that these rounds spend, measured in μ² of Gaussian DP.
 
-    Default: 0.04 to 0.7, by the population and ε
+    Default: 0.04 to 0.9, by the population and ε
     """
 
 
