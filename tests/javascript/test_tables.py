@@ -100,13 +100,16 @@ def test_held_out_clients_evaluate_as_in_the_simulation(tmp_path, releases, targ
     assert_predicts_alike(rig)
 
 
-def test_a_feature_with_more_categories_than_slots_is_read_alike(tmp_path, releases):
+def test_a_skewed_target_and_more_categories_than_slots_are_read_alike(tmp_path, releases):
     wards = [f"w{number}" for number in range(130)]
-    table = visits(390, sites=3).with_columns(ward=np.tile(wards, 3))
+    table = visits(390, sites=3).with_columns(
+        ward=np.tile(wards, 3), cost=(pl.col("cost") / 3e3 - 15).exp()
+    )
     many = {"data.encoding.categories": {"ward": wards}, "privacy.noise_multiplier": 0.005}
     rig = Mixed(tmp_path, "cost", CENTRAL | TREES | many, table=table)
     rig.assert_as_simulated(rig.together())
-    assert load_file(rig.out / "model.safetensors")["sources"].tolist() == [0, 1, 2, 3, 3, 3]
+    model = load_file(rig.out / "model.safetensors")
+    assert model["log_link"] and model["sources"].tolist() == [0, 1, 2, 3, 3, 3]
     assert_released_alike(releases, 3)
     assert_predicts_alike(rig)
 

@@ -62,15 +62,39 @@ def test_a_skewed_count_gets_its_mean_and_is_never_negative(tmp_path):
     assert np.abs(biases).mean() < 0.08
 
 
-def test_with_enough_power_a_heavy_tail_is_fitted_and_not_clipped_away(tmp_path):
+@pytest.mark.parametrize("least", [0, -50])
+def test_with_enough_power_a_heavy_tail_is_fitted_and_not_clipped_away(tmp_path, least):
     rng = np.random.default_rng(0)
     large = rng.random(4000) < 0.04  # Most of these cost little, and some cost very much.
-    cost = rng.lognormal(3, 0.5, 4000) + large * (rng.random(4000) < 0.4) * 2000
+    cost = least + rng.lognormal(3, 0.5, 4000) + large * (rng.random(4000) < 0.4) * 2000
     table = visits(4000).with_columns(cost=cost, large=large * 1)
 
     found = outputs(tmp_path, table, "cost", ["year", "large"], {"privacy.epsilon": 8.0})
 
     assert found[large].mean() == pytest.approx(cost[large].mean(), rel=0.25)
+
+
+def test_an_amount_that_is_a_product_of_its_causes_is_learnt(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (4000, 5))
+    expected = 100 * np.exp(x.sum(axis=1))
+    cost = expected * rng.gamma(10, 0.1, 4000)
+    table = pl.from_numpy(x).with_columns(person=np.arange(4000), cost=cost)
+
+    found = outputs(tmp_path, table, "cost", table.columns[:5])
+
+    # The best sum of one curve for each column leaves over half of the variance.
+    assert np.mean((found - expected) ** 2) < 0.25 * expected.var()
+
+
+def test_an_amount_that_is_mostly_zero_beats_the_constant(tmp_path):
+    rng = np.random.default_rng(0)
+    chance = special.expit(1.5 * (risk := rng.normal(size=4000)) - 2.3)
+    cost = (rng.random(4000) < chance) * rng.lognormal(8, 0.5, 4000)
+
+    found = outputs(tmp_path, visits(4000).with_columns(cost=cost, risk=risk), "cost", ["risk"])
+
+    assert np.mean((found - cost) ** 2) < 0.9 * cost.var()
 
 
 def test_a_rare_class_is_learnt_from_many_weak_columns(tmp_path):

@@ -3,7 +3,7 @@ import { clamp, range, softmax, squaredNorm, sum } from "../numbers.ts";
 import type { Tensors } from "../protocol/tensors.ts";
 import type { Form } from "../protocol/terms.ts";
 import { meanOver, type Task } from "./summing.ts";
-import { interpolated, leafOf, SLOTS, Slots, Trees } from "./trees.ts";
+import { interpolated, leafOf, ratioOf, SLOTS, Slots, Trees } from "./trees.ts";
 
 // Weights in a client's vector, beside a gradient of norm one.
 const VOTE = 0.2;
@@ -81,7 +81,11 @@ function calibration(query: Tensors, length: number, slots: Slots): Task {
 const mostCurvature = ({ classes }: Slots) => (classes ? 0.25 : 1);
 
 /** The loss's negative gradient and its curvature, for each output. */
-function slopes(margins: number[], value: number, { classes, target }: Slots): [number[], number[]] {
+function slopes(margins: number[], value: number, { classes, target, logLink }: Slots): [number[], number[]] {
+  if (logLink) {
+    const ratio = ratioOf(margins[0]);
+    return [[((clamp(value / target.centre, 0, 1e6) - ratio) * 1.5) / (ratio + 0.5)], [1]];
+  }
   if (!classes) return [[clamp((value - target.centre) / target.scale, -1e6, 1e6) - margins[0]], [1]];
   if (classes === 2) {
     const chance = 1 / (1 + Math.exp(-margins[0]));

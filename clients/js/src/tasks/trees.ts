@@ -11,6 +11,7 @@ export class Slots {
   readonly classes: number;
   readonly outputs: number;
   readonly columns: number;
+  readonly logLink: boolean;
   readonly target: Record<"centre" | "scale" | "low" | "high", number>;
   readonly targetShares: Float64Array;
   readonly knots: Float64Array[];
@@ -25,6 +26,7 @@ export class Slots {
     this.#form = form;
     this.#sources = sources;
     this.columns = columns;
+    this.logLink = scale.scalar("log_link") !== 0;
     this.classes = form.classes?.length ?? 0;
     this.outputs = this.classes > 2 ? this.classes : 1;
     this.target = { centre: last("centre"), scale: last("scale"), low: last("low"), high: last("high") };
@@ -44,6 +46,9 @@ export class Slots {
     });
   }
 }
+
+/** Under a log link, the prediction over the target's centre. */
+export const ratioOf = (margin: number) => Math.exp(clamp(margin, -20, 20));
 
 /** One of the `width` curves in a table of slots × width. */
 export function interpolated(table: Float64Array, at: number, width = 1, curve = 0): number {
@@ -105,9 +110,10 @@ export class Trees {
 
   /** A logit for each class, or the target in its own units. */
   outputs(cells: number[]): number[] {
-    const { classes, target } = this.#slots;
+    const { classes, target, logLink } = this.#slots;
     const margins = this.margins(this.scores(this.#slots.positions(cells)));
     if (classes) return classes === 2 ? [0, ...margins] : margins;
-    return [clamp(target.centre + target.scale * margins[0], target.low, target.high)];
+    const amount = logLink ? target.centre * ratioOf(margins[0]) : target.centre + target.scale * margins[0];
+    return [clamp(amount, target.low, target.high)];
   }
 }

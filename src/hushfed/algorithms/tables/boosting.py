@@ -18,8 +18,8 @@ from scipy import special
 from hushfed.algorithms.tables.additive import Basis
 from hushfed.algorithms.tables.answers import Answers, Arrays, Units, cells
 from hushfed.algorithms.tables.method import NoisedSum, Question
-from hushfed.algorithms.tables.scaling import MISSING, SLOTS, TAILS
-from hushfed.algorithms.tables.trees import MODEL, leaves_of, scores_of
+from hushfed.algorithms.tables.scaling import MISSING, SLOTS, tail_of
+from hushfed.algorithms.tables.trees import MODEL, leaves_of, ratios_of, scores_of
 from hushfed.data.clients import Array
 
 # Weights in a unit's vector, beside a gradient of norm one.
@@ -235,10 +235,8 @@ class Boosting:
         # Where most targets are one value, a clip that followed them would ignore all the others.
         least = max(2 * self.scale["shares"][-1].max() ** 2, 0.05)
         # A heavy tail holds most of the squared error, so it is let in as the power allows.
-        knots = self.scale["knots"][-1]
-        body = knots[np.isfinite(knots)][len(TAILS) : -len(TAILS)]
-        tail = np.abs(body - self.scale["centre"][-1]).max() / self.scale["scale"][-1] - 3
-        least = max(least, min(tail, 100) * min(self.settings.power / 10_000, 2))
+        tail, widest = tail_of(self.scale) - 3, 2 if self.scale["log_link"] else 100
+        least = max(least, min(tail * min(self.settings.power / 5000, 4), widest))
         return {"clip": (state["clip"] * np.exp(0.4 * step)).clip(least, max(least, 20.0))}
 
     # The trees
@@ -379,6 +377,12 @@ class Boosting:
 
     def _slopes(self, margins: Array, target: Array) -> tuple[Array, Array]:
         """The loss's negative gradient and its curvature, for each row and output."""
+        if self.scale["log_link"]:
+            # Large predictions get a relative error, as in gamma regression, and small ones an
+            # absolute error, as in Poisson regression.
+            ratios, seen = ratios_of(margins), (target / self.scale["centre"][-1]).clip(0, 1e6)
+            residuals = (seen[:, None] - ratios) * 1.5 / (ratios + 0.5)
+            return residuals, np.ones_like(margins)
         if not self._classes:
             scaled = (target - self.scale["centre"][-1]) / self.scale["scale"][-1]
             return scaled.clip(-1e6, 1e6)[:, None] - margins, np.ones_like(margins)

@@ -24,6 +24,7 @@ from hushfed.data.clients import Array
 SLOTS = 63  # A set of slots fits in a signed 64-bit integer.
 MISSING = SLOTS - 1
 KEPT = MISSING - 1  # The categories that fit beside a slot for the rest.
+SKEWED = 0.75  # The deviation over the mean.
 # The noise hides thin tails, so knots go on beyond what was seen, by these multiples of its width.
 TAILS = np.array([0.25, 1.0, 4.0])
 TAIL_SHARES = np.array([5e-3, 1e-3, 1e-4])
@@ -104,7 +105,23 @@ class Scaling:
             scale["knots"][column, : len(knots)] = knots
             scale["shares"][column, : len(shares)] = shares / shares.sum() * (1 - missing)
             scale["shares"][column, MISSING] = missing
-        return scale
+        return scale | {"log_link": np.array(int(_suits_log_link(scale)))}
+
+
+def tail_of(scale: Arrays) -> float:
+    """How many deviations from its centre a numeric target's outermost percentile lies."""
+    knots = scale["knots"][-1]
+    body = knots[np.isfinite(knots)][len(TAILS) : -len(TAILS)]
+    return float(np.abs(body - scale["centre"][-1]).max() / scale["scale"][-1])
+
+
+def _suits_log_link(scale: Arrays) -> bool:
+    """A skewed amount is mostly a product of its causes, so a model fits its logarithm."""
+    if scale["categories"][-1] or scale["low"][-1] < 0 or not scale["found"][:-1].any():
+        return False
+    # Zeros drive the logarithm far down, and the fit then overshoots at the other end.
+    few_zeros = scale["shares"][-1].max() < min(0.1 * (tail_of(scale) - 1.5), 0.4)
+    return bool(few_zeros and scale["scale"][-1] > SKEWED * scale["centre"][-1] > 0)
 
 
 def positions(scale: Arrays, rows: Array, column: int) -> Array:

@@ -12,7 +12,7 @@ from hushfed.algorithms.tables.scaling import positions
 from hushfed.data.clients import Array
 
 MODEL = ("intercept", "slope", "curves", "split_columns", "split_slots", "leaves")
-SCALE = ("sources", "categories", "knots", "shares", "centre", "scale", "low", "high")
+SCALE = ("sources", "log_link", "categories", "knots", "shares", "centre", "scale", "low", "high")
 
 
 class Trees(nn.Module):
@@ -34,9 +34,15 @@ class Trees(nn.Module):
 def outputs_of(model: Arrays, values: Array) -> Array:
     margins: Array = model["intercept"] + model["slope"] * scores_of(model, model, values, {})
     if model["categories"][-1] == 0:
-        margins = model["centre"][-1] + model["scale"][-1] * margins
-        return np.asarray(margins.clip(model["low"][-1], model["high"][-1]))
+        centre, deviation = model["centre"][-1], model["scale"][-1]
+        amounts = centre * ratios_of(margins) if model["log_link"] else centre + deviation * margins
+        return np.asarray(amounts.clip(model["low"][-1], model["high"][-1]))
     return np.c_[np.zeros(len(margins)), margins] if model["categories"][-1] == 2 else margins
+
+
+def ratios_of(margins: Array) -> Array:
+    """Under a log link, the predictions over the target's centre."""
+    return np.asarray(np.exp(margins.clip(-20, 20)))
 
 
 def interpolate(table: Array, at: Array) -> Array:
