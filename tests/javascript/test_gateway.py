@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from contextlib import closing
 
+import numpy as np
 import pytest
 from deployment.processes import helping
 from deployment.rig import CHECK_IN, WAIT, Rig, weights
@@ -70,6 +71,20 @@ def test_work_without_end_is_stopped_at_the_fixed_time_and_is_answered_for(tmp_p
     outcome = json.loads(node(*command, "--answer-seconds", 0.5, "--json").stdout)
     assert "took over 0.5 seconds" in outcome["problem"] and outcome["rounds"] == 1
     assert served.result(WAIT).rounds.completed == 1
+
+
+def test_a_file_is_unpacked_on_the_thread_that_can_be_stopped(tmp_path):
+    one = {"model.kind": "linear", "training.rounds": 1, "training.cohort": 1}
+    rig = Rig(tmp_path, CHECK_IN | CLIPPED | one | {"privacy.trust": "local"}, 1, rehearsal=False)
+    np.savez_compressed(tmp_path / "0.npz", **dict(np.load(tmp_path / "0.npz")))
+    # A worker has its own copy of the module.
+    (guard := tmp_path / "guard.cjs").write_text(
+        'if (require("node:worker_threads").isMainThread)'
+        ' require("node:zlib").inflateRawSync = () => process.exit(9);'
+    )
+    served, command = rig.enrol().serve(), [PACKAGE / "dist" / "cli.js", *rig.join_command("0")]
+    outcome = json.loads(node("--require", guard, *command, "--json").stdout)
+    assert (outcome["problem"], served.result(WAIT).rounds.completed) == (None, 1)
 
 
 def test_another_certificate_and_a_lost_state_are_refused(tmp_path):

@@ -11,10 +11,9 @@ import { AFTER_WITHDRAWAL } from "../privacy/consent.ts";
 import { roundedUp } from "../privacy/epsilon.ts";
 import { checkedInvitation } from "../protocol/link.ts";
 import { MODEL, RECEIPT, STATISTICS } from "../state/store.ts";
-import { Work } from "../tasks/work.ts";
-import type { Offer, Options, Outcome, Progress } from "../types.ts";
+import type { Data, Offer, Options, Outcome, Progress } from "../types.ts";
 import { sleep } from "../waiting.ts";
-import { readNpz } from "./npz.ts";
+import { WorkOnFiles } from "./npz.ts";
 import { folderStore } from "./store.ts";
 import { workOnThread } from "./thread.ts";
 import { httpsTransport } from "./transport.ts";
@@ -88,7 +87,7 @@ async function main(): Promise<void> {
   const options: Options = {
     invitation: checkedInvitation(jsonIn(invite)),
     helper: flags.helper === undefined ? undefined : jsonIn(flags.helper),
-    data: async () => (/\.npz$/i.test(data) ? readNpz(await readFile(data)) : { csv: await readFile(data) }),
+    data: () => rowsIn(data),
     consent: (offer) => consent(offer, flags.yes),
     onProgress: show,
     patience: number("patience"),
@@ -107,7 +106,7 @@ async function main(): Promise<void> {
   const platform = {
     store: folderStore(state),
     transport: httpsTransport(options.invitation),
-    startWork: (stoppable: boolean) => (stoppable ? workOnThread() : new Work()),
+    startWork: (stoppable: boolean) => (stoppable ? workOnThread() : new WorkOnFiles()),
   };
   const client = new BaseClient(options, platform);
   try {
@@ -121,6 +120,12 @@ async function main(): Promise<void> {
   } finally {
     await client.close();
   }
+}
+
+/** Only `WorkOnFiles` gets these, and it also takes an .npz. */
+async function rowsIn(path: string): Promise<Data> {
+  const content = await readFile(path);
+  return /\.npz$/i.test(path) ? ({ npz: content } as unknown as Data) : { csv: content };
 }
 
 function show(now: Progress): void {

@@ -1,6 +1,7 @@
 // The arrays x and y of a file that NumPy's `savez` or `savez_compressed` wrote.
 import { inflateRawSync } from "node:zlib";
 import { InputError } from "../errors.ts";
+import { Work, type Worked } from "../tasks/work.ts";
 import type { Data } from "../types.ts";
 
 const TYPES = {
@@ -14,7 +15,15 @@ const TYPES = {
   "|b1": Uint8Array,
 };
 
-export function readNpz(file: Buffer): Data {
+/** Unpacking is part of the work, so that it can be stopped and does not delay the answer. */
+export class WorkOnFiles extends Work {
+  override async answer(data: Data | { npz: Uint8Array }): Promise<Worked> {
+    return super.answer("npz" in data ? readNpz(data.npz) : data);
+  }
+}
+
+function readNpz({ buffer, byteOffset, byteLength }: Uint8Array): Data {
+  const file = Buffer.from(buffer, byteOffset, byteLength);
   const members = membersOf(file);
   const [x, y, clients] = ["x", "y", "client"].map((name) => members.get(`${name}.npy`));
   if (!(x && y)) throw new InputError("The .npz has no arrays x and y. Save it with both.");

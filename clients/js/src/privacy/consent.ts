@@ -115,7 +115,7 @@ function privacyInWords({ guarantee, terms }: Agreement): string[] {
       : "That ε compares this device's answers with answers of zero.",
     TRUST[guarantee.trust],
     hidesTime(terms)
-      ? "The coordinator sees that this device takes part, and when. No ε covers that. Each answer leaves after a time that is fixed before any row is read."
+      ? "The coordinator sees that this device takes part, and when. No ε covers that. Each answer is held until a time that is fixed before any row is read. If loading the rows keeps the device busy for longer, the delay can hint at their number."
       : "The coordinator sees that this device takes part, when, and how long its answers take. No ε covers that, and the time can hint at the number of rows.",
   ];
 }
