@@ -4,7 +4,7 @@ import math
 import shutil
 import signal
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from runs import victim
@@ -21,11 +21,13 @@ from runs.small_run import (
 )
 
 import hushfed
+from hushfed.coordination import stages
 from hushfed.privacy import mechanism
 from hushfed.privacy.accounting import divergences, epsilon_of
 from hushfed.privacy.costs import Gaussian, Sampled
 from hushfed.privacy.events import FixedGaussian, PoissonGaussian
 from hushfed.privacy.second_accountant import renyi_divergence
+from hushfed.rounds.fleet import RoundLeftOpen
 from hushfed.runs import reservation
 from hushfed.runs.population import create_population, read_population
 
@@ -311,6 +313,28 @@ def test_two_copies_cannot_both_evaluate_under_one_reservation(roomy, tmp_path):
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     train(tmp_path / "a", settings, resume=True, observe=resume_the_copy)
     assert held(roomy) == [2] and hushfed.verify(tmp_path / "a").ok
+
+
+def test_two_copies_that_close_the_evaluations_last_round_both_pay(roomy, tmp_path, monkeypatch):
+    check_in = {"training.sampling": "check-in", "training.cohort": 2}
+    settings = on(roomy, 2, PLAIN | check_in | {"data.holdout": 0.4, "privacy.evaluate": True})
+    run_round = stages.run_round
+
+    def leaving_the_last_open(algorithm, state, fleet, budget, plan):
+        state, counts = run_round(algorithm, state, fleet, budget, plan)
+        if state.round == plan.spec.training.rounds:
+            raise RoundLeftOpen
+        return state, counts
+
+    def copy_and_resume(_):
+        train(shutil.copytree(tmp_path / "a", tmp_path / "b"), settings, resume=True)
+
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(stages, "run_round", leaving_the_last_open)
+        train(tmp_path / "a", settings)
+    assert (summary(tmp_path / "a")["stopped"], held(roomy)) == ("interrupted", [2])
+    train(tmp_path / "a", settings, resume=True, observe=copy_and_resume)
+    assert held(roomy) == [2, 2]
 
 
 def test_a_run_cannot_leave_its_ledger_which_may_move(ledger, roomy, tmp_path):

@@ -100,7 +100,7 @@ class Reservation:
     def __init__(self, spec: Spec, folder: RunFolder, ledger: Ledger, wanted: int) -> None:
         self._spec, self._folder, self._ledger = spec, folder, ledger
         self._charged_before = ledger.chain.all_charges
-        self._resumes_open_round = _may_have_open_round(spec, ledger.chain)
+        self._has_more_to_release = _has_more_to_release(spec, ledger.chain)
         self._held: Spend | None = None
         self.allowed = Allowance(wanted)
         if (claim := ledger.chain.claim) is None:
@@ -150,7 +150,7 @@ class Reservation:
             charges = min(allowed.charges, wanted)
             if chain.aborted and not _fits(population, claim, allowed.charges, run):
                 charges = 0
-            if charges <= chain.charges and not self._has_more_to_release():
+            if charges <= chain.charges and not self._has_more_to_release:
                 return Allowance(chain.charges, allowed.notes)
             # The run's ledger first: after a kill, no reservation is left that it cannot find.
             if token not in chain.tokens:
@@ -158,12 +158,6 @@ class Reservation:
             self._held = self._spend(run, token, allowed.charges, settled=False)
             if population.append(self._held):
                 return Allowance(max(charges, chain.charges), allowed.notes)
-
-    def _has_more_to_release(self) -> bool:
-        """After its last charge for training. Only one copy of the folder may release it."""
-        sealed, privacy = self._ledger.chain.sealed, self._spec.privacy
-        evaluates = bool(privacy and privacy.evaluate and not (sealed and sealed.quality_hash))
-        return self._resumes_open_round or evaluates
 
     def _update(self, settled: bool) -> None:
         while self._held and (population := population_of(self._spec)):
@@ -178,7 +172,7 @@ class Reservation:
         owed = self._spend(held.run, held.token, chain.priced, settled)
         if population.spends.get(held.run) != held:
             # A copy of the folder took the reservation over meanwhile, so this is a run of its own.
-            spent_more = chain.all_charges > self._charged_before or self._resumes_open_round
+            spent_more = chain.all_charges > self._charged_before or self._has_more_to_release
             return replace(owed, run=secrets.token_hex(16)) if spent_more else None
         if chain.all_charges and held.charges != owed.charges and not chain.aborted:
             owed = replace(held, settled=settled, time=owed.time, ledger_head=chain.head)
@@ -206,10 +200,12 @@ class Reservation:
         )
 
 
-def _may_have_open_round(spec: Spec, chain: Chain) -> bool:
-    """A check-in round is charged when it opens, and a resume may release it."""
-    closed = chain.sealed.rounds if chain.sealed else 0
-    return spec.checks_in and chain.charges > closed
+def _has_more_to_release(spec: Spec, chain: Chain) -> bool:
+    """Without a new charge for training: an open check-in round, or the private evaluation."""
+    sealed = chain.sealed
+    may_be_open = spec.checks_in and chain.charges > (sealed.rounds if sealed else 0)
+    evaluates = spec.privacy and spec.privacy.evaluate and not (sealed and sealed.quality_hash)
+    return bool(may_be_open or evaluates)
 
 
 def _require_same_terms(
