@@ -62,7 +62,7 @@ class Account(Struct, frozen=True, kw_only=True):
         if self.order and self.epsilon > sum(run.epsilon for run in self.runs):
             yield (
                 "That is more than the runs' own ε add up to, because the filter's bound is tight "
-                "only near the cap. Further runs add less."
+                "only near the cap. Part of it is a margin that is paid only once."
             )
         if self.epsilon_without_filter is None:
             yield f"If runs were chosen after seeing earlier ones, quote the cap of {self.cap:g}."
