@@ -273,7 +273,9 @@ def test_a_site_that_fails_sends_the_noise_of_an_answer(tmp_path, monkeypatch, s
     (tmp_path / "0.npz").write_bytes(b"damaged")
     sent, keep = [], ClientState.keep_answer
     monkeypatch.setattr(ClientState, "keep_answer", lambda *all: sent.extend(all[1:]) or keep(*all))
-    (outcome,), _ = rig.run(code=[KMEANS])
+    shown = []
+    (outcome,), _ = rig.run(code=[KMEANS], consent=lambda terms: not shown.append(terms))
+    assert "ε does not cover a row that makes its whole client fail" in shown[0]
     assert "sent zeros" in outcome["problem"] and (sent[0].counted, sent[0].weight) == (True, 1)
     assert np.frombuffer(sent[1], "<f4").std() == pytest.approx(deviation, rel=0.06)
 
@@ -285,6 +287,7 @@ def test_the_time_of_a_noised_answer_shows_only_its_slot(tmp_path, monkeypatch, 
         visit, "time", SimpleNamespace(monotonic=lambda: sum(now), sleep=now.append)
     )
     monkeypatch.setattr(LocalTrainer, "read_afresh", lambda own: now.append(work) or load(own))
+    monkeypatch.setattr(ClientState, "remember", lambda *_: now.append(0.05))  # Only on success.
     one = {"training.cohort": 1, "training.rounds": 1}
     Rig(tmp_path, CHECK_IN | LOCAL | one, clients=1, rehearsal=False).run()
     assert sum(now) == pytest.approx(leaves)

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from hushfed.privacy.accounting import epsilon_of
 from hushfed.privacy.claim import Claim, Hiding
 from hushfed.privacy.events import Adjacency, BltGaussian
+from hushfed.spec.sections.privacy import WITHIN_CLIENTS
 from hushfed.spec.stages import StageName
 
 CLIENTS_KNOW_COHORTS = "Under secure aggregation, a round's own clients know its cohort."
@@ -65,6 +66,11 @@ class Statement(Struct, frozen=True, kw_only=True):
                 f"is no amplification by sampling. ε is for taking part in up to {rounds}, and "
                 "assumes that the data has no say in who gets a place."
             )
+            if self.unit in WITHIN_CLIENTS:
+                lines.append(
+                    "ε does not cover a row that makes its whole client fail, such as one that "
+                    "cannot be read. That client then sends noise alone, which can be noticed."
+                )
         if self.epsilon_inherited is not None:
             parent = rounded_up(self.epsilon_inherited)
             lines.append(

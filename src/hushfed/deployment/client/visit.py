@@ -89,12 +89,11 @@ class Visitor:
         if uploads is None:
             instead = own.trainer.after_failure if self.problem else own.trainer.zeros
             uploads = instead(request, place.member, agreement.plan)
-        answer = self._packed(place, query, agreement, request, uploads)
+        own.state.keep_answer(*self._packed(place, query, agreement, request, uploads))
+        own.charge(task, head, trained)  # It writes more after a success.
         if self._hides_time:
             took = time.monotonic() - began
             time.sleep(slot_for(took) - took)
-        own.state.keep_answer(*answer)
-        own.charge(task, head, trained)
 
     def _trained(self, task: wire.Train, request: Request) -> Uploads | None:
         """None for zeros. Leaving the place empty would tell of the rows, and let another in."""
