@@ -144,6 +144,8 @@ def draft_spec(
     if "privacy" in raw and is_flat:
         raw["data"]["encoding"] = {"scale": "private"}
     refuse(draft.spec, Facts(), SOURCE_RULES)
+    if (given := draft.spec).data.holdout and given.privacy and given.privacy.is_within_clients:
+        raw["data"]["holdout_by"] = "rows"  # The user's share is of the units, not of their sites.
     whole = load_dataset(draft.spec)
     units = _unit_count(whole, draft.spec)
     raw["data"] |= _holdout(draft, whole, units)
