@@ -123,6 +123,23 @@ def test_plan_says_when_the_population_is_too_small(tmp_path):
     assert "scale may be far off" in " ".join(hushfed.plan(local).summary["notes"])
 
 
+def test_init_says_when_the_population_is_too_small_and_its_way_out_works(tmp_path, cli):
+    visits(800).write_csv(table := tmp_path / "visits.csv")
+
+    def notes(out, *flags):
+        words = ("init", table, "--client", "site", "--target", "stay", "--out", tmp_path / out)
+        return " ".join(cli(*words, *flags, "--json").json["notes"])
+
+    assert "population is too small" in (sites := notes("a.toml")) and "with --person" in sites
+    persons = notes("b.toml", "--person", "person")
+    assert "population is too small" not in persons and "Too few units are held out" in persons
+    assert not hushfed.plan(tmp_path / "b.toml").summary["chosen"].get("privacy.evaluate")
+    assert "held out" not in notes("c.toml", "--person", "person", "--set", "data.holdout=0.3")
+    assert hushfed.plan(tmp_path / "c.toml").summary["chosen"]["privacy.evaluate"]
+    population = hushfed.load_spec(tmp_path / "c.toml").population
+    assert (population.size, population.units) == (4, pytest.approx(560, abs=40))
+
+
 def test_a_child_keeps_its_parents_scale(tmp_path):
     settings = {"model.kind": "linear", "training.rounds": 10}
     table = visits(1000)

@@ -36,6 +36,7 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a commented, private spec for a data file."""
+    from hushfed.algorithms.tables.power import too_few_units
     from hushfed.cli.lines import note_lines
     from hushfed.data.draft import DEFAULT_EPSILON, draft_spec
     from hushfed.runs.folder import write_output
@@ -52,6 +53,8 @@ def init(
     columns = {role: name for role, name in named.items() if name is not None}
     draft = draft_spec(data, columns, parse_overrides(settings or []), epsilon, horizon)
     write_output(out, draft.text(out).encode())
+    if size := draft.spec.population.size:
+        draft.notes += too_few_units(draft.spec, size)
     step = shlex.join(["hushfed", "simulate", str(out), "--out", f"runs/{out.stem}"])
     lines = [f"Wrote {out}", *note_lines(draft.notes), f"Next: {step}"]
     show({"spec": str(out), "notes": draft.notes}, lines, as_json)

@@ -21,6 +21,7 @@ from hushfed.algorithms.tables.evaluation import (
     RegressorEvaluation,
 )
 from hushfed.algorithms.tables.method import NoisedSum, OnTables, cells_of, split
+from hushfed.algorithms.tables.power import power_of, units_each
 from hushfed.algorithms.tables.scaling import Scaling
 from hushfed.algorithms.tables.statistics import Statistics
 from hushfed.data.clients import Array, Block
@@ -135,7 +136,7 @@ class Methods:
     def _stands_for(self) -> float:
         """Without privacy a site gives one mean, which is as exact as its many rows make it."""
         spec = self.plan.spec
-        return 1.0 if spec.privacy else settings.units_each(spec, self.plan.population)
+        return 1.0 if spec.privacy else units_each(spec, self.plan.population)
 
     @cached_property
     def _scaling(self) -> Scaling:
@@ -161,7 +162,7 @@ class Methods:
         """From the noise that was calibrated, and the units that the scale stage expected."""
         spec, mechanism = self.plan.spec, self.plan.mechanism
         if spec.privacy is None:
-            return settings.power_of(spec, self.plan.population)
+            return power_of(spec, self.plan.population)
         cohort = mechanism.sampler.cohort
         units = float(self._state["cohort"]) if spec.privacy.is_within_clients else cohort
         return units * math.sqrt(spec.training.rounds) / mechanism.noise_on_sum(cohort)

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from hushfed.algorithms.tables.settings import LEAST_POWER, LOCATING_POWER, SOUND_POWER, power_of
-from hushfed.privacy.statement import rounded_up
+from hushfed.algorithms.tables.power import too_few_units
 from hushfed.rounds.plan import Plan
 from hushfed.rounds.round import RoundState
 from hushfed.runs.measures import shortfall
@@ -28,7 +27,7 @@ def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
         if spec.aggregation.clip is not None:
             yield "Without [privacy], aggregation.clip guarantees nothing."
         return
-    yield from _too_few_units(spec, plan.population)
+    yield from too_few_units(spec, plan.population)
     units = examples if spec.privacy.is_within_clients else population
     if delta_exposes_a_unit(spec, units):
         yield (
@@ -42,28 +41,6 @@ def plan_notes(plan: Plan, examples: int | None = None) -> Iterator[str]:
             "Under [controller] the whole budget counts as spent from the first round. A growing "
             "cohort ends the run sooner than planned, with other traffic."
         )
-
-
-def _too_few_units(spec: Spec, population: int) -> Iterator[str]:
-    assert spec.privacy
-    if not spec.reads_cells or (power := power_of(spec, population)) >= SOUND_POWER:
-        return
-    privacy, short = spec.privacy, SOUND_POWER / power
-    budget = f"ε = {privacy.epsilon:g}" if privacy.epsilon else "this noise"
-    result = "the noise will drown much of the result"
-    if spec.boosts_trees and power < LEAST_POWER:
-        result = "the model will be no better than a constant guess"
-    if spec.data.task == "regression" and power < LOCATING_POWER:
-        result += ", and even the target's scale may be far off"
-    local = privacy.trust == "local" and not privacy.is_within_clients
-    inside = " (population.units)" if privacy.is_within_clients else ""
-    ways = [
-        f"Gather {rounded_up(short**2 if local else short, 2)} times as many units{inside}",
-        "raise privacy.epsilon" if privacy.epsilon else "lower privacy.noise_multiplier",
-        *(['set privacy.trust = "distributed"'] if local else []),
-        *(["invite more to each round"] if spec.training.sampling != "all" else []),
-    ]
-    yield f"The population is too small for {budget}: {result}. {', or '.join(ways)}."
 
 
 def outcome_notes(spec: Spec, state: RoundState, summary: Summary) -> Iterator[str]:

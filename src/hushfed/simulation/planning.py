@@ -12,7 +12,8 @@ import torch
 from msgspec import Struct
 from torch import nn
 
-from hushfed.algorithms.tables.settings import SLACK, boosting_settings, power_of, settled
+from hushfed.algorithms.tables.power import SLACK, power_of
+from hushfed.algorithms.tables.settings import boosting_settings, settled
 from hushfed.coordination.javascript import Support, support
 from hushfed.coordination.notes import plan_notes
 from hushfed.coordination.setup import LocalSetup

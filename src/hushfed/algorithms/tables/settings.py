@@ -1,8 +1,4 @@
-"""Every setting of a run on a table, as a formula of public facts.
-
-The fact that matters most is the *power*: one over the noise on a mean of values of size one, if
-the whole budget went on it.
-"""
+"""Every setting of a run on a table, as a formula of public facts, and above all of its power."""
 
 import math
 
@@ -11,64 +7,24 @@ from msgspec.structs import replace
 
 from hushfed.algorithms.tables.boosting import Settings
 from hushfed.algorithms.tables.histograms import Zoom
+from hushfed.algorithms.tables.power import (
+    LEAST_EVALUATION_POWER,
+    LEAST_POWER,
+    NOMINAL_ROUNDS,
+    SLACK,
+    evaluation_power,
+    power_of,
+)
 from hushfed.algorithms.tables.search import Search
-from hushfed.privacy.accounting import gaussian_mu
 from hushfed.spec.facts import Facts, size_of
-from hushfed.spec.privacy_rules import is_amplified
 from hushfed.spec.schema import Encoding, Scaling, Spec
 from hushfed.spec.stages import allows_evaluation
 
-LOCATING_POWER = 25  # Below this, the noise hides where a numeric target lies.
-LEAST_POWER = 60  # Below this, `auto` fits the constant alone.
-SOUND_POWER = 150  # Below this, a model is mostly noise.
-LEAST_EVALUATION_POWER = 40  # Below this, the noise drowns every measure.
-NOMINAL_ROUNDS = 60
-UNNOISED_MU = 3.0  # Without noise, the sample's own error is what limits a model.
-SLACK = 1.5  # A unit may join this many times its share of check-in rounds, as others never wake.
 TREES_PER_ROUND = 6
 MOST_PARTS = 8
 WIDE = 30  # columns
 SEARCH_BINS = 6
 PROBES = (0.25, 1.0, 4.0)
-
-
-def power_of(spec: Spec, population: float) -> float:
-    """Of a run over so many clients."""
-    training, privacy = spec.training, spec.privacy
-    cohort = min(training.cohort or population, population)
-    cohort = population if training.sampling == "all" else cohort
-    if privacy is None:
-        return UNNOISED_MU * min(population, cohort * NOMINAL_ROUNDS) * units_each(spec, population)
-    central = privacy.trust == "central" and not privacy.is_within_clients
-    if privacy.noise_multiplier:
-        mu, clients = math.sqrt(NOMINAL_ROUNDS) / privacy.noise_multiplier, cohort
-    else:
-        mu = gaussian_mu(privacy.epsilon or 1.0, privacy.delta)
-        clients = population if is_amplified(spec) else cohort
-        if training.max_participations or (spec.checks_in and spec.reads_cells):
-            # A limit near each unit's share is taken as given, so that no setting follows it.
-            mu *= math.sqrt(np.clip(population / clients / SLACK, 1, NOMINAL_ROUNDS))
-        mu /= 2 if central and training.sampling == "fixed" else 1
-    clients *= 1 if spec.checks_in else max(1 - spec.population.expected_dropout, 0.01)
-    if privacy.is_within_clients:  # Each client adds the whole noise.
-        return mu * math.sqrt(clients) * units_each(spec, population)
-    return mu * (math.sqrt(clients) / 2 if privacy.trust == "local" else clients)
-
-
-def units_each(spec: Spec, population: float) -> float:
-    """The persons or examples at the mean client, as far as they are public."""
-    return max((spec.population.units or 0) / population, spec.training.min_examples)
-
-
-def evaluation_power(spec: Spec, population: float) -> float:
-    share = spec.data.holdout / (1 - spec.data.holdout) / (2 if spec.checks_in else 1)
-    if spec.privacy and spec.privacy.is_within_clients:
-        return power_of(spec, population) * share
-    everyone = replace(spec.training, sampling="all", max_participations=None)
-    held = (
-        spec if spec.privacy and spec.privacy.noise_multiplier else replace(spec, training=everyone)
-    )
-    return power_of(held, population) * share ** (0.5 if _is_local(spec) else 1)
 
 
 def settled(spec: Spec, facts: Facts) -> Spec:
@@ -248,7 +204,3 @@ def _signal(spec: Spec, power: float) -> float:
 
 def _is_constant(spec: Spec, power: float) -> bool:
     return spec.boosts_trees and power < LEAST_POWER
-
-
-def _is_local(spec: Spec) -> bool:
-    return spec.privacy is not None and spec.privacy.trust == "local"
