@@ -353,6 +353,8 @@ class Boosting:
             return 1.0 if self._classes == 2 else np.sqrt(2)  # No residual is longer.
         if self._classes:
             return float(np.clip(reach / 2, 1, 2))
+        if self.scale["log_link"]:  # Its residuals are short, and a slope's error is multiplied.
+            return float(np.clip(reach * state["clip"] / 2, 3 * state["clip"], 8))
         # A target with light tails needs no wide clip, and is spared its noise.
         seen = self.scale["knots"][-1][self.scale["shares"][-1, :MISSING] > 0.01]
         extent = np.abs(seen - self.scale["centre"][-1]).max() / self.scale["scale"][-1]
