@@ -342,7 +342,9 @@ class Boosting:
         """Move the intercept by the mean residual, as far as that stands out from its noise."""
         done = state["round"] + 1 - self.settings.rounds + self.settings.intercept_rounds
         reach = self._wide_clip(state)
-        wrong = 0.1 * np.sqrt(self._base_curvatures) if self._classes else 0.3
+        # A heavy tail was clipped until now, and a constant has had no calibration.
+        doubtful = not self._classes and (tail_of(self.scale) > 2.7 or not self.settings.fits)
+        wrong = (0.3 if doubtful else 0.1) * np.sqrt(self._base_curvatures)
         gain = 1 / (done + (noise * reach / wrong) ** 2)
         step = gain * mean.reshape(5, -1)[0] * reach / state["weight"]
         return {"intercept": state["intercept"] + (np.arcsinh(step) if self._classes else step)}
