@@ -3,6 +3,7 @@
 import tomllib
 
 import numpy as np
+import polars as pl
 import pytest
 
 from hushfed import DataError, Federation, load_spec
@@ -43,6 +44,25 @@ def test_a_decimal_comma_reaches_no_other_unit(targets):
 def test_a_real_client_reads_its_rows_as_the_simulation_does(spec_of, by_client, tmp_path):
     spec = spec_of('id,x,y\na,1,8.174\nb,1,"2,5"\n')
     assert by_client(load_own(spec, tmp_path / "rows.csv", "a"))[0][1] == [8.174]
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet", "frame"])
+@pytest.mark.parametrize("row", ["b.,1,5", "b,oops,5", "b,inf,5", 'b,1,"1,234"', "Total,9,9"])
+def test_a_fault_in_anothers_rows_does_not_silence_a_real_client(
+    spec_of, by_client, tmp_path, row, form
+):
+    spec = spec_of(f"id,x,y\nb,1,4\na,1,2\n{row}\na,1,3\n")
+    frame = pl.read_csv(tmp_path / "rows.csv", infer_schema=False)
+    frame.write_parquet(tmp_path / "rows.parquet")
+    data = Federation.from_frame(frame) if form == "frame" else tmp_path / f"rows.{form}"
+    own = load_own(spec, data, "a")
+    assert [y for _, y in by_client(own)] == [[2, 3]]
+    assert "Only the 2 of 'a' are used" in own.notes[-1]
+
+
+def test_a_real_client_without_targets_does_not_train_on_anothers_rows(spec_of, tmp_path):
+    with pytest.raises(DataError, match="no rows with a target"):
+        load_own(spec_of("id,x,y\na,1,\nb,1,4\n"), tmp_path / "rows.csv", "a")
 
 
 def test_a_cell_that_its_own_unit_leaves_in_doubt_is_refused(targets):

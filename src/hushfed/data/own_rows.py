@@ -14,7 +14,7 @@ from hushfed.data.format1 import HoldoutByPosition
 from hushfed.data.holdout import Holdout
 from hushfed.data.placement import place
 from hushfed.data.schema import form_of
-from hushfed.data.source import Source, scope_of
+from hushfed.data.source import Source, scope_of, shared_note
 from hushfed.data.sources import open_own
 from hushfed.data.units import Persons, by_person
 from hushfed.errors import DataError
@@ -29,7 +29,7 @@ def load_own(spec: Spec, data: Path | Federation, client: str, format_1: bool = 
     form = form_of(spec)
     options = replace(form.options, test_path=None, partition=None)
     scope = "format 1" if format_1 else scope_of(replace(spec, data=options))
-    source = open_own(options, data, scope)
+    source = open_own(options, data, scope, client)
     if not len(source):
         raise DataError(f"{source.name} has no rows with a target. Add some.")
     notes: list[str] = []
@@ -82,8 +82,5 @@ def _clients_in(source: Source, client: str, notes: list[str]) -> tuple[Groups, 
             f"{client!r}. Give a file with this client's rows alone."
         )
     groups, own = Groups.by_code(found.codes, len(names)), names.index(client)
-    notes.append(
-        f"{source.name} has rows of {len(names):,} clients. "
-        f"Only the {groups.sizes[own]:,} of {client!r} are used."
-    )
+    notes.append(shared_note(source.name, len(names), groups.sizes[own], client))
     return groups, found.names, slice(own, own + 1)

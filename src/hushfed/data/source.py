@@ -54,6 +54,10 @@ def dropped_note(name: str, rows: int, lacking: str) -> str:
     return f"{name}: dropped {rows:,} {'row' if rows == 1 else 'rows'} without a {lacking}."
 
 
+def shared_note(name: str, clients: int, rows: int, client: str) -> str:
+    return f"{name} has rows of {clients:,} clients. Only the {rows:,} of {client!r} are used."
+
+
 # "format 1" is as "file", for a run that began when a slip in a label made another label.
 Scope = Literal["file", "client", "row", "format 1"]
 

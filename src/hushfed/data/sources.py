@@ -69,7 +69,7 @@ def open_test(options: Data, bundled: Arrays, scope: Scope = "file") -> Source |
     return _table_source(open_table(path, options, scope), needs_client=False)
 
 
-def open_own(options: Data, data: Path | Federation, scope: Scope) -> Source:
+def open_own(options: Data, data: Path | Federation, scope: Scope, client: str) -> Source:
     """One client's rows, which need not say whose they are, or in which segment."""
     given = data._given if isinstance(data, Federation) else existing(data)
     if isinstance(given, Path) and is_images(given):
@@ -86,14 +86,15 @@ def open_own(options: Data, data: Path | Federation, scope: Scope) -> Source:
         raise DataError("The spec is for arrays, not for a table. Give an .npz with x and y.")
     if isinstance(given, GivenFrame):
         table = _frame_table("The frame", given.frame, replace(options, **given.columns), scope)
+        table.keep_own(client)
     elif isinstance(given, Path):
-        table = open_table(given, options, scope)
+        table = open_table(given, options, scope, client)
     else:
         raise DataError("One client's data is a file, or a Federation that is not from_callable.")
     return _table_source(table, needs_client=False, needs_segment=False)
 
 
-def open_table(path: Path, options: Data, scope: Scope = "file") -> "Table":
+def open_table(path: Path, options: Data, scope: Scope = "file", own: str | None = None) -> "Table":
     # Polars is imported only where there is a table, which spares array runs half a second.
     from hushfed.data.readers import FILE_COLUMN, read_table
     from hushfed.data.table import Table
@@ -102,6 +103,7 @@ def open_table(path: Path, options: Data, scope: Scope = "file") -> "Table":
     if path.is_dir() and options.client is None and options.partition is None:
         options = replace(options, client=FILE_COLUMN)
     table = Table(raw := read_table(path, options), options, scope)
+    table.keep_own(own)
     if raw.by_hand:
         leave_out_summaries(table)
     return table

@@ -25,7 +25,7 @@ from hushfed.data.cells import (
     unmarked,
 )
 from hushfed.data.clients import Array, Codes
-from hushfed.data.source import Scope
+from hushfed.data.source import Scope, shared_note
 from hushfed.errors import DataError, first_line, suggestion
 from hushfed.spec.schema import Data, Encoding, Label
 
@@ -95,6 +95,16 @@ class Table:
         elif count < self._count:
             self._kept = [*self._kept, condition]
         self._count = count
+
+    def keep_own(self, client: str | None) -> None:
+        """Under [privacy], others' rows go unread: a fault in one would silence this client too."""
+        column = self.options.client
+        if client is None or self.scope == "file" or not (column and self.has(column)):
+            return
+        names = self.distinct(ids := self._as_written(column)).drop_nulls()
+        if len(names) > 1 and client in names:
+            self.keep(ids.is_null() | (ids == client))  # `codes` refuses a row without an id.
+            self.notes.append(shared_note(self.name, len(names), len(self), client))
 
     def has(self, column: str) -> bool:
         return header_key(column) in self._slots
@@ -188,11 +198,7 @@ class Table:
 
     def codes(self, column: str, missing: str | None = None) -> Codes:
         """A column of ids or segments. They stay as written: 007 is not 7, and NA is a name."""
-        cells = self.raw(column)
-        if self._type(column).is_nested() or self._type(column) == pl.Object:
-            raise DataError(
-                f"{self.name}: {column!r} holds {self._type(column)}. Give numbers or text."
-            )
+        cells, written = self.raw(column), self._as_written(column)
         found = self.distinct(cells)
         if found.null_count() and missing is None:
             row, _ = self.first(cells.is_null(), cells)
@@ -200,9 +206,7 @@ class Table:
         if found.dtype.is_integer() and not found.null_count():
             names = found.sort()
         else:
-            cells = cells.cast(pl.String)
-            cells = cells.str.strip_suffix(".0") if found.dtype.is_float() else cells
-            cells, text = cells.fill_null(missing or ""), pl.first()
+            cells, text = written.fill_null(missing or ""), pl.first()
             by_value = (text.cast(pl.Int64, strict=False), text.str.to_lowercase(), text)
             names = self.distinct(cells).to_frame().sort(by_value, nulls_last=True).to_series()
         codes = cells.replace_strict(names, pl.Series(np.arange(len(names), dtype=np.int32)))
@@ -264,6 +268,12 @@ class Table:
 
     def row_name(self, row: int) -> str:
         return "{}, row {:,}".format(*self._place(row))
+
+    def _as_written(self, column: str) -> pl.Expr:
+        if (dtype := self._type(column)).is_nested() or dtype == pl.Object:
+            raise DataError(f"{self.name}: {column!r} holds {dtype}. Give numbers or text.")
+        text = self.raw(column).cast(pl.String)
+        return text.str.strip_suffix(".0") if dtype.is_float() else text
 
     def _place(self, row: int) -> tuple[str, int]:
         for part in self.parts[:-1]:
