@@ -89,6 +89,16 @@ def test_a_run_of_format_1_goes_on_with_a_slip_as_another_label(tmp_path):
         assert dataset.clients.x.tolist() == [[1, 0], [0, 0], [0, 1]]
 
 
+def test_a_run_of_format_1_goes_on_with_full_width_fractions_as_labels(tmp_path):
+    sizes = ["\uff11\uff0e\uff15", "\uff12\uff0e\uff15"]
+    (file := tmp_path / "rows.csv").write_text("id,x,y\na,{},no\na,{},yes".format(*sizes), "utf-8")
+    data = {"path": file, "client": "id", "target": "y", "encoding": {"categories": {"x": sizes}}}
+    assert load_dataset(load_spec({"data": data}), format_1=True).clients.x.tolist() == [
+        [1, 0],
+        [0, 1],
+    ]
+
+
 @pytest.mark.parametrize("cell", ["\uff1100", "100.0", "100.", "10\u200b0"])
 def test_under_privacy_one_id_in_two_spellings_is_refused(drafted, cell):
     with pytest.raises(DataError, match="in 'id' look like one id"):

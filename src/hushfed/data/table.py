@@ -129,6 +129,8 @@ class Table:
 
     def parsed(self, text: pl.Expr, reader: Callable[..., pl.Expr] = as_number) -> pl.Expr:
         """Text as numbers, under the decimal mark of the row that it is from."""
+        if self.in_format_1:  # Full-width signs made a label.
+            text = pl.when(~text.str.contains("[\uff0b\uff0d\uff0e\uff10-\uff19]")).then(text)
         point, comma = (reader(text, mark) for mark in ".,")
         if isinstance(commas := self._commas, pl.Series):
             return pl.when(pl.lit(commas).gather(pl.col("row") - 1)).then(comma).otherwise(point)
