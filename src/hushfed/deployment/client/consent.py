@@ -295,8 +295,7 @@ class Agreement:
 def _columns_read(data: Data) -> list[str]:
     if not (data.features or data.target):
         return ["the arrays x and y"]
-    time = (data.time,) if isinstance(data.time, str) else data.time or ()
-    roles = (data.target, data.segment, *time, data.person, data.account)
+    roles = (data.target, data.segment, *data.time_columns, data.person, data.account)
     return list(dict.fromkeys([*(data.features or ()), *filter(None, roles)]))
 
 
